@@ -1,0 +1,71 @@
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kancil
+
+PUBLIC = [m.name for m in pkgutil.iter_modules(kancil.__path__) if not m.name.startswith("_")]
+
+KANCIL_CONV = """
+import numpy as np
+from kancil import autograd, tensor
+ones = tensor.from_numpy(np.ones((2, 16, 5, 5)))
+print(tensor.to_numpy(autograd.conv(ones, ones)).sum())
+"""
+TORCH_CONV = """
+import torch
+ones = torch.ones(2, 16, 5, 5)
+print(torch.nn.functional.conv2d(ones, ones).sum().item())
+"""
+
+
+def python(code):
+    """The words that `code` prints in a new interpreter, which must not warn."""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [(KANCIL_CONV, TORCH_CONV), (TORCH_CONV, KANCIL_CONV)],
+    ids=["kancil first", "torch first"],
+)
+def test_kancil_and_torch_share_a_process(steps):
+    pytest.importorskip("torch")
+    assert python("".join(steps * 2)) == ["1600.0"] * 4
+
+
+def test_the_library_imports_nothing_but_numpy():
+    added = python(
+        "import sys, numpy\n"
+        "before = set(sys.modules)\n"
+        f"from kancil import {', '.join(PUBLIC)}\n"
+        "print(*set(sys.modules) - before)"
+    )
+    # Cython's modules, NumPy's among them, register helper modules of their own.
+    packages = {name.split(".")[0] for name in added if "cython" not in name}
+    assert packages - sys.stdlib_module_names - {"numpy"} == {"kancil"}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_module_imports_alone_and_lists_its_names(name):
+    exported = python(f"import kancil.{name} as m; from kancil.{name} import *; print(*m.__all__)")
+    assert exported
+    assert len(exported) == len(set(exported))
+
+
+def test_the_public_modules_are_there():
+    core = {"device", "tensor", "autograd", "layer", "model", "opt", "initializer"}
+    assert core | {"handles", "models", "data"} <= set(PUBLIC)
+
+
+def test_the_package_carries_its_type_marker_and_the_credit_for_the_digits():
+    folder = Path(kancil.__file__).parent
+    assert (folder / "py.typed").is_file()
+    credit = (folder / "data" / "digits" / "README.md").read_text()
+    assert "Alpaydin" in credit
+    assert "CC BY 4.0" in credit
