@@ -1,0 +1,53 @@
+"""Softmax and the losses, which have shape (1,) and give their targets no gradient."""
+
+import numpy as np
+
+from .bound import Result, linear, terms
+from .elementwise import sigmoid
+
+
+def _log_softmax(x, axes):
+    peak = x.max(axes, keepdims=True)
+    return terms(x) - (peak + np.log(np.exp(x - peak).sum(axes, keepdims=True)))
+
+
+def softmax(x, axis=1, *, flatten=True):
+    axes = tuple(range(x.ndim))[axis:] if flatten else axis
+    y = np.exp(_log_softmax(x, axes).value)
+    return Result(terms(y), lambda dy: [(dy - (dy * y).sum(axes)) * y])
+
+
+def _loss(parts, slope, divisor):
+    total = linear(lambda a: a.sum().reshape(1), parts)
+    return Result(total / divisor, lambda dy: [dy.reshape(()) * slope / divisor])
+
+
+def softmax_cross_entropy(x, t, weight=None, *, ignore_index=None, label_smoothing=0):
+    """Class indices are averaged by their weights, and rows of probabilities by their number."""
+    classes = x.shape[1]
+    shape = (classes,) + (1,) * (x.ndim - 2)
+    weight = (np.ones(classes) if weight is None else weight).reshape(shape)
+    if t.shape == x.shape:
+        target, counted = t / t.sum(axis=1, keepdims=True), 1
+        divisor = x.size // classes
+    else:
+        labels = t.reshape(len(x), 1, *x.shape[2:])
+        counted = labels != ignore_index
+        target = counted * (labels == np.arange(classes).reshape(shape))
+        divisor = (target * weight).sum()
+    share = weight * counted * ((1 - label_smoothing) * target + label_smoothing / classes)
+    log_p = _log_softmax(x, 1)
+    slope = terms(np.exp(log_p.value) * share.sum(axis=1, keepdims=True)) - share
+    return _loss(-log_p * share, slope, divisor)
+
+
+def bce_with_logits(x, t):
+    return _loss(terms(np.logaddexp(0, x)) - x * t, sigmoid(x).output - t, x.size)
+
+
+def l1_loss(x, t):
+    return _loss(np.abs(x - t), np.sign(x - t), x.size)
+
+
+def mse_loss(x, t):
+    return _loss((x - t) ** 2, 2 * (x - t), x.size)
