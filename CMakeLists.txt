@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.21)
+project(kancil LANGUAGES C CXX)
+
+option(KANCIL_WERROR "Treat compiler warnings as errors" OFF)
+set(KANCIL_ONEDNN_ROOT "" CACHE PATH
+    "Prefix of an OpenMP build of oneDNN 3.2 or later, to link instead of the bundled one")
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  message(FATAL_ERROR "Kancil runs on x86-64 Linux only")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Link-time optimization could move one instruction set's code into another's functions.
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/onednn.cmake)
+
+add_compile_options(-Wall -Wextra -fno-math-errno $<$<BOOL:${KANCIL_WERROR}>:-Werror>)
+include_directories(cpp)
+
+file(GLOB sources CONFIGURE_DEPENDS cpp/core/*.cpp cpp/kernels/*.cpp cpp/runtime/*.cpp
+     cpp/bindings/*.cpp)
+pybind11_add_module(_core ${sources})
+target_link_libraries(_core PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
+
+file(GLOB loops CONFIGURE_DEPENDS cpp/simd/*.cpp)
+set(baseline_flags "")
+set(avx2_flags -mavx2 -mfma)
+set(avx512_flags -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
+foreach(isa baseline avx2 avx512)
+  add_library(simd_${isa} OBJECT ${loops})
+  target_compile_options(simd_${isa} PRIVATE ${${isa}_flags} -ffp-contract=fast
+                         -fno-strict-aliasing)
+  target_compile_definitions(simd_${isa} PRIVATE KANCIL_ISA=${isa})
+  target_link_libraries(_core PRIVATE simd_${isa})
+endforeach()
+
+install(TARGETS _core LIBRARY DESTINATION kancil)
+kancil_install_onednn(_core kancil)

@@ -1,0 +1,65 @@
+// Layouts and arrays, and copies to and from NumPy.
+#include "bindings/bindings.h"
+
+namespace kancil {
+namespace {
+
+Layout named_layout(const Shape& shape, bool integer, const std::string& name,
+                    const Device* device) {
+  static const std::map<std::string, Format> formats = {{"plain", Format::plain},
+                                                        {"channels_last", Format::channels_last},
+                                                        {"blocked8", Format::blocked8},
+                                                        {"blocked16", Format::blocked16}};
+  if (name != "preferred") return {shape, integer ? Type::s32 : Type::f32, formats.at(name)};
+  return {shape, device->compute_type, device->preferred(shape)};
+}
+
+template <class T>
+Array upload(Device& device, const py::array_t<T, py::array::c_style>& source) {
+  const Layout layout({source.shape(), source.shape() + source.ndim()},
+                      std::is_integral_v<T> ? Type::s32 : Type::f32);
+  const Array array = device.allocate(layout);
+
+  py::gil_scoped_release unlocked;
+  std::copy_n(source.data(), source.size(), reinterpret_cast<T*>(array.buffer.get()));
+  return array;
+}
+
+py::array download(Device& device, Array array) {
+  const bool integer = array.layout.type() == Type::s32;
+  const Layout plain(array.layout.shape(), integer ? Type::s32 : Type::f32);
+  if (array.layout != plain)
+    array = compute(device, [&](Session& s) { return convert(device, s, array, plain); });
+  return py::array(integer ? py::dtype::of<int32_t>() : py::dtype::of<float>(), plain.shape(),
+                   array.buffer.get());
+}
+
+}  // namespace
+
+void bind_arrays(py::module_& module) {
+  py::class_<Layout>(module, "Layout")
+      .def(py::init(&named_layout), py::arg("shape"), py::arg("integer") = false,
+           py::arg("name") = "plain", py::arg("device") = nullptr)
+      .def_property_readonly("shape",
+                             [](const Layout& l) { return py::tuple(py::cast(l.shape())); })
+      .def_property_readonly("bytes", &Layout::bytes)
+      .def_property_readonly("name", &Layout::name)
+      .def("widened", [](const Layout& l) { return l.half() ? l.with(Type::f32) : l; })
+      .def("__eq__", &Layout::operator==, py::is_operator())
+      .def("__hash__", [](const Layout& l) { return std::hash<std::string>()(l.key()); });
+
+  py::class_<Array>(module, "Array")
+      .def_property_readonly("layout", [](const Array& array) { return array.layout; })
+      .def("share", [](const Array& array) { return array; })
+      .def("arrange", [](Array& array, Device& device, const Layout& layout) {
+        if (array.layout == layout) return;
+        array = compute(device,
+                        [&, old = array](Session& s) { return convert(device, s, old, layout); });
+      });
+
+  module.def("upload", upload<float>, py::arg(), py::arg().noconvert());
+  module.def("upload", upload<int32_t>, py::arg(), py::arg().noconvert());
+  module.def("download", download);
+}
+
+}  // namespace kancil

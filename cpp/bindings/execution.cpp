@@ -1,0 +1,131 @@
+// Preparing kernels, and running them eagerly or as a program.
+#include <pybind11/functional.h>
+
+#include "bindings/bindings.h"
+#include "runtime/program.h"
+
+namespace kancil {
+namespace {
+
+KernelPtr kernel_for(Device& device, const Request& op, const std::vector<Array>& inputs) {
+  std::vector<Layout> layouts;
+  for (const Array& input : inputs) layouts.push_back(input.layout);
+  return prepare(device, op, layouts);
+}
+
+using Timings = std::optional<py::list>;
+
+void report(Timings timings, const Bound& bound) {
+  if (!timings) return;
+  for (const Bound::Run& run : bound.runs)
+    timings->append(py::make_tuple(exposed(run.kernel), run.start, run.end));
+}
+
+std::vector<Array> execute(Device& device, const Request& op, const std::vector<Array>& inputs,
+                           const Timings& timings) {
+  Bound bound = compute(device, [&](Session& session) {
+    Bound ready(device, session, kernel_for(device, op, inputs), inputs);
+    ready.run(session);
+    return ready;
+  });
+  report(timings, bound);
+  return std::move(bound.outputs);
+}
+
+// Runs ops whose outputs replace their leading inputs: all of them, or on an error, none. Emptying
+// `undo` in the same call leaves Ctrl-C no moment between the writes and their commit.
+void update(
+    const std::vector<std::tuple<Device*, const Request*, std::vector<Array*>, Timings>>& calls,
+    py::list undo) {
+  std::vector<Bound> all;
+  for (const auto& [device, op, handles, timings] : calls) {
+    std::vector<bool> disposable;
+    for (size_t i = 0; i < op->outputs.size(); ++i) disposable.push_back(handles[i]->exclusive());
+    std::vector<Array> inputs;
+    for (const Array* handle : handles) inputs.push_back(*handle);
+    all.push_back(compute(*device, [&, &device = *device, &op = *op](Session& session) {
+      return Bound(device, session, kernel_for(device, op, inputs), inputs, disposable);
+    }));
+  }
+  for (size_t i = 0; i < all.size(); ++i) {
+    compute(*std::get<0>(calls[i]), [&](Session& session) { all[i].run(session); });
+    for (size_t k = 0; k < all[i].outputs.size(); ++k)
+      *std::get<2>(calls[i])[k] = all[i].outputs[k];
+  }
+  undo.attr("clear")();
+  for (size_t i = 0; i < all.size(); ++i) report(std::get<3>(calls[i]), all[i]);
+}
+
+// An external that changed layout since planning moves back, and one about to be written leaves
+// the memory that it shares.
+py::tuple replay(const Program& program, const std::vector<Array*>& handles,
+                 const Program::Host& host, bool timed) {
+  Device& device = *program.device;
+  std::vector<Array> externals;
+  for (size_t i = 0; i < program.externals.size(); ++i) {
+    Array& handle = *handles.at(i);
+    const Layout& layout = program.externals[i];
+    if (handle.layout.logical_key() != layout.logical_key()) fail("replay: a tensor changed shape");
+    if (handle.layout != layout || (program.written[i] && !handle.exclusive()))
+      handle = compute(device,
+                       [&, old = handle](Session& s) { return convert(device, s, old, layout); });
+    externals.push_back(handle);
+  }
+  std::vector<double> clock;
+  std::vector<Array> results;
+  {
+    py::gil_scoped_release unlocked;
+    results = program.replay(externals, host, timed ? &clock : nullptr);
+  }
+  return py::make_tuple(std::move(results), clock);
+}
+
+using Places = std::vector<std::pair<size_t, size_t>>;
+
+Step make_step(std::shared_ptr<Device> device, std::shared_ptr<Kernel> kernel, const Places& inputs,
+               const Places& outputs, size_t scratch) {
+  Step step{std::move(device), std::move(kernel), {}, {}, scratch};
+  for (const auto& [region, offset] : inputs) step.inputs.push_back({region, offset});
+  for (const auto& [region, offset] : outputs) step.outputs.push_back({region, offset});
+  return step;
+}
+
+}  // namespace
+
+void bind_execution(py::module_& module) {
+  using Layouts = std::vector<Layout>;
+  py::class_<Request>(module, "Request")
+      .def(py::init<std::string, std::map<std::string, Request::Attribute>, Layouts>());
+
+  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
+      .def(py::init([](Layouts inputs, Layouts outputs) {
+        Kernel host{"host", std::move(inputs), std::move(outputs)};
+        host.fallible = true;
+        return host;
+      }))
+      .def_readonly("implementation", &Kernel::implementation)
+      .def_property_readonly("inputs", [](const Kernel& k) { return k.inputs; })
+      .def_property_readonly("outputs", [](const Kernel& k) { return k.outputs; })
+      .def_property_readonly("is_view", [](const Kernel& k) { return !k.run && !k.fallible; })
+      .def_readonly("may_overwrite", &Kernel::may_overwrite)
+      .def_readonly("scratch", &Kernel::scratch)
+      .def_readonly("flops", &Kernel::flops)
+      .def_readonly("fallible", &Kernel::fallible);
+
+  module.def("prepare", [](Device& device, const Request& op, const Layouts& inputs) {
+    return compute(device, [&](Session&) { return exposed(prepare(device, op, inputs)); });
+  });
+  module.def("reorder", [](Device& device, const Layout& from, const Layout& to) {
+    return compute(device, [&](Session&) { return exposed(reorder(device, from, to)); });
+  });
+  module.def("execute", execute);
+  module.def("update", update);
+
+  py::class_<Step>(module, "Step").def(py::init(&make_step));
+  py::class_<Program>(module, "Program")
+      .def(py::init<std::shared_ptr<Device>, std::vector<Step>, size_t, Layouts, std::vector<bool>,
+                    Layouts>())
+      .def("replay", replay);
+}
+
+}  // namespace kancil

@@ -1,0 +1,84 @@
+#include "core/device.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <atomic>
+
+#include "core/error.h"
+#include "simd/simd.h"
+
+namespace kancil {
+namespace {
+
+// GNU OpenMP's workers do not survive a fork, and the child would wait for them for ever.
+std::atomic<bool> team_started = false, team_lost = false;
+const int fork_watch = pthread_atfork(nullptr, nullptr, [] { team_lost = team_started.load(); });
+
+bool cpu_has(dnnl::cpu_isa wanted) {
+  const auto bits = static_cast<unsigned>(wanted);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+}
+
+// Asks oneDNN how it would lay out a typical training convolution.
+Format native_format(const dnnl::engine& engine, Type type) {
+  const auto any = dnnl::memory::format_tag::any;
+  const Shape shape = {8, 64, 28, 28};
+  const Desc data(shape, type, any), weights({64, 64, 3, 3}, type, any);
+  const dnnl::convolution_forward::primitive_desc probe(engine, dnnl::prop_kind::forward_training,
+                                                        dnnl::algorithm::convolution_direct, data,
+                                                        weights, data, {1, 1}, {1, 1}, {1, 1});
+  const Format format = Layout(shape, probe.dst_desc()).format().value_or(Format::plain);
+  return format == Format::plain ? Format::channels_last : format;
+}
+
+}  // namespace
+
+// Follows oneDNN, so that ONEDNN_MAX_CPU_ISA caps our loops too.
+simd::Isa simd::isa() {
+  static const Isa chosen = cpu_has(dnnl::cpu_isa::avx512_core) ? Isa::avx512
+                            : cpu_has(dnnl::cpu_isa::avx2)      ? Isa::avx2
+                                                                : Isa::baseline;
+  return chosen;
+}
+
+bool has_native_bf16() { return cpu_has(dnnl::cpu_isa::avx512_core_bf16); }
+
+Device::Device(int threads, bool bf16, bool onednn_only, size_t cache_capacity)
+    : threads(omp_get_max_active_levels() ? std::min(threads, omp_get_thread_limit()) : 1),
+      compute_type(bf16 ? Type::bf16 : Type::f32),
+      onednn_only(onednn_only),
+      engine(dnnl::engine::kind::cpu, 0),
+      pool(std::make_shared<Pool>()),
+      cache(cache_capacity),
+      native_(native_format(engine, compute_type)) {
+  // A second cache under ours would keep evicted primitives alive.
+  dnnl::set_primitive_cache_capacity(0);
+}
+
+Format Device::preferred(const Shape& shape) const {
+  if (shape.size() < 3 || shape[1] == 1) return Format::plain;
+  return shape[1] < 8 ? Format::channels_last : native_;
+}
+
+Session::Session(const Device& device)
+    : stream(device.engine),
+      outer_threads_(omp_get_max_threads()),
+      outer_dynamic_(omp_get_dynamic()) {
+  if (device.threads > 1) {
+    if (team_lost)
+      fail<std::runtime_error>(
+          "this process is a fork of one that had already computed, and OpenMP's threads do not "
+          "survive a fork: use multiprocessing's 'spawn' start method, or a device with threads=1");
+    team_started = true;
+  }
+  omp_set_num_threads(device.threads);
+  omp_set_dynamic(0);
+}
+
+Session::~Session() {
+  omp_set_num_threads(outer_threads_);
+  omp_set_dynamic(outer_dynamic_);
+}
+
+}  // namespace kancil

@@ -1,0 +1,54 @@
+// A device: oneDNN's engine, a thread count, a memory pool and the cache of prepared kernels.
+#pragma once
+
+#include "core/cache.h"
+#include "core/layout.h"
+#include "core/pool.h"
+
+namespace kancil {
+
+struct Kernel;
+
+// A tensor's storage. Several may share a buffer, so writing needs `exclusive()`.
+struct Array {
+  Layout layout;
+  Buffer buffer;
+  bool exclusive() const { return buffer.use_count() == 1; }
+};
+
+bool has_native_bf16();
+
+class Device {
+ public:
+  Device(int threads, bool bf16, bool onednn_only, size_t cache_capacity);
+
+  Array allocate(const Layout& layout) const { return {layout, pool->take(layout.bytes())}; }
+  // The layout that this machine's convolutions use for an activation of this shape.
+  Format preferred(const Shape& shape) const;
+
+  const int threads;
+  const Type compute_type;  // what convolutions and matrix products read
+  const bool onednn_only;
+  const dnnl::engine engine;
+  const std::shared_ptr<Pool> pool;
+  Cache<Kernel> cache;
+
+ private:
+  Format native_;
+};
+
+// Gives the calling thread the device's OpenMP team and a stream until it ends. Kernels are made
+// and run inside one: oneDNN plans for an exact team, and hangs or sums wrongly with a smaller one.
+class Session {
+ public:
+  explicit Session(const Device& device);
+  Session(const Session&) = delete;
+  ~Session();
+
+  dnnl::stream stream;
+
+ private:
+  int outer_threads_, outer_dynamic_;
+};
+
+}  // namespace kancil

@@ -1,0 +1,146 @@
+#include "core/layout.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/error.h"
+
+namespace kancil {
+namespace {
+
+using Tag = dnnl::memory::format_tag;
+
+Desc describe(const Shape& shape, Type type, Format format) {
+  const size_t rank = shape.size();
+  if (format == Format::plain || rank < 2 || product(shape) == 0)
+    return Desc({product(shape)}, type, Tag::a);
+  const Shape dims = {shape[0], shape[1], product(shape, 2)};
+  if (format == Format::channels_last) return Desc(dims, type, Tag::acb);
+  return Desc(dims, type, format == Format::blocked8 ? Tag::aBc8b : Tag::aBc16b);
+}
+
+// An axis of memory: one step along it is `step` in the row-major logical index.
+struct Run {
+  int64_t stride, step, extent, limit;  // `limit` is the real size of a padded dim, else 0
+};
+
+// The axes from outermost to innermost, merged wherever that keeps the order of elements.
+std::vector<Run> runs(const Desc& desc) {
+  const Shape dims = desc.get_dims(), padded = desc.get_padded_dims(), strides = desc.get_strides();
+  const Shape blocks = desc.get_inner_blks(), owners = desc.get_inner_idxs();
+  Shape steps = row_major_strides(dims), extents = padded;
+  std::vector<Run> all;
+  const auto add = [&](size_t dim, int64_t stride, int64_t extent) {
+    if (extent > 1)
+      all.push_back({stride, steps[dim], extent, padded[dim] == dims[dim] ? 0 : dims[dim]});
+    steps[dim] *= extent;
+    extents[dim] /= extent;
+  };
+  for (size_t i = blocks.size(); i-- > 0;) add(owners[i], product(blocks, i + 1), blocks[i]);
+  for (size_t dim = 0; dim < dims.size(); ++dim) add(dim, strides[dim], extents[dim]);
+  std::ranges::sort(all, std::greater(), &Run::stride);
+
+  std::vector<Run> merged;
+  for (const Run& run : all) {
+    if (!merged.empty() && !merged.back().limit && !run.limit &&
+        merged.back().step == run.step * run.extent &&
+        merged.back().stride == run.stride * run.extent)
+      merged.back() = {run.stride, run.step, run.extent * merged.back().extent, 0};
+    else
+      merged.push_back(run);
+  }
+  return merged;
+}
+
+template <class T>
+void append(std::string& key, const T& value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+}  // namespace
+
+int64_t product(const Shape& shape, size_t begin, size_t end) {
+  int64_t result = 1;
+  for (size_t i = begin; i < std::min(end, shape.size()); ++i) result *= shape[i];
+  return result;
+}
+
+Shape row_major_strides(const Shape& shape) {
+  Shape strides(shape.size());
+  for (size_t i = 0; i < shape.size(); ++i) strides[i] = product(shape, i + 1);
+  return strides;
+}
+
+Planes planes(const Shape& shape, Format format) {
+  const int64_t lanes = format == Format::plain           ? 1
+                        : format == Format::channels_last ? std::max<int64_t>(shape[1], 1)
+                        : format == Format::blocked8      ? 8
+                                                          : 16;
+  return {shape[0], ceil_div(shape[1], lanes), product(shape, 2), lanes};
+}
+
+std::vector<Axis> physical_axes(const Shape& shape, Format format) {
+  std::vector<Axis> axes;
+  for (size_t i = 0; i < shape.size(); ++i) axes.push_back({i, shape[i]});
+  if (format == Format::plain) return axes;
+  const Planes view = planes(shape, format);
+  axes[1].extent = view.blocks;
+  axes.push_back({1, view.lanes});
+  return axes;
+}
+
+Layout::Layout(const Shape& shape, Type type, Format format)
+    : Layout(shape, describe(shape, type, format)) {}
+
+Layout::Layout(const Shape& shape, const Desc& desc) {
+  Data data{shape, desc, desc.get_size(), true, {}, {}};
+  append(data.key, static_cast<char>(shape.size()));
+  for (int64_t extent : shape) append(data.key, extent);
+  data.logical_key = data.key;
+  append(data.logical_key, desc.get_data_type() == Type::s32);
+  append(data.key, static_cast<char>(desc.get_data_type()));
+  const std::vector<Run> order = data.bytes ? runs(desc) : std::vector<Run>();
+  append(data.key, static_cast<char>(order.size()));
+  for (const Run& run : order) append(data.key, run);
+  data.plain = order.empty() || (order.size() == 1 && !order[0].limit && order[0].stride == 1);
+  data_ = std::make_shared<const Data>(std::move(data));
+}
+
+std::optional<Format> Layout::format() const {
+  if (plain()) return Format::plain;
+  for (Format format : {Format::blocked16, Format::blocked8, Format::channels_last})
+    if (is(format)) return format;
+  return std::nullopt;
+}
+
+Desc Layout::desc_as(const Shape& dims) const {
+  if (plain()) return Desc(dims, type(), row_major_strides(dims));
+  if (dims == desc().get_dims()) return desc();
+  const Desc reshaped = desc().reshape(dims, true);
+  return reshaped && Layout(shape(), reshaped) == *this ? reshaped : Desc();
+}
+
+Layout Layout::with(Type other) const {
+  return other == type() ? *this : Layout(shape(), other, format().value_or(Format::plain));
+}
+
+std::string Layout::name() const {
+  static const char* const names[] = {"plain", "channels_last", "blocked8", "blocked16"};
+  const std::optional<Format> found = format();
+  return std::string(found ? names[static_cast<int>(*found)] : "packed") + (half() ? ":bf16" : "");
+}
+
+void Layout::clear_padding(void* data) const {
+  if (!padded()) return;
+  const Planes view =
+      planes(shape(), desc().get_inner_blks()[0] == 8 ? Format::blocked8 : Format::blocked16);
+  const size_t row = view.lanes * size_of(type()), used = shape()[1] % view.lanes * size_of(type());
+#pragma omp parallel for collapse(2) if (view.batch * view.positions > 4096)
+  for (int64_t n = 1; n <= view.batch; ++n)
+    for (int64_t i = 0; i < view.positions; ++i)
+      std::memset(
+          static_cast<char*>(data) + ((n * view.blocks - 1) * view.positions + i) * row + used, 0,
+          row - used);
+}
+
+}  // namespace kancil

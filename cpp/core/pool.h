@@ -1,0 +1,44 @@
+// The memory behind tensors. Fresh pages cost more than many kernels, so freed ones are kept.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+namespace kancil {
+
+using Buffer = std::shared_ptr<std::byte>;
+
+// A best-fit heap whose free neighbours merge, so its size follows the peak of live bytes however
+// the shapes vary. Buffers are 64-byte aligned and keep their pool alive. Thread-safe.
+class Pool : public std::enable_shared_from_this<Pool> {
+ public:
+  ~Pool();
+  Buffer take(size_t bytes);
+  // Gives every free page back to the system.
+  void trim();
+
+  struct Usage {
+    size_t live_bytes, allocations;
+  };
+  Usage usage();
+
+ private:
+  struct Segment {
+    size_t size, touched;  // address space, and how much of it has ever been handed out
+  };
+  void grow(size_t bytes);
+  void release(std::byte* start, size_t bytes);
+  void add_hole(std::byte* start, size_t bytes);
+  void remove_hole(std::byte* start);
+
+  std::mutex mutex_;
+  std::map<std::byte*, Segment> segments_;
+  std::map<std::byte*, size_t> holes_;
+  std::set<std::pair<size_t, std::byte*>> holes_by_size_;
+  Usage usage_{};
+};
+
+}  // namespace kancil

@@ -1,0 +1,66 @@
+#include "kernels/conv.h"
+
+namespace kancil {
+namespace {
+
+// The choice depends only on the problem and the machine, never on timing.
+template <Direction kDirection>
+Kernel choose(const Problem& p) {
+  const Conv conv(p, kDirection);
+  const bool insist = p.device.onednn_only || p.op.flag("onednn");
+  std::optional<Kernel> library = onednn_conv(conv, insist);
+  if (library && insist) return *library;
+  if (conv.fused()) {
+    if (!library) fail<Unsupported>("conv: no kernel fuses this activation or sum");
+    return *library;
+  }
+  if (conv.depthwise() && conv.groups > 1 &&
+      !(library && conv.inference && library->implementation.find("dw") != std::string::npos))
+    if (std::optional<Kernel> own = depthwise_conv(conv)) return *own;
+  return library ? *library : general_conv(conv);
+}
+
+const Family kForward("conv", 0, choose<Direction::forward>);
+const Family kData("conv_backward_data", 0, choose<Direction::data>);
+const Family kWeights("conv_backward_weights", 0, choose<Direction::weights>);
+
+}  // namespace
+
+Conv::Conv(const Problem& p, Direction direction)
+    : device(p.device),
+      direction(direction),
+      x(direction == Direction::data ? p.result() : p.shape(0)),
+      w(direction == Direction::weights ? p.result() : p.shape(1)),
+      y(direction == Direction::forward ? p.result() : p.shape(direction == Direction::weights)),
+      batch(x[0]),
+      groups(p.op.number("groups")),
+      in_channels(x[1]),
+      out_channels(y[1]),
+      window{{x.begin() + 2, x.end()}, {y.begin() + 2, y.end()},  {w.begin() + 2, w.end()},
+             p.op.integers("stride"),  p.op.integers("dilation"), p.op.integers("pad_begin")} {
+  for (size_t i = 0; i < window.rank(); ++i)
+    if (window.kernel[i] == 1) window.dilation[i] = 1;
+  if (direction != Direction::forward) return;
+  inference = p.op.flag("inference");
+  adds = p.op.flag("adds");
+  biased = p.inputs.size() - adds == 3;
+  activation = p.op.text("activation");
+  a = p.op.number("a");
+  b = p.op.number("b");
+}
+
+Kernel Conv::kernel(std::string implementation, const Layout& x, const Layout& w,
+                    const Layout& y) const {
+  Kernel kernel{std::move(implementation), {x, w}, {y}};
+  if (direction == Direction::data) kernel = {kernel.implementation, {y, w}, {x}};
+  if (direction == Direction::weights) kernel = {kernel.implementation, {x, y}, {w}};
+  if (biased) kernel.inputs.emplace_back(Shape{out_channels});
+  if (adds) {
+    kernel.may_overwrite[0] = kernel.inputs.size();
+    kernel.inputs.push_back(y);
+  }
+  kernel.flops = 2.0 * y.count() * product(w.shape(), 1);
+  return kernel;
+}
+
+}  // namespace kancil

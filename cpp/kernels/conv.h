@@ -1,0 +1,38 @@
+// Convolution in its three directions. conv.cpp chooses among the implementations declared here.
+#pragma once
+
+#include "kernels/sliding.h"
+
+namespace kancil {
+
+// The inputs are (x, W, optional bias, optional addend), (dy, W) and (x, dy).
+enum class Direction { forward, data, weights };
+
+struct Conv {
+  Conv(const Problem& problem, Direction direction);
+
+  // The kernel's operands, from the layouts of x, W and y, or of their gradients.
+  Kernel kernel(std::string implementation, const Layout& x, const Layout& w,
+                const Layout& y) const;
+  bool depthwise() const { return groups == in_channels && groups == out_channels; }
+  bool fused() const { return adds || !activation.empty(); }
+
+  Device& device;
+  Direction direction;
+  Shape x, w, y;
+  int64_t batch, groups, in_channels, out_channels;
+  Sliding window;
+
+  // Forward only: y = activation(conv + bias + addend). The last two need `inference`.
+  bool biased = false, inference = false, adds = false;
+  std::string activation;
+  float a = 0, b = 0;
+};
+
+// Empty if oneDNN has only a slow implementation (unless `even_slow`) or one known to be wrong.
+std::optional<Kernel> onednn_conv(const Conv& conv, bool even_slow);
+std::optional<Kernel> depthwise_conv(const Conv& conv);
+// Takes any problem, in bounded scratch memory and with 64-bit offsets.
+Kernel general_conv(const Conv& conv);
+
+}  // namespace kancil

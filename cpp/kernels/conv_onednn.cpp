@@ -1,0 +1,143 @@
+// Convolution on oneDNN's primitives.
+#include <cmath>
+
+#include "kernels/conv.h"
+#include "kernels/primitive.h"
+
+namespace kancil {
+namespace {
+
+using Tag = dnnl::memory::format_tag;
+using Algorithm = dnnl::algorithm;
+
+// Many of oneDNN's kernels compute offsets in 32 bits.
+constexpr size_t kMostBytes = INT32_MAX;
+
+std::optional<dnnl::post_ops> post_ops(const Conv& c) {
+  dnnl::post_ops chain;
+  if (c.adds) chain.append_sum();
+  if (c.activation.empty()) return chain;
+  const bool relu = c.a == 0 && std::isinf(c.b);
+  const std::map<std::string, std::tuple<Algorithm, float, float>> known = {
+      {"clip", {relu ? Algorithm::eltwise_relu : Algorithm::eltwise_clip, c.a, relu ? 0 : c.b}},
+      {"leakyrelu", {Algorithm::eltwise_relu, c.a, 0}},
+      {"elu", {Algorithm::eltwise_elu, c.a, 0}},
+      {"sigmoid", {Algorithm::eltwise_logistic, 0, 0}},
+      {"tanh", {Algorithm::eltwise_tanh, 0, 0}},
+      {"swish", {Algorithm::eltwise_swish, 1, 0}},
+      {"hardswish", {Algorithm::eltwise_hardswish, 1 / 6.f, 0.5f}},
+      {"mish", {Algorithm::eltwise_mish, 0, 0}},
+      {"gelu", {Algorithm::eltwise_gelu_erf, 0, 0}}};
+  if (!known.contains(c.activation)) return std::nullopt;
+  const auto [algorithm, alpha, beta] = known.at(c.activation);
+  chain.append_eltwise(algorithm, alpha, beta);
+  return chain;
+}
+
+struct Candidate {
+  dnnl::primitive_desc descriptor;
+  Layout x, w, y;
+};
+
+// 1-D is described as 2-D, which has more fast kernels.
+std::optional<Candidate> describe(const Conv& c, bool channels_last, const dnnl::post_ops& chain) {
+  const Sliding s = c.window.widened(2);
+  const auto dims = [](Shape leading, const Shape& spatial) {
+    leading.insert(leading.end(), spatial.begin(), spatial.end());
+    return leading;
+  };
+  const Type type = c.device.compute_type;
+  const Tag tag = !channels_last ? Tag::any : s.rank() == 2 ? Tag::nhwc : Tag::ndhwc;
+  const Desc x(dims({c.batch, c.in_channels}, s.in), type, tag);
+  const Desc y(dims({c.batch, c.out_channels}, s.out), type, tag);
+  Shape weights = dims({c.out_channels / c.groups, c.in_channels / c.groups}, s.kernel), gaps,
+        after;
+  if (c.groups > 1) weights.insert(weights.begin(), c.groups);
+  for (size_t i = 0; i < s.rank(); ++i) {
+    gaps.push_back(s.dilation[i] - 1);
+    after.push_back(std::max<int64_t>(s.after(i), 0));
+  }
+  const Desc w(weights, type, Tag::any), dw(weights, Type::f32, Tag::any);
+  const Desc bias = c.biased ? Desc({c.out_channels}, Type::f32, Tag::a) : Desc();
+  const dnnl::engine& engine = c.device.engine;
+  const Algorithm direct = Algorithm::convolution_direct;
+  dnnl::primitive_attr attributes = primitive_attributes();
+  attributes.set_post_ops(chain);
+
+  const auto kind =
+      c.inference ? dnnl::prop_kind::forward_inference : dnnl::prop_kind::forward_training;
+  const dnnl::convolution_forward::primitive_desc forward(
+      engine, kind, direct, x, w, bias, y, s.stride, gaps, s.before, after, attributes, true);
+  if (!forward) return std::nullopt;
+  const auto candidate = [&](const dnnl::primitive_desc& d, Desc in, Desc filters, Desc out) {
+    return Candidate{d, Layout(c.x, in), Layout(c.w, filters), Layout(c.y, out)};
+  };
+  if (c.direction == Direction::forward)
+    return candidate(forward, forward.src_desc(), forward.weights_desc(), forward.dst_desc());
+  if (c.direction == Direction::data) {
+    const dnnl::convolution_backward_data::primitive_desc d(
+        engine, direct, x, w, y, s.stride, gaps, s.before, after, forward, attributes, true);
+    if (d) return candidate(d, d.diff_src_desc(), d.weights_desc(), d.diff_dst_desc());
+  } else {
+    const dnnl::convolution_backward_weights::primitive_desc d(
+        engine, direct, x, dw, y, s.stride, gaps, s.before, after, forward, attributes, true);
+    if (d) return candidate(d, d.src_desc(), d.diff_weights_desc(), d.diff_dst_desc());
+  }
+  return std::nullopt;
+}
+
+// oneDNN accepts windows that lie wholly in the padding, but not all its kernels get them right.
+bool within_limits(const Conv& c) {
+  const Sliding& s = c.window;
+  for (size_t i = 0; i < s.rank(); ++i)
+    if (s.before[i] >= s.reach(i) || s.after(i) >= s.reach(i) || s.after(i) <= -s.stride[i])
+      return false;
+  return s.rank() <= 3;
+}
+
+bool trusted(const Conv& c, const Candidate& candidate) {
+  const size_t largest = std::max({candidate.x.bytes(), candidate.w.bytes(), candidate.y.bytes()});
+  const size_t scratch = candidate.descriptor.scratchpad_desc().get_size();
+  if (largest > kMostBytes || scratch > (4 * largest + (32 << 20)) * c.device.threads) return false;
+  // The strided 1x1 weight gradient is wrong, or hangs, on channels-last input with a ragged block.
+  return !(c.direction == Direction::weights && product(c.window.kernel) == 1 &&
+           product(c.window.stride) > 1 && c.in_channels % 8 && !candidate.x.padded());
+}
+
+bool is_slow(const std::string& name) {
+  return name.starts_with("ref") || name.find(":gemm:") != name.npos || name.starts_with("gemm:");
+}
+
+}  // namespace
+
+std::optional<Kernel> onednn_conv(const Conv& c, bool even_slow) {
+  const std::optional<dnnl::post_ops> chain = post_ops(c);
+  if (!chain || !within_limits(c)) return std::nullopt;
+  std::optional<Candidate> chosen;
+  for (bool channels_last : {false, true}) {
+    const std::optional<Candidate> candidate = describe(c, channels_last, *chain);
+    if (!candidate || !trusted(c, *candidate)) continue;
+    const std::string name = candidate->descriptor.impl_info_str();
+    if (!is_slow(name) && candidate->x.format() && candidate->y.format()) {
+      chosen = candidate;
+      break;
+    }
+    if (even_slow && !chosen && !name.starts_with("ref")) chosen = candidate;
+  }
+  if (!chosen) return std::nullopt;
+
+  Kernel kernel = c.kernel("", chosen->x, chosen->w, chosen->y);
+  const std::vector<int> arguments[] = {
+      {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST, DNNL_ARG_BIAS},
+      {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC},
+      {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS}};
+  const Primitive primitive(kernel, "convolution", chosen->descriptor,
+                            arguments[static_cast<int>(c.direction)]);
+  kernel.run = [primitive, biased = c.biased, adds = c.adds, y = chosen->y](const Call& call) {
+    if (adds) copy_bytes(call.out(0), call.in(2 + biased), y.bytes());
+    primitive.run(call, {call.in(0), call.in(1), call.out(0), biased ? call.in(2) : nullptr});
+  };
+  return kernel;
+}
+
+}  // namespace kancil

@@ -1,0 +1,119 @@
+// A kernel is an op prepared for fixed shapes and layouts. Eager calls and recorded programs run
+// the same ones, all from the device's cache.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <variant>
+
+#include "core/device.h"
+#include "core/error.h"
+#include "core/parallel.h"
+
+namespace kancil {
+
+// An op as Python asks for it: its family's name, its attributes, and its outputs' plain layouts.
+class Request {
+ public:
+  using Attribute = std::variant<std::string, std::vector<double>>;
+  Request(std::string name, std::map<std::string, Attribute> attributes,
+          std::vector<Layout> outputs);
+
+  const std::string& text(const char* attribute) const;
+  const std::vector<double>& numbers(const char* attribute) const;
+  double number(const char* attribute) const { return numbers(attribute).at(0); }
+  bool flag(const char* attribute) const { return number(attribute) != 0; }
+  Shape integers(const char* attribute) const;
+
+  const std::string name;
+  const std::vector<Layout> outputs;
+  const std::string& key() const { return key_; }
+
+ private:
+  std::map<std::string, Attribute> attributes_;
+  std::string key_;
+};
+
+// The memory of one run.
+struct Call {
+  void* const* inputs;
+  void* const* outputs;
+  std::byte* scratch;
+  dnnl::stream& stream;
+
+  template <class T = float>
+  const T* in(size_t i) const {
+    return static_cast<const T*>(inputs[i]);
+  }
+  template <class T = float>
+  T* out(size_t i) const {
+    return static_cast<T*>(outputs[i]);
+  }
+  template <class T = float>
+  T* temporary(size_t offset) const {
+    return reinterpret_cast<T*>(scratch + offset);
+  }
+};
+
+// Immutable once made, and free of data pointers, so any number of threads may run one at once.
+struct Kernel {
+  std::string implementation;  // "kancil:<name>" or "onednn:<primitive>:<its implementation>"
+  std::vector<Layout> inputs, outputs;
+  // Without a function, the only output is the first input's memory under another layout.
+  std::function<void(const Call&)> run = nullptr;
+  std::map<size_t, size_t> may_overwrite = {};  // an output -> an input whose memory it can take
+  size_t scratch = 0;
+  double flops = 0;
+  bool fallible = false;  // it checks values, so running it can throw
+
+  // Adds room to the scratch memory, and returns its offset.
+  template <class T = float>
+  size_t reserve(int64_t count) {
+    const size_t offset = scratch;
+    scratch += round_up(count * sizeof(T), 64);
+    return offset;
+  }
+};
+using KernelPtr = std::shared_ptr<const Kernel>;
+
+struct Problem {
+  Device& device;
+  const Request& op;
+  std::vector<Layout> inputs;
+
+  const Shape& shape(size_t i) const { return inputs[i].shape(); }
+  const Shape& result(size_t i = 0) const { return op.outputs[i].shape(); }
+};
+
+// Registers a family of kernels. Its maker sees the real layouts of the first `leaders` inputs and
+// plain ones for the rest, so one cache entry serves those however they arrive. It never sees an
+// empty tensor unless it `takes_empty`: then the outputs are zeros.
+struct Family {
+  static constexpr size_t kAll = SIZE_MAX;
+  Family(const char* name, size_t leaders, Kernel (*make)(const Problem&),
+         bool takes_empty = false);
+
+  size_t leaders;
+  Kernel (*make)(const Problem&);
+  bool takes_empty;
+};
+
+// These need a Session. The caller converts the inputs to the layouts that the kernel lists.
+KernelPtr prepare(Device& device, const Request& op, const std::vector<Layout>& inputs);
+KernelPtr reorder(Device& device, const Layout& from, const Layout& to);
+
+// The layout itself if it has a Format, else the plain one.
+Layout unpacked(const Layout& layout);
+
+inline const void* advance(const void* data, int64_t elements, bool half) {
+  return static_cast<const std::byte*>(data) + elements * (half ? 2 : 4);
+}
+inline void* advance(void* data, int64_t elements, bool half) {
+  return static_cast<std::byte*>(data) + elements * (half ? 2 : 4);
+}
+void copy_bytes(void* to, const void* from, size_t bytes);
+void zero_bytes(void* to, size_t bytes);
+// to[i] = the sum of from[i] over `parts` arrays of `count`, in a fixed order.
+void sum_parts(float* to, const float* from, int64_t parts, int64_t count);
+
+}  // namespace kancil

@@ -1,0 +1,291 @@
+// Batch, instance and group normalization, optionally fused with a residual sum and a clip.
+// The passes over the data sum in float32 over short pieces; the pieces combine in double.
+#include "kernels/norm.h"
+
+#include <cmath>
+
+#include "kernels/norm_grid.h"
+
+namespace kancil {
+namespace {
+
+using Unit = NormGrid::Unit;
+using Task = NormGrid::Task;
+
+const simd::NormLoops& loops() { return simd::loops<simd::NormLoops>(); }
+
+// What the two directions share: the grid, and scratch memory for its sums and coefficients.
+struct Pass {
+  Pass(const Problem& p, const Layout& x, Kernel& kernel)
+      : grid(x, p.op.number("groups"), p.device.threads),
+        eps(p.op.number("eps")),
+        frozen(p.op.flag("frozen")),
+        span(grid.blocks * grid.view.lanes),
+        sums(kernel.reserve(grid.sums_size())),
+        tables(kernel.reserve(grid.tables_size())),
+        totals(kernel.reserve<double>(grid.slots * 3 * span)) {}
+
+  // Three cleared rows of `span` totals, one entry for each of the unit's channels.
+  double* clear_totals(const Call& call, const Unit& u) const {
+    double* own = call.temporary<double>(totals) + u.slot * 3 * span;
+    std::fill_n(own, 3 * span, 0.0);
+    return own;
+  }
+
+  // Calls add(first channel, sums, samples per channel, whether it is the first) for each run of
+  // the lanes in the pieces' sums.
+  template <class Add>
+  void each_sum(const Call& call, const Unit& u, Add add) const {
+    const int64_t lanes = grid.view.lanes;
+    for (int64_t block = 0; block < u.blocks; ++block)
+      for (int64_t index = 0; index < grid.pieces; ++index) {
+        const Task task = grid.task(u, block, index);
+        float* row = call.temporary(sums) + task.sums;
+        add(block * lanes, row, task.piece.planes * task.piece.length / lanes, index == 0);
+      }
+  }
+
+  // Adds a row's repeats of the channels onto their first columns.
+  void fold(float* row) const {
+    for (int64_t i = grid.view.lanes; i < grid.width; i += grid.view.lanes)
+      for (int64_t lane = 0; lane < grid.view.lanes; ++lane) row[lane] += row[i + lane];
+  }
+
+  // Sets one row of the unit's coefficients from value(channel within the unit).
+  template <class Value>
+  void set_row(const Call& call, const Unit& u, int index, Value value) const {
+    const int64_t lanes = grid.view.lanes, width = grid.width;
+    for (int64_t block = 0; block < u.blocks; ++block) {
+      float* row = call.temporary(tables) + ((u.slot * grid.blocks + block) * 4 + index) * width;
+      const int64_t real = std::min(lanes, u.channels - block * lanes);
+      for (int64_t lane = 0; lane < real; ++lane) row[lane] = value(block * lanes + lane);
+      std::fill(row + real, row + lanes, 0.f);
+      for (int64_t i = lanes; i < width; ++i) row[i] = row[i - lanes];
+    }
+  }
+
+  // Where the statistics of the unit's first channel are.
+  int64_t first_statistic(const Unit& u) const {
+    return (u.sample * grid.channels + u.channel) / grid.group;
+  }
+
+  NormGrid grid;
+  double eps;
+  bool frozen;
+  int64_t span;
+  size_t sums, tables, totals;
+};
+
+// (x, scale, bias, [mean, variance if frozen], [residual]) to (y, [mean, variance], [mask]).
+struct Forward : Pass {
+  Layout layout;
+  float low, high;
+  bool adds, masks, applies;
+
+  // Leaves each channel's mean and variance in the first two rows of totals.
+  void measure(const Call& call, const Unit& u, double* mean) const {
+    double *linear = mean + 2 * span, *variance = mean + span;
+    const int64_t width = grid.width, lanes = grid.view.lanes, group = grid.group;
+    each_sum(call, u, [&](int64_t first, float* row, double count, bool opening) {
+      fold(row + width);
+      fold(row + 2 * width);
+      if (opening) std::copy_n(row, lanes, mean + first);
+      for (int64_t lane = 0, c = first; lane < lanes; ++lane, ++c) {
+        const double gap = row[lane] - mean[c], sum = row[width + lane];
+        linear[c] += sum + count * gap;
+        variance[c] += row[2 * width + lane] + gap * (2 * sum + count * gap);
+      }
+    });
+    const double share = 1.0 / grid.group_count(), count = grid.group_count() / group;
+    for (int64_t first = 0, index = first_statistic(u); first < u.channels;
+         first += group, ++index) {
+      double sum = 0, squares = 0;
+      for (int64_t c = first; c < first + group; ++c) {
+        const double gap = mean[c] - mean[first];
+        sum += linear[c] + count * gap;
+        squares += variance[c] + gap * (2 * linear[c] + count * gap);
+      }
+      const double centre = mean[first] + sum * share;
+      const double spread = std::abs((squares - sum * sum * share) * share);
+      for (int64_t c = first; c < first + group; ++c) mean[c] = centre, variance[c] = spread;
+      call.out(1)[index] = centre;
+      call.out(2)[index] = spread;
+    }
+  }
+
+  void set_coefficients(const Call& call, const Unit& u) const {
+    double *mean = clear_totals(call, u), *gain = mean + span;
+    if (frozen) {
+      std::copy_n(call.in(3) + u.channel, u.channels, mean);
+      std::copy_n(call.in(4) + u.channel, u.channels, gain);
+    } else {
+      measure(call, u, mean);
+    }
+    const float *scale = call.in(1) + u.channel, *bias = call.in(2) + u.channel;
+    for (int64_t c = 0; c < u.channels; ++c) gain[c] = scale[c] / std::sqrt(gain[c] + eps);
+    set_row(call, u, 0, [&](int64_t c) { return mean[c]; });
+    set_row(call, u, 1, [&](int64_t c) { return gain[c]; });
+    // The bias makes up for rounding the mean to float32.
+    set_row(call, u, 2, [&](int64_t c) { return bias[c] - (mean[c] - float(mean[c])) * gain[c]; });
+  }
+
+  void operator()(const Call& call) const {
+    const void* residual = adds ? call.in(frozen ? 5 : 3) : nullptr;
+    uint16_t* mask = masks ? call.out<uint16_t>(frozen ? 1 : 3) : nullptr;
+    grid.run([](const Unit&) {},
+             [&](const Task& t) {
+               if (!frozen) loops().moments(t.piece, call.in(0), call.temporary(sums) + t.sums);
+             },
+             [&](const Unit& u) { set_coefficients(call, u); },
+             [&](const Task& t) {
+               if (!applies) return;
+               loops().apply(
+                   t.piece,
+                   {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr, low, high},
+                   call.temporary(tables) + t.table);
+             });
+    if (applies && (low > 0 || high < 0)) layout.clear_padding(call.out(0));
+  }
+};
+
+// (x, dy, scale, mean, variance, [mask], [dy2]) to (dx, dscale, dbias, [g]).
+struct Backward : Pass {
+  bool masks, adds, keeps;
+  size_t parts;  // each sample's dscale, then each sample's dbias
+
+  void set_coefficients(const Call& call, const Unit& u) const {
+    double *plain = clear_totals(call, u), *weighted = plain + span, *drift = weighted + span;
+    const int64_t width = grid.width, lanes = grid.view.lanes, group = grid.group;
+    each_sum(call, u, [&](int64_t first, float* row, double, bool) {
+      for (int k = 0; k < 3; ++k) {
+        fold(row + k * width);
+        for (int64_t i = 0; i < lanes; ++i) plain[k * span + first + i] += row[k * width + i];
+      }
+    });
+    const bool whole = grid.samples == 1;
+    const int64_t at = u.sample * grid.channels + u.channel;
+    float* dscale = (whole ? call.out(1) : call.temporary(parts)) + at;
+    float* dbias =
+        (whole ? call.out(2) : call.temporary(parts) + grid.samples * grid.channels) + at;
+    const float* scale = call.in(2) + u.channel;
+    const double share = 1.0 / grid.group_count();
+    for (int64_t first = 0, index = first_statistic(u); first < u.channels;
+         first += group, ++index) {
+      const double gain = 1 / std::sqrt(call.in(4)[index] + eps);
+      // `error` is what rounding the saved mean to float32 lost.
+      double error = 0, level = 0, slope = 0;
+      for (int64_t c = first; !frozen && c < first + group; ++c) error += drift[c] * share;
+      for (int64_t c = first; c < first + group; ++c) {
+        const double along = gain * (weighted[c] - error * plain[c]);
+        dscale[c] = along;
+        dbias[c] = plain[c];
+        level += scale[c] * plain[c] * share;
+        slope += scale[c] * along * share;
+      }
+      for (int64_t c = first; c < first + group; ++c) {
+        plain[c] = scale[c] * gain;
+        weighted[c] = -gain * gain * slope;
+        drift[c] = gain * (gain * slope * error - level);
+      }
+    }
+    for (int k = 0; k < 3; ++k)
+      set_row(call, u, k + 1, [&](int64_t c) { return plain[k * span + c]; });
+  }
+
+  void operator()(const Call& call) const {
+    // A sum of two gradients is made once, and waits in dx if nobody else wants it.
+    void* g = keeps ? call.out(3) : adds ? call.out(0) : nullptr;
+    const auto mask = [&](const Task& t) {
+      return masks ? call.in<uint16_t>(5) + t.word : nullptr;
+    };
+    grid.run(
+        [&](const Unit& u) {
+          const float* mean = call.in(3) + first_statistic(u);
+          set_row(call, u, 0,
+                  [&](int64_t c) { return mean[grid.group == 1 ? c : c / grid.group]; });
+        },
+        [&](const Task& t) {
+          loops().gradient_sums(
+              t.piece,
+              {call.in(0), call.in(1), adds ? call.in(5 + masks) : nullptr, mask(t), g, nullptr},
+              call.temporary(tables) + t.table, call.temporary(sums) + t.sums);
+        },
+        [&](const Unit& u) { set_coefficients(call, u); },
+        [&](const Task& t) {
+          loops().gradient(t.piece,
+                           {frozen ? nullptr : call.in(0), g ? g : call.in(1), nullptr,
+                            g ? nullptr : mask(t), nullptr, call.out(0)},
+                           call.temporary(tables) + t.table);
+        });
+    for (int k = 0; grid.samples > 1 && k < 2; ++k)
+      sum_parts(call.out(k + 1), call.temporary(parts) + k * grid.samples * grid.channels,
+                grid.samples, grid.channels);
+  }
+};
+
+bool on_onednn(const Problem& p) {
+  return p.op.number("groups") == 0 && (p.device.onednn_only || p.op.flag("onednn")) &&
+         p.inputs[0].bytes() <= INT32_MAX;
+}
+
+Layout data_layout(const Problem& p) {
+  const Layout& x = p.inputs[0];
+  return x.shape().size() == 2 ? Layout(x.shape(), x.type()) : unpacked(x);
+}
+
+Layout mask_layout(const NormGrid& grid) {
+  return Layout({ceil_div(grid.mask_words(), 2)}, Type::s32);
+}
+
+Kernel norm(const Problem& p) {
+  const Layout x = data_layout(p);
+  const bool frozen = p.op.flag("frozen"), library = on_onednn(p);
+  Kernel kernel{"kancil:norm", p.inputs, p.op.outputs};
+  kernel.inputs[0] = kernel.outputs[0] = x;
+  const Kernel apply = library ? onednn_batch_norm(p, x) : Kernel();
+  kernel.scratch = apply.scratch;
+  const Forward forward{{p, x, kernel},
+                        x,
+                        float(p.op.number("low")),
+                        float(p.op.number("high")),
+                        p.op.flag("adds"),
+                        p.op.flag("masks"),
+                        !library};
+  if (forward.adds) kernel.inputs.back() = x;
+  if (forward.masks) kernel.outputs.back() = mask_layout(forward.grid);
+  kernel.may_overwrite[0] = 0;
+  kernel.run = forward;
+  if (!library) return kernel;
+  // oneDNN's own mean is a plain float32 sum, so it normalizes with our statistics.
+  kernel.implementation = apply.implementation;
+  kernel.run = [=](const Call& call) {
+    if (frozen) return apply.run(call);
+    forward(call);
+    void* inputs[] = {call.inputs[0], call.inputs[1], call.inputs[2], call.outputs[1],
+                      call.outputs[2]};
+    apply.run({inputs, call.outputs, call.scratch, call.stream});
+  };
+  return kernel;
+}
+
+Kernel norm_backward(const Problem& p) {
+  const Layout x = data_layout(p);
+  if (on_onednn(p)) return onednn_batch_norm_backward(p, x);
+  Kernel kernel{"kancil:norm", p.inputs, p.op.outputs};
+  kernel.inputs[0] = kernel.inputs[1] = kernel.outputs[0] = x;
+  Backward backward{
+      {p, x, kernel}, p.op.flag("masks"), p.op.flag("adds"), p.op.flag("keeps_gradient"), 0};
+  backward.parts = kernel.reserve(2 * backward.grid.samples * backward.grid.channels);
+  if (backward.adds) kernel.inputs.back() = x;
+  if (backward.keeps) kernel.outputs.back() = x;
+  // Writing over what was just read saves fetching the lines that would be written.
+  kernel.may_overwrite = {{0, 1}};
+  if (backward.keeps) kernel.may_overwrite = {{0, 0}, {3, 1}};
+  kernel.run = backward;
+  return kernel;
+}
+
+const Family kNorm("norm", 1, norm), kNormBackward("norm_backward", 1, norm_backward);
+
+}  // namespace
+}  // namespace kancil

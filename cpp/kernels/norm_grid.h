@@ -1,0 +1,111 @@
+// How batch, instance and group normalization divide a tensor.
+//
+// A unit is the channel blocks, of one sample or of the whole batch, whose statistics depend on
+// nothing else. Each block is cut into pieces, the tasks of a pass. The cuts depend on the shape
+// alone, so the threads do not change any sum.
+#pragma once
+
+#include <numeric>
+
+#include "kernels/kernel.h"
+#include "simd/norm.h"
+
+namespace kancil {
+
+struct NormGrid {
+  // `groups` is 0 for batch normalization.
+  NormGrid(const Layout& x, int64_t groups, int threads)
+      : view(planes(x.shape(),
+                    product(x.shape(), 2) == 1 && x.plain() ? Format::channels_last : *x.format())),
+        half(x.half()),
+        channels(x.shape()[1]),
+        group(groups ? channels / groups : 1),
+        samples(groups ? view.batch : 1) {
+    if (!groups && view.blocks == 1) view = {1, 1, view.batch * view.positions, view.lanes};
+    const int64_t vector = simd::lanes_of(simd::isa());
+    width = view.lanes >= vector ? view.lanes : std::lcm(view.lanes, vector);
+    blocks = std::min(view.blocks, std::lcm(group, view.lanes) / view.lanes);
+    runs = ceil_div(view.blocks, blocks);
+    const int64_t rows = ceil_div(view.positions * view.lanes, width);
+    const int64_t most = std::max<int64_t>(16384 / width, 64), images = view.batch / samples;
+    cuts = ceil_div(rows, most);
+    piece_rows = ceil_div(rows, cuts);
+    cuts = ceil_div(rows, piece_rows);
+    piece_planes = ceil_div(images, ceil_div(images, std::max<int64_t>(most / rows, 1)));
+    pieces = ceil_div(images, piece_planes) * cuts;
+    piece_words = piece_planes * piece_rows * ceil_div(width, vector);
+    by_unit = units() % threads == 0 || units() >= 6 * threads;
+    slots = by_unit ? threads : units();
+  }
+
+  int64_t units() const { return samples * runs; }
+  int64_t group_count() const { return view.batch / samples * view.positions * group; }
+  int64_t mask_words() const { return samples * view.blocks * pieces * piece_words; }
+
+  struct Unit {
+    int64_t sample, block, blocks, slot;
+    int64_t channel, channels;  // the real ones, without padding
+  };
+  struct Task {
+    simd::NormPiece piece;
+    int64_t sums, table, word;  // its rows of three sums and four coefficients; its first mask word
+  };
+  int64_t sums_size() const { return slots * blocks * pieces * 3 * width; }
+  int64_t tables_size() const { return slots * blocks * 4 * width; }
+
+  Unit unit(int64_t index, int64_t slot) const {
+    const int64_t block = index % runs * blocks, count = std::min(blocks, view.blocks - block);
+    const int64_t channel = block * view.lanes;
+    return {index / runs, block,   count,
+            slot,         channel, std::min(count * view.lanes, channels - channel)};
+  }
+
+  Task task(const Unit& u, int64_t block, int64_t index) const {
+    const int64_t plane = view.positions * view.lanes, start = index % cuts * piece_rows * width;
+    const int64_t image = index / cuts * piece_planes, own = u.slot * blocks + block;
+    return {{((u.sample + image) * view.blocks + u.block + block) * plane + start,
+             std::min(piece_planes, view.batch / samples - image), view.blocks * plane,
+             std::min(piece_rows * width, plane - start), width, view.lanes, half},
+            (own * pieces + index) * 3 * width,
+            own * 4 * width,
+            ((u.sample * view.blocks + u.block + block) * pieces + index) * piece_words};
+  }
+
+  // Runs before(unit), first(task) on its pieces, between(unit), then second(task). With enough
+  // units a thread takes each from start to end, so the second pass finds it in cache.
+  template <class Before, class First, class Between, class Second>
+  void run(Before before, First first, Between between, Second second) const {
+    const int64_t work = 2 * piece_planes * piece_rows * width, size = blocks * pieces;
+    if (by_unit)
+      return parallel_for(units(), size * work, [&](int64_t index, int thread) {
+        const Unit u = unit(index, thread);
+        before(u);
+        for (int64_t i = 0; i < u.blocks * pieces; ++i) first(task(u, i / pieces, i % pieces));
+        between(u);
+        for (int64_t i = u.blocks * pieces; i-- > 0;) second(task(u, i / pieces, i % pieces));
+      });
+    const auto each_unit = [&](auto body) {
+      parallel_for(units(), size * width, [&](int64_t index, int) { body(unit(index, index)); });
+    };
+    const auto each_task = [&](auto body, bool backwards) {
+      parallel_ranges(units() * size, work, [&](int64_t begin, int64_t end, int) {
+        for (int64_t step = begin; step < end; ++step) {
+          const int64_t i = backwards ? end - 1 - (step - begin) : step;
+          const Unit u = unit(i / size, i / size);
+          if (i % size < u.blocks * pieces) body(task(u, i % size / pieces, i % pieces));
+        }
+      });
+    };
+    each_unit(before);
+    each_task(first, false);
+    each_unit(between);
+    each_task(second, true);
+  }
+
+  Planes view;
+  bool half, by_unit;
+  int64_t channels, group, samples;  // `group` channels share statistics, in each of `samples`
+  int64_t width, blocks, runs, cuts, piece_rows, piece_planes, pieces, piece_words, slots;
+};
+
+}  // namespace kancil

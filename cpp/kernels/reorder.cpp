@@ -1,0 +1,71 @@
+// The same values in another layout or precision.
+#include "kernels/primitive.h"
+
+namespace kancil {
+namespace {
+
+Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
+  Kernel kernel{"kancil:copy", {from}, {to}};
+  if (from == to || from.count() == 0) {
+    kernel.run = [bytes = to.bytes()](const Call& call) {
+      copy_bytes(call.out(0), call.in(0), bytes);
+    };
+    return kernel;
+  }
+  for (const Layout& guide : from.plain() ? std::vector{to, from} : std::vector{from, to}) {
+    const Desc source = from.desc_as(guide.desc().get_dims());
+    const Desc target = to.desc_as(guide.desc().get_dims());
+    if (!source || !target) continue;
+    const dnnl::reorder::primitive_desc descriptor(device.engine, source, device.engine, target,
+                                                   primitive_attributes());
+    const Primitive primitive(kernel, "reorder", descriptor, {DNNL_ARG_FROM, DNNL_ARG_TO});
+    kernel.run = [primitive](const Call& call) { primitive.run(call, {call.in(0), call.out(0)}); };
+    return kernel;
+  }
+  // The two block different dims, as grouped weights and activations do.
+  const Layout plain(from.shape(), from.type());
+  const KernelPtr first = reorder(device, from, plain), second = reorder(device, plain, to);
+  kernel.implementation = second->implementation;
+  kernel.scratch = std::max(first->scratch, second->scratch);
+  kernel.run = [=, middle = kernel.reserve<std::byte>(plain.bytes())](const Call& call) {
+    void* between = call.scratch + middle;
+    first->run({call.inputs, &between, call.scratch, call.stream});
+    second->run({&between, call.outputs, call.scratch, call.stream});
+  };
+  return kernel;
+}
+
+// Transposing float data is a reorder from a descriptor with permuted dims.
+Kernel transpose(const Problem& p) {
+  const Shape order = p.op.integers("order");
+  std::vector<int> destination(order.size());
+  for (size_t i = 0; i < order.size(); ++i) destination[order[i]] = i;
+  Layout source = p.inputs[0];
+  if (!source.desc_as(source.shape())) source = Layout(source.shape(), source.type());
+  const Layout turned(p.result(), source.desc_as(source.shape()).permute_axes(destination));
+  if (turned.format()) return {"kancil:view", {source}, {turned}};
+  Kernel kernel = *reorder(p.device, turned, Layout(p.result(), source.type()));
+  kernel.inputs = {source};
+  return kernel;
+}
+
+// Only a reshape that keeps the batch and channel axes can keep a layout other than plain.
+Kernel reshape(const Problem& p) {
+  const Layout& x = p.inputs[0];
+  const Shape &from = x.shape(), &to = p.result();
+  if (from == to ||
+      (x.format() && from.size() > 2 && to.size() > 2 && from[0] == to[0] && from[1] == to[1]))
+    return {"kancil:view", {x}, {Layout(to, x.desc())}};
+  return {"kancil:view", {Layout(from, x.type())}, {Layout(to, x.type())}};
+}
+
+const Family kTranspose("transpose", 1, transpose), kReshape("reshape", 1, reshape);
+
+}  // namespace
+
+KernelPtr reorder(Device& device, const Layout& from, const Layout& to) {
+  return device.cache.get("reorder" + from.key() + to.key(),
+                          [&] { return make_reorder(device, from, to); });
+}
+
+}  // namespace kancil

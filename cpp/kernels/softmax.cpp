@@ -1,0 +1,154 @@
+// Softmax and its cross-entropy, over the middle axis of (outer, classes, inner).
+#include "simd/softmax.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "kernels/kernel.h"
+
+namespace kancil {
+namespace {
+
+const simd::SoftmaxLoops& loops() { return simd::loops<simd::SoftmaxLoops>(); }
+
+constexpr int64_t kRun = 256;  // distributions in one task, at most
+
+struct Extents {
+  int64_t outer, classes, inner;
+
+  Extents(const Shape& shape, size_t begin, size_t end)
+      : outer(product(shape, 0, begin)),
+        classes(product(shape, begin, end)),
+        inner(product(shape, end)) {}
+
+  int64_t tasks() const { return outer * ceil_div(inner, kRun); }
+
+  // Calls body(distributions, their offset, the first one's index, task).
+  template <class Body>
+  void each(Body body) const {
+    const int64_t across = ceil_div(inner, kRun);
+    parallel_for(tasks(), 4 * classes * std::min(inner, kRun), [&](int64_t task, int) {
+      const int64_t row = task / across, column = task % across * kRun;
+      body(simd::Distributions{classes, inner, std::min(kRun, inner - column)},
+           row * classes * inner + column, row * inner + column, task);
+    });
+  }
+};
+
+// The inputs are x, or for the gradient, y and dy.
+Kernel softmax(const Problem& p) {
+  const Extents extents(p.shape(0), p.op.number("begin"), p.op.number("end"));
+  const bool gradient = p.inputs.size() == 2;
+  return {"kancil:softmax", p.inputs, p.op.outputs, [=](const Call& call) {
+            extents.each([&](const simd::Distributions& d, int64_t at, int64_t, int64_t) {
+              float peak[kRun], log_sum[kRun];
+              if (gradient)
+                loops().backward(d, call.in(1) + at, call.in(0) + at, call.out(0) + at);
+              else
+                loops().forward(d, call.in(0) + at, call.out(0) + at, peak, log_sum);
+            });
+          }};
+}
+
+// Takes (x, targets, optional class weights) to the loss and its gradient for x. With q the
+// smoothed target, the loss is -sum(weight * q * log p) / norm.
+struct CrossEntropy {
+  Extents extents;
+  bool indexed, integers, weighted;
+  double ignored;  // NaN for none
+  float smoothing;
+  size_t losses;
+
+  float weight(const Call& call, int64_t c) const { return weighted ? call.in(2)[c] : 1; }
+  double label(const Call& call, int64_t i) const {
+    return integers ? static_cast<double>(call.in<int32_t>(1)[i]) : call.in(1)[i];
+  }
+
+  // Checks the labels, and returns what the summed loss is divided by.
+  double norm(const Call& call) const {
+    const int64_t count = extents.outer * extents.inner;
+    if (!indexed) return count;
+    double total = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const double value = label(call, i);
+      if (value == ignored) continue;
+      if (!(value >= 0 && value < extents.classes && value == static_cast<int64_t>(value)))
+        fail("softmax_cross_entropy: label ", value, " at position ", i, " is not one of the ",
+             extents.classes, " classes, 0 to ", extents.classes - 1);
+      total += weight(call, value);
+    }
+    return total;
+  }
+
+  // Calls visit(class, weight * q) for the terms of one distribution's target.
+  template <class Visit>
+  void each_target(const Call& call, int64_t at, int64_t index, Visit visit) const {
+    const float even = smoothing / extents.classes;
+    if (indexed) {
+      const double c = label(call, index);
+      if (c == ignored) return;
+      visit(static_cast<int64_t>(c), (1 - smoothing) * weight(call, c));
+      for (int64_t k = 0; even > 0 && k < extents.classes; ++k) visit(k, even * weight(call, k));
+      return;
+    }
+    double sum = 0;
+    for (int64_t c = 0; c < extents.classes; ++c) sum += label(call, at + c * extents.inner);
+    const double share = sum == 0 ? 0 : (1 - smoothing) / sum;
+    for (int64_t c = 0; c < extents.classes; ++c)
+      visit(c, (share * label(call, at + c * extents.inner) + even) * weight(call, c));
+  }
+
+  void operator()(const Call& call) const {
+    const double divisor = norm(call);
+    const float share = divisor == 0 ? 0 : 1 / divisor;
+    double* parts = call.temporary<double>(losses);
+    extents.each([&](const simd::Distributions& d, int64_t at, int64_t index, int64_t task) {
+      float peak[kRun], log_sum[kRun], mass[kRun];
+      const float* x = call.in(0) + at;
+      float* dx = call.out(1) + at;
+      loops().forward(d, x, dx, peak, log_sum);
+      double loss = 0;
+      for (int64_t i = 0; i < d.count; ++i) {
+        double total = 0;
+        each_target(call, at + i, index + i, [&](int64_t c, float q) {
+          if (q != 0) loss += q * (log_sum[i] - (x[c * d.step + i] - peak[i]));
+          total += q;
+        });
+        // A NaN spoils the gradient even where the label is ignored, so it must show in the loss.
+        if (std::isnan(log_sum[i])) loss = log_sum[i];
+        mass[i] = share * total;
+      }
+      if (d.step == 1)
+        for (int64_t c = 0; c < d.classes; ++c) dx[c] *= mass[0];
+      else
+        for (int64_t c = 0; c < d.classes; ++c)
+          for (int64_t i = 0; i < d.count; ++i) dx[c * d.step + i] *= mass[i];
+      for (int64_t i = 0; i < d.count; ++i)
+        each_target(call, at + i, index + i,
+                    [&](int64_t c, float q) { dx[c * d.step + i] -= share * q; });
+      parts[task] = loss;
+    });
+    *call.out(0) = share * std::accumulate(parts, parts + extents.tasks(), 0.0);
+  }
+};
+
+Kernel cross_entropy(const Problem& p) {
+  const Extents extents(p.shape(0), 1, 2);
+  const std::vector<double>& ignored = p.op.numbers("ignore_index");
+  Kernel kernel{"kancil:cross_entropy", p.inputs, p.op.outputs};
+  kernel.fallible = true;
+  kernel.run = CrossEntropy{extents,
+                            p.inputs[1].count() == extents.outer * extents.inner,
+                            p.inputs[1].type() == Type::s32,
+                            p.inputs.size() == 3,
+                            ignored.empty() ? NAN : ignored[0],
+                            static_cast<float>(p.op.number("smoothing")),
+                            kernel.reserve<double>(extents.tasks())};
+  return kernel;
+}
+
+const Family kSoftmax("softmax", 0, softmax), kSoftmaxBackward("softmax_backward", 0, softmax);
+const Family kCrossEntropy("cross_entropy", 0, cross_entropy);
+
+}  // namespace
+}  // namespace kancil

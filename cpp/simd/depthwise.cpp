@@ -1,0 +1,104 @@
+#include "simd/depthwise.h"
+
+#include "simd/vec.h"
+
+namespace kancil::simd {
+namespace {
+
+template <int kValue>
+struct Count {
+  static constexpr int value = kValue;
+};
+
+// Calls body(start, Count<n>) over [0, total) in near-equal groups of at most kMost.
+template <int kMost, class Body>
+KANCIL_INLINE void with_count(int64_t start, int count, Body body) {
+  if constexpr (kMost > 1)
+    if (count < kMost) return with_count<kMost - 1>(start, count, body);
+  body(start, Count<kMost>{});
+}
+
+template <int kMost, class Body>
+KANCIL_INLINE void in_groups(int64_t total, Body body) {
+  const int64_t groups = (total + kMost - 1) / kMost, size = (total + groups - 1) / groups;
+  for (int64_t start = 0; start < total; start += size)
+    with_count<kMost>(start, least(size, total - start), body);
+}
+
+[[gnu::flatten]] void fill(const void* data, const Box& from, float* tile, const int64_t* size,
+                           const int64_t* corner) {
+  const Box box = from;
+  const int64_t width = size[2];
+  with_type(box.half, [&]<class T>(T) {
+    for (int64_t d = -corner[0]; d < size[0] - corner[0]; ++d)
+      for (int64_t h = -corner[1]; h < size[1] - corner[1]; ++h, tile += width * W) {
+        int64_t w = 0;
+        if (d >= 0 && d < box.size[0] && h >= 0 && h < box.size[1] && box.size[2] > 0) {
+          const T* row = static_cast<const T*>(data) + d * box.step[0] + h * box.step[1];
+          for (const int64_t start = corner[2]; w < start; ++w) store(tile + w * W, Vec{});
+          for (int64_t i = 0; i < box.size[2]; ++i, ++w)
+            store(tile + w * W, load(row + i * box.step[2], box.lanes));
+        }
+        for (; w < width; ++w) store(tile + w * W, Vec{});
+      }
+  });
+}
+
+[[gnu::flatten]] void convolve(const Stencil& stencil, const float* weights, const float* bias,
+                               void* data, const Box& to) {
+  const Stencil s = stencil;
+  const Box box = to;
+  const Vec start = bias ? load(bias, box.lanes) : Vec{};
+  const auto run = [&]<class T>(T, int64_t step) {
+    in_groups<kIsa == Isa::avx512 ? 14 : 8>(box.size[2], [&](int64_t w, auto count) {
+      for (int64_t d = 0; d < box.size[0]; ++d)
+        for (int64_t h = 0; h < box.size[1]; ++h) {
+          const float* in = s.tile + d * s.step[0] + h * s.step[1] + w * step;
+          T* out = static_cast<T*>(data) + d * box.step[0] + h * box.step[1] + w * box.step[2];
+          Vec sums[count.value];
+#pragma GCC unroll 16
+          for (int i = 0; i < count.value; ++i) sums[i] = start;
+          for (int64_t t = 0; t < s.taps; ++t) {
+            const Vec weight = load(weights + s.weight[t]);
+            const float* tap = in + s.offset[t];
+#pragma GCC unroll 16
+            for (int i = 0; i < count.value; ++i) sums[i] += weight * load(tap + i * step);
+          }
+#pragma GCC unroll 16
+          for (int i = 0; i < count.value; ++i) store(out + i * box.step[2], sums[i], box.lanes);
+        }
+    });
+  };
+  with_type(box.half, [&](auto type) { s.step[2] == W ? run(type, W) : run(type, s.step[2]); });
+}
+
+[[gnu::flatten]] void correlate(const Stencil& stencil, float* weights, const void* data,
+                                const Box& from) {
+  const Stencil s = stencil;
+  const Box box = from;
+  with_type(box.half, [&]<class T>(T) {
+    in_groups<9>(s.taps, [&](int64_t t, auto count) {
+      Vec sums[count.value] = {};
+      const int64_t* offset = s.offset + t;
+      for (int64_t d = 0; d < box.size[0]; ++d)
+        for (int64_t h = 0; h < box.size[1]; ++h) {
+          const float* in = s.tile + d * s.step[0] + h * s.step[1];
+          const T* dy = static_cast<const T*>(data) + d * box.step[0] + h * box.step[1];
+          for (int64_t w = box.size[2]; w > 0; --w, in += s.step[2], dy += box.step[2]) {
+            const Vec g = load(dy, box.lanes);
+#pragma GCC unroll 16
+            for (int i = 0; i < count.value; ++i) sums[i] += g * load(in + offset[i]);
+          }
+        }
+#pragma GCC unroll 16
+      for (int i = 0; i < count.value; ++i)
+        store(weights + s.weight[t + i], load(weights + s.weight[t + i]) + sums[i]);
+    });
+  });
+}
+
+}  // namespace
+
+KANCIL_EXPORT_LOOPS(DepthwiseLoops, fill, convolve, correlate)
+
+}  // namespace kancil::simd

@@ -1,0 +1,170 @@
+#include "simd/elementwise.h"
+
+#include "simd/functions.h"
+
+namespace kancil::simd {
+namespace {
+
+template <auto kValue, auto kGradient>
+[[gnu::flatten]] void unary_span(const UnarySpan& span) {
+  with_type(span.half, [&]<class T>(T) {
+    const T *x = static_cast<const T*>(span.x), *dy = static_cast<const T*>(span.dy);
+    T* out = static_cast<T*>(span.out);
+    const Vec a = splat(span.a), b = splat(span.b);
+    if (dy)
+      each_vector(span.count, [=](int64_t i, int n) {
+        const Vec saved = load(x + i, n);
+        store(out + i, kGradient(load(dy + i, n), saved, saved, a, b), n);
+      });
+    else
+      each_vector(span.count,
+                  [=](int64_t i, int n) { store(out + i, kValue(load(x + i, n), a, b), n); });
+  });
+}
+
+// tanh(softplus(x)), from one exponential.
+KANCIL_INLINE Vec mish_gate(Vec x) {
+  const Vec e = exp(x > 20 ? splat(20) : x), t = e * (e + 2);
+  return t / (t + 2);
+}
+
+KANCIL_INLINE Vec mish_slope(Vec x) {
+  const Vec gate = mish_gate(x);
+  return gate + x * (1 - gate * gate) * sigmoid(x);
+}
+
+template <class Loop>
+struct Row {
+  const char* name;
+  Loop loop;
+};
+
+// A gradient that reads the output calls it y.
+#define MAY_READ [[maybe_unused]] Vec
+#define UNARY(name, value, gradient)                                              \
+  {name, unary_span<([](Vec x, MAY_READ a, MAY_READ b) { return (value); }),      \
+                    ([](Vec dy, MAY_READ x, MAY_READ y, MAY_READ a, MAY_READ b) { \
+                      return (gradient);                                          \
+                    })>}
+
+const Row<ElementwiseLoops::Unary> kUnary[] = {
+    UNARY("clip", clip(x, a, b), keep(dy, inside(y, a, b))),
+    UNARY("affine", (a * x + b), (a * dy)),
+    UNARY("leakyrelu", x > 0 ? x : a * x, x > 0 ? dy : a * dy),
+    UNARY("elu", x > 0 ? x : a * expm1(x), x > 0 ? dy : dy * a * exp(x)),
+    UNARY("sigmoid", sigmoid(x), (dy * y * (1 - y))),
+    UNARY("tanh", tanh(x), (dy * (1 - y * y))),
+    UNARY("softplus", softplus(x), (dy * sigmoid(x))),
+    UNARY("swish", (x * sigmoid(x)), (dy * sigmoid(x) * (1 + x * (1 - sigmoid(x))))),
+    UNARY("hardswish", (x * clip(x * (1 / 6.f) + 0.5f, Vec{}, splat(1))),
+          x <= -3  ? Vec{}
+          : x >= 3 ? dy
+                   : dy * (x * (1 / 3.f) + 0.5f)),
+    UNARY("mish", (x * mish_gate(x)), (dy * mish_slope(x))),
+    UNARY("gelu", (x * normal_cdf(x)),
+          (dy * (normal_cdf(x) + x * 0.39894228f * exp(-0.5f * x * x)))),
+    UNARY("erf", erf(x), (dy * 1.12837917f * exp(-x * x))),
+    UNARY("exp", exp(x), (dy * y)),
+    UNARY("log", log(x), dy / x),
+    UNARY("sqrt", sqrt(x), dy / (2 * y)),
+    UNARY("square", (x * x), (2 * x * dy)),
+    UNARY("reciprocal", 1 / x, (-dy * y * y)),
+    UNARY("abs", abs(x), (dy * sign(x))),
+    UNARY("sign", sign(x), (0 * dy)),
+};
+
+// Calls body(read), where read(row, offset, lanes) gives the operand's vector there.
+template <class Body>
+KANCIL_INLINE void with_reader(const Operand& operand, Body body) {
+  with_type(operand.half, [&]<class T>(T) {
+    body([data = static_cast<const T*>(operand.data), step = operand.row_step,
+          per_element = operand.per_element](int64_t row, int64_t i, int n) {
+      return per_element ? load(data + row * step + i, n) : splat(load(data + row * step, 1)[0]);
+    });
+  });
+}
+
+template <auto kValue>
+[[gnu::flatten]] void binary_rows(const BinaryRows& rows) {
+  with_reader(rows.left, [&](auto left) {
+    with_reader(rows.right, [&](auto right) {
+      with_type(rows.half, [&]<class T>(T) {
+        const int64_t height = rows.rows, count = rows.count;
+        T* out = static_cast<T*>(rows.out);
+        for (int64_t row = 0; row < height; ++row, out += count)
+          each_vector(count, [=](int64_t i, int n) {
+            store(out + i, kValue(left(row, i, n), right(row, i, n)), n);
+          });
+      });
+    });
+  });
+}
+
+[[gnu::noinline]] Vec power(Vec a, Vec b) {
+  for (int i = 0; i < W; ++i) a[i] = __builtin_powf(a[i], b[i]);
+  return a;
+}
+
+KANCIL_INLINE Vec truth(Ints test) { return test ? splat(1) : Vec{}; }
+
+#define BINARY(name, value) {name, binary_rows<([](Vec a, MAY_READ b) { return (value); })>}
+
+const Row<ElementwiseLoops::Binary> kBinary[] = {
+    BINARY("left", a),
+    BINARY("add", a + b),
+    BINARY("sub", a - b),
+    BINARY("mul", (a * b)),
+    BINARY("div", a / b),
+    BINARY("pow", power(a, b)),
+    BINARY("less", truth(a < b)),
+    BINARY("less_equal", truth(a <= b)),
+    BINARY("equal", truth(a == b)),
+    BINARY("not_equal", truth(a != b)),
+    BINARY("mul_or_zero", b == 0 ? Vec{} : a * b),
+    BINARY("bce", softplus(a) - a * b),
+    BINARY("bce_slope", sigmoid(a) - b),
+};
+
+template <auto& kRows>
+auto find(const char* name) -> decltype(kRows[0].loop) {
+  for (const auto& row : kRows)
+    if (__builtin_strcmp(row.name, name) == 0) return row.loop;
+  return nullptr;
+}
+
+// Four running sums hide the latency of addition.
+template <class Term>
+KANCIL_INLINE Vec add_terms(int64_t count, Term term) {
+  Vec sums[4] = {};
+  int64_t i = 0;
+  for (; i + 4 <= count; i += 4)
+    for (int k = 0; k < 4; ++k) sums[k] += term(i + k);
+  for (; i < count; ++i) sums[0] += term(i);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+[[gnu::flatten]] void sum(const SumRows& s) {
+  with_type(s.half, [&]<class T>(T) {
+    with_flag(s.square, [&](auto square) {
+      const auto term = [x = static_cast<const T*>(s.x), square](int64_t i, int n) {
+        const Vec v = load(x + i, n);
+        return square ? v * v : v;
+      };
+      if (s.step == 1) {
+        const Vec body = add_terms(s.rows / W, [&](int64_t i) { return term(i * W, W); });
+        *s.out = s.scale * total(body + term(s.rows / W * W, s.rows % W));
+        return;
+      }
+      each_vector(s.count, [&](int64_t i, int n) {
+        const Vec sums = add_terms(s.rows, [&](int64_t row) { return term(row * s.step + i, n); });
+        store(s.out + i, s.scale * sums, n);
+      });
+    });
+  });
+}
+
+}  // namespace
+
+KANCIL_EXPORT_LOOPS(ElementwiseLoops, find<kUnary>, find<kBinary>, sum)
+
+}  // namespace kancil::simd

@@ -1,0 +1,50 @@
+// Functions of one and two elements, and sums.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace kancil::simd {
+
+// out = f(x), or with `dy`, out = dy * f'. Then `x` is f's output for the functions whose slope
+// follows from it, and its input for the others. `a` and `b` are f's constants.
+struct UnarySpan {
+  const void *x, *dy;
+  void* out;
+  int64_t count;
+  float a, b;
+  bool half;
+};
+
+// out[row][i] = f(left, right), for dense rows of `count`. An operand moves by `row_step` from row
+// to row, and has either a value per element or one for the row. Each has its own element type.
+struct Operand {
+  const void* data;
+  int64_t row_step;
+  bool per_element, half;
+};
+struct BinaryRows {
+  Operand left, right;
+  void* out;
+  int64_t rows, count;
+  bool half;
+};
+
+// out[i] = scale * the sum over rows of x[row * step + i], or of its square.
+struct SumRows {
+  const void* x;
+  float* out;
+  int64_t rows, step, count;
+  float scale;
+  bool half, square;
+};
+
+struct ElementwiseLoops {
+  using Unary = void (*)(const UnarySpan&);
+  using Binary = void (*)(const BinaryRows&);
+  // Null for an unknown name.
+  Unary (*unary)(const char* name);
+  Binary (*binary)(const char* name);
+  void (*sum)(const SumRows&);
+};
+
+}  // namespace kancil::simd

@@ -1,0 +1,197 @@
+#include "simd/norm.h"
+
+#include "simd/vec.h"
+
+namespace kancil::simd {
+namespace {
+
+// Up to a vector's width of columns, down some rows.
+struct Strip {
+  int64_t offset, step, rows, column, word, word_step;
+
+  // Calls body(element offset, mask word) for each row.
+  template <class Body>
+  KANCIL_INLINE void each(Body body) const {
+#pragma GCC unroll 2
+    for (int64_t row = 0; row < rows; ++row) body(offset + row * step, word + row * word_step);
+  }
+};
+
+// Calls body(strip, lanes) over the piece. Wide rows go a few at a time, which keeps the reads in
+// streams that the prefetcher can follow while a column's sums stay in registers.
+template <class Body>
+KANCIL_INLINE void each_strip(const NormPiece piece, Body body) {
+  const int64_t columns = (piece.width + W - 1) / W, height = columns <= 2 ? 128 : 8;
+  const int64_t full_rows = piece.length / piece.width, rest = piece.length % piece.width;
+  int64_t word = 0;
+  for (int64_t plane = 0; plane < piece.planes; ++plane) {
+    for (int64_t row = 0; row < full_rows + (rest > 0);) {
+      const int64_t rows = row < full_rows ? least(height, full_rows - row) : 1;
+      const int64_t start = piece.offset + plane * piece.step + row * piece.width;
+      each_vector(row < full_rows ? piece.width : rest, [&](int64_t column, int n) {
+        body(Strip{start + column, piece.width, rows, column, word + column / W, columns}, n);
+      });
+      row += rows;
+      word += rows * columns;
+    }
+  }
+}
+
+KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n) + v, n); }
+
+[[gnu::flatten]] void moments(const NormPiece& piece, const void* data, float* sums) {
+  const int64_t width = piece.width;
+  __builtin_memset(sums + width, 0, 2 * width * sizeof(float));
+  with_type(piece.half, [&]<class T>(T) {
+    const T* x = static_cast<const T*>(data);
+    each_vector(piece.lanes,
+                [&](int64_t i, int n) { store(sums + i, load(x + piece.offset + i, n), n); });
+    for (int64_t i = piece.lanes; i < width; ++i) sums[i] = sums[i - piece.lanes];
+    each_strip(piece, [=](const Strip strip, int n) {
+      const Vec shift = load(sums + strip.column, n);
+      Vec linear{}, square{};
+      strip.each([&](int64_t i, int64_t) {
+        const Vec d = load(x + i, n) - shift;
+        linear += d;
+        square += d * d;
+      });
+      add_to(sums + width + strip.column, linear, n);
+      add_to(sums + 2 * width + strip.column, square, n);
+    });
+  });
+}
+
+[[gnu::flatten]] void apply(const NormPiece& piece, const NormForward& f, const float* table) {
+  const int64_t width = piece.width;
+  const Vec low = splat(f.low), high = splat(f.high);
+  uint16_t* mask = f.mask;
+  with_type(piece.half, [&]<class T>(T) {
+    const T *x = static_cast<const T*>(f.x), *residual = static_cast<const T*>(f.residual);
+    T* y = static_cast<T*>(f.y);
+    each_strip(piece, [=](const Strip strip, int n) {
+      const float* own = table + strip.column;
+      const Vec mean = load(own, n), gain = load(own + width, n), bias = load(own + 2 * width, n);
+      strip.each([&](int64_t i, int64_t word) {
+        Vec v = (load(x + i, n) - mean) * gain + bias;
+        if (residual) v += load(residual + i, n);
+        if (mask) mask[word] = inside(v, low, high);
+        store(y + i, clip(v, low, high), n);
+      });
+    });
+  });
+}
+
+[[gnu::flatten]] void gradient_sums(const NormPiece& piece, const NormBackward& b,
+                                    const float* means, float* sums) {
+  const int64_t width = piece.width;
+  const uint16_t* mask = b.mask;
+  __builtin_memset(sums, 0, 3 * width * sizeof(float));
+  with_type(piece.half, [&]<class T>(T) {
+    const T *x = static_cast<const T*>(b.x), *dy = static_cast<const T*>(b.dy);
+    const T* dy2 = static_cast<const T*>(b.dy2);
+    T* kept = static_cast<T*>(b.g);
+    each_strip(piece, [=](const Strip strip, int n) {
+      const Vec mean = load(means + strip.column, n);
+      Vec plain{}, weighted{}, drift{};
+      strip.each([&](int64_t i, int64_t word) {
+        const Vec d = load(x + i, n) - mean;
+        Vec g = load(dy + i, n);
+        if (dy2) g += load(dy2 + i, n);
+        if (mask) g = keep(g, mask[word]);
+        if (kept) store(kept + i, g, n);
+        plain += g;
+        weighted += g * d;
+        drift += d;
+      });
+      add_to(sums + strip.column, plain, n);
+      add_to(sums + width + strip.column, weighted, n);
+      add_to(sums + 2 * width + strip.column, drift, n);
+    });
+  });
+}
+
+[[gnu::flatten]] void gradient(const NormPiece& piece, const NormBackward& back,
+                               const float* table) {
+  const int64_t width = piece.width;
+  const uint16_t* mask = back.mask;
+  with_type(piece.half, [&]<class T>(T) {
+    const T *x = static_cast<const T*>(back.x), *dy = static_cast<const T*>(back.dy);
+    T* dx = static_cast<T*>(back.dx);
+    each_strip(piece, [=](const Strip strip, int n) {
+      const float* own = table + strip.column;
+      const Vec mean = load(own, n), a = load(own + width, n), b = load(own + 2 * width, n);
+      const Vec c = load(own + 3 * width, n);
+      strip.each([&](int64_t i, int64_t word) {
+        const Vec g = mask ? keep(load(dy + i, n), mask[word]) : load(dy + i, n);
+        store(dx + i, x ? a * g + (b * (load(x + i, n) - mean) + c) : a * g, n);
+      });
+    });
+  });
+}
+
+// Averages kCount terms along a row, moving to double precision every few hundred vectors.
+template <int kCount, class Terms>
+KANCIL_INLINE void row_means(int64_t width, double (&means)[kCount], Terms terms) {
+  for (int64_t start = 0; start < width; start += 256 * W) {
+    Vec sums[kCount] = {};
+    each_vector(least(256 * W, width - start),
+                [&](int64_t i, int n) { terms(start + i, n, sums); });
+    for (int k = 0; k < kCount; ++k) means[k] += total(sums[k]);
+  }
+  for (double& mean : means) mean *= 1.0 / width;
+}
+
+[[gnu::flatten]] void rows(const NormRows& r, const float* bias, float* y, float* means,
+                           float* variances) {
+  const int64_t width = r.width;
+  const float *x = r.x, *scale = r.scale;
+  for (int64_t row = 0; row < r.rows; ++row, x += width, y += width) {
+    double rough[1] = {}, fine[2] = {};
+    row_means(width, rough,
+              [&](int64_t i, int n, Vec* sums) { sums[0] += first_lanes(load(x + i, n) - *x, n); });
+    const float mean = *x + rough[0];
+    row_means(width, fine, [&](int64_t i, int n, Vec* sums) {
+      const Vec d = first_lanes(load(x + i, n) - mean, n);
+      sums[0] += d;
+      sums[1] += d * d;
+    });
+    const float drift = fine[0], variance = __builtin_fabs(fine[1] - fine[0] * fine[0]);
+    const float gain = 1 / __builtin_sqrtf(variance + r.eps);
+    each_vector(width, [&](int64_t i, int n) {
+      const Vec normal = (load(x + i, n) - mean - drift) * gain;
+      store(y + i, normal * load(scale + i, n) + load(bias + i, n), n);
+    });
+    means[row] = mean;
+    variances[row] = variance;
+  }
+}
+
+[[gnu::flatten]] void rows_gradient(const NormRows& r, const float* dy, const float* means,
+                                    const float* variances, float* dx, float* dscale,
+                                    float* dbias) {
+  const int64_t width = r.width;
+  const float *x = r.x, *scale = r.scale;
+  for (int64_t row = 0; row < r.rows; ++row, x += width, dy += width, dx += width) {
+    const float mean = means[row], gain = 1 / __builtin_sqrtf(variances[row] + r.eps);
+    double m[3] = {};
+    row_means(width, m, [&](int64_t i, int n, Vec* sums) {
+      const Vec d = first_lanes(load(x + i, n) - mean, n), g = load(dy + i, n) * load(scale + i, n);
+      sums[0] += g;
+      sums[1] += g * d;
+      sums[2] += d;
+    });
+    const float level = m[0], drift = m[2], slope = (m[1] - m[2] * m[0]) * gain;
+    each_vector(width, [&](int64_t i, int n) {
+      const Vec normal = (load(x + i, n) - mean - drift) * gain, g = load(dy + i, n);
+      store(dx + i, gain * (g * load(scale + i, n) - level - normal * slope), n);
+      add_to(dscale + i, g * normal, n);
+      add_to(dbias + i, g, n);
+    });
+  }
+}
+
+}  // namespace
+
+KANCIL_EXPORT_LOOPS(NormLoops, moments, apply, gradient_sums, gradient, rows, rows_gradient)
+
+}  // namespace kancil::simd

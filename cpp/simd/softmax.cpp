@@ -1,0 +1,63 @@
+#include "simd/softmax.h"
+
+#include "simd/functions.h"
+
+namespace kancil::simd {
+namespace {
+
+KANCIL_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+// Calls body(each, across, first, lanes) for each vector of distributions. each(visit) calls
+// visit(offset, lanes) for the classes, and across(v, combine) finishes a reduction over them:
+// when the classes are adjacent, the lanes all belong to one distribution.
+template <class Body>
+KANCIL_INLINE void each_distribution(const Distributions d, Body body) {
+  if (d.step == 1)
+    return body([&](auto visit) { each_vector(d.classes, visit); },
+                [](Vec v, auto combine) { return splat(fold(v, combine)); }, 0, 1);
+  each_vector(d.count, [&](int64_t first, int n) {
+    body(
+        [&](auto visit) {
+          for (int64_t c = 0; c < d.classes; ++c) visit(c * d.step + first, n);
+        },
+        [](Vec v, auto) { return v; }, first, n);
+  });
+}
+
+constexpr auto kAdd = [](Vec a, Vec b) { return a + b; };
+
+[[gnu::flatten]] void forward(const Distributions& d, const float* x, float* y, float* peaks,
+                              float* log_sums) {
+  each_distribution(d, [&](auto each, auto across, int64_t first, int count) {
+    Vec peak = splat(-kInf), sum{};
+    each([&](int64_t i, int n) {
+      peak = larger(first_lanes(splat(1), n) > 0 ? load(x + i, n) : peak, peak);
+    });
+    peak = across(peak, [](Vec a, Vec b) { return larger(a, b); });
+    each([&](int64_t i, int n) {
+      const Vec e = first_lanes(exp(load(x + i, n) - peak), n);
+      store(y + i, e, n);
+      sum += e;
+    });
+    sum = across(sum, kAdd);
+    const Vec share = 1 / sum;
+    each([&](int64_t i, int n) { store(y + i, load(y + i, n) * share, n); });
+    store(peaks + first, peak, count);
+    store(log_sums + first, log(sum), count);
+  });
+}
+
+[[gnu::flatten]] void backward(const Distributions& d, const float* dy, const float* y, float* dx) {
+  each_distribution(d, [&](auto each, auto across, int64_t, int) {
+    Vec dot{};
+    each([&](int64_t i, int n) { dot += load(dy + i, n) * load(y + i, n); });
+    dot = across(dot, kAdd);
+    each([&](int64_t i, int n) { store(dx + i, load(y + i, n) * (load(dy + i, n) - dot), n); });
+  });
+}
+
+}  // namespace
+
+KANCIL_EXPORT_LOOPS(SoftmaxLoops, forward, backward)
+
+}  // namespace kancil::simd

@@ -1,0 +1,138 @@
+// The vector type of the instruction set being compiled. Only sources in this folder include it.
+//
+// Everything they define must have internal linkage, and they must use no inline function of the
+// standard library: the linker would keep one copy, possibly with instructions this CPU lacks.
+#pragma once
+
+#include <immintrin.h>
+
+#include "simd/simd.h"
+
+// Defines this build's table, from its members' initializers.
+#define KANCIL_EXPORT_LOOPS(Table, ...)    \
+  template <>                              \
+  const Table& built<Table, kIsa>() {      \
+    static const Table table{__VA_ARGS__}; \
+    return table;                          \
+  }
+
+#define KANCIL_INLINE [[gnu::always_inline]] inline
+
+namespace kancil::simd {
+namespace {
+
+constexpr Isa kIsa = Isa::KANCIL_ISA;
+constexpr int W = lanes_of(kIsa);
+using Vec = float __attribute__((vector_size(4 * W)));
+using Ints = int32_t __attribute__((vector_size(4 * W)));
+using Half = uint16_t;
+constexpr float kInf = __builtin_inff();
+
+KANCIL_INLINE Vec splat(float value) { return value - Vec{}; }
+KANCIL_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Loads and stores take the first `n` lanes. A load zeroes the others.
+#if defined(__AVX512F__)
+KANCIL_INLINE __mmask16 first(int n) { return (1u << n) - 1; }
+KANCIL_INLINE Vec load(const float* p, int n = W) {
+  return n == W ? _mm512_loadu_ps(p) : _mm512_maskz_loadu_ps(first(n), p);
+}
+KANCIL_INLINE void store(float* p, Vec v, int n = W) {
+  n == W ? _mm512_storeu_ps(p, v) : _mm512_mask_storeu_ps(p, first(n), v);
+}
+KANCIL_INLINE Vec load(const Half* p, int n = W) {
+  const __m256i bits = n == W ? _mm256_loadu_epi16(p) : _mm256_maskz_loadu_epi16(first(n), p);
+  return Vec(Ints(_mm512_maskz_cvtepu16_epi32(0xffff, bits)) << 16);
+}
+KANCIL_INLINE void store(Half* p, Vec v, int n = W) {
+  const auto bits = __m256i(_mm512_cvtneps_pbh(v));
+  n == W ? _mm256_storeu_epi16(p, bits) : _mm256_mask_storeu_epi16(p, first(n), bits);
+}
+KANCIL_INLINE Vec sqrt(Vec v) { return _mm512_maskz_sqrt_ps(0xffff, v); }
+// One bit per lane: whether it is NaN or strictly between the bounds.
+KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
+  return _mm512_mask_cmp_ps_mask(_mm512_cmp_ps_mask(v, low, _CMP_NLE_UQ), v, high, _CMP_NGE_UQ);
+}
+KANCIL_INLINE Vec keep(Vec v, uint16_t bits) { return _mm512_maskz_mov_ps(bits, v); }
+#else
+#if defined(__AVX2__)
+constexpr Ints kLane = {0, 1, 2, 3, 4, 5, 6, 7}, kBit = {1, 2, 4, 8, 16, 32, 64, 128};
+KANCIL_INLINE Vec load(const float* p, int n = W) {
+  return n == W ? _mm256_loadu_ps(p) : _mm256_maskload_ps(p, __m256i(kLane < n));
+}
+KANCIL_INLINE void store(float* p, Vec v, int n = W) {
+  n == W ? _mm256_storeu_ps(p, v) : _mm256_maskstore_ps(p, __m256i(kLane < n), v);
+}
+KANCIL_INLINE Vec sqrt(Vec v) { return _mm256_sqrt_ps(v); }
+KANCIL_INLINE uint16_t signs(Ints v) { return _mm256_movemask_ps(Vec(v)); }
+#else
+constexpr Ints kBit = {1, 2, 4, 8};
+KANCIL_INLINE Vec load(const float* p, int n = W) {
+  if (n == W) return _mm_loadu_ps(p);
+  return Vec{n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0};
+}
+KANCIL_INLINE void store(float* p, Vec v, int n = W) {
+  if (n == W) return _mm_storeu_ps(p, v);
+  for (int i = 0; i < W - 1; ++i)
+    if (i < n) p[i] = v[i];
+}
+KANCIL_INLINE Vec sqrt(Vec v) { return _mm_sqrt_ps(v); }
+KANCIL_INLINE uint16_t signs(Ints v) { return _mm_movemask_ps(Vec(v)); }
+#endif
+KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
+  return signs(~((v <= low) | (v >= high)));
+}
+KANCIL_INLINE Vec keep(Vec v, uint16_t bits) { return (kBit & int32_t{bits}) != 0 ? v : Vec{}; }
+#endif
+
+// Calls body(T{}) with the element type.
+template <class Body>
+KANCIL_INLINE void with_type([[maybe_unused]] bool half, Body body) {
+#if defined(__AVX512F__)
+  if (half) return body(Half{});
+#endif
+  body(float{});
+}
+
+template <bool kValue>
+struct Flag {
+  constexpr operator bool() const { return kValue; }
+};
+
+// Calls body(flag) with a flag that is a constant, to keep a test out of a loop.
+template <class Body>
+KANCIL_INLINE void with_flag(bool value, Body body) {
+  value ? body(Flag<true>{}) : body(Flag<false>{});
+}
+
+// Calls body(offset, lanes) for each vector of an array.
+template <class Body>
+[[gnu::flatten]] inline void each_vector(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + W <= count; i += W) body(i, W);
+  if (i < count) body(i, static_cast<int>(count - i) & (W - 1));
+}
+
+KANCIL_INLINE Vec first_lanes(Vec v, int n) { return n == W ? v : keep(v, (1u << n) - 1); }
+
+template <int kStep = W / 2, class Combine>
+KANCIL_INLINE float fold(Vec v, Combine combine) {
+  Ints partner;
+  for (int i = 0; i < W; ++i) partner[i] = i ^ kStep;
+  v = combine(v, __builtin_shuffle(v, partner));
+  if constexpr (kStep > 1) return fold<kStep / 2>(v, combine);
+  return v[0];
+}
+
+KANCIL_INLINE float total(Vec v) {
+  return fold(v, [](Vec a, Vec b) { return a + b; });
+}
+
+// Unlike min and max instructions, these comparisons let NaN through.
+KANCIL_INLINE Vec clip(Vec v, Vec low, Vec high) {
+  v = v < low ? low : v;
+  return v > high ? high : v;
+}
+
+}  // namespace
+}  // namespace kancil::simd
