@@ -1,0 +1,95 @@
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+def onednn_version() -> str: ...
+def isa() -> str: ...
+def has_native_bf16() -> bool: ...
+
+class Device:
+    threads: int
+    def __init__(self, threads: int, bf16: bool, onednn_only: bool, capacity: int, /) -> None: ...
+    def cache_info(self) -> tuple[int, int, int, int]: ...
+    def pool_usage(self) -> tuple[int, int]: ...
+    def clear_cache(self) -> None: ...
+    def trim(self) -> None: ...
+
+class Layout:
+    shape: tuple[int, ...]
+    bytes: int
+    name: str
+    def __init__(
+        self,
+        shape: Sequence[int],
+        integer: bool = False,
+        name: str = "plain",
+        device: Device | None = None,
+    ) -> None: ...
+    def widened(self) -> Layout: ...
+
+class Array:
+    layout: Layout
+    def share(self) -> Array: ...
+    def arrange(self, device: Device, layout: Layout, /) -> None: ...
+
+class Request:
+    def __init__(
+        self, name: str, attributes: Mapping[str, object], outputs: Sequence[Layout], /
+    ) -> None: ...
+
+class Kernel:
+    implementation: str
+    inputs: list[Layout]
+    outputs: list[Layout]
+    is_view: bool
+    may_overwrite: dict[int, int]
+    scratch: int
+    flops: float
+    fallible: bool
+    def __init__(
+        self, host_inputs: Sequence[Layout], host_outputs: Sequence[Layout], /
+    ) -> None: ...
+
+class Step:
+    def __init__(
+        self,
+        device: Device,
+        kernel: Kernel,
+        inputs: Sequence[tuple[int, int]],
+        outputs: Sequence[tuple[int, int]],
+        scratch: int,
+        /,
+    ) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        device: Device,
+        steps: Sequence[Step],
+        arena: int,
+        externals: Sequence[Layout],
+        written: Sequence[bool],
+        results: Sequence[Layout],
+        /,
+    ) -> None: ...
+    def replay(
+        self,
+        externals: Sequence[Array],
+        host: Callable[[int, list[Array]], list[Array]],
+        timed: bool,
+        /,
+    ) -> tuple[list[Array], list[float]]: ...
+
+Timings = list[tuple[Kernel, float, float]]
+
+def upload(device: Device, source: NDArray[Any], /) -> Array: ...
+def download(device: Device, array: Array, /) -> NDArray[Any]: ...
+def prepare(device: Device, op: Request, inputs: Sequence[Layout], /) -> Kernel: ...
+def reorder(device: Device, source: Layout, target: Layout, /) -> Kernel: ...
+def execute(
+    device: Device, op: Request, inputs: Sequence[Array | None], timings: Timings | None, /
+) -> list[Array]: ...
+def update(
+    calls: Sequence[tuple[Device, Request, Sequence[Array], Timings | None]], undo: list[Any], /
+) -> None: ...

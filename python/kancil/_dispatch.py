@@ -1,0 +1,231 @@
+"""The one gate that every op and every change of a tensor passes through.
+
+The thread's Scope decides what that means: act at once, act so that it can be undone, or record.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kancil import _checks, _core
+from kancil._ir import Op, Slot, Spec, Specs, Value, float32, int32
+from kancil._mode import Mode, current, setting
+from kancil.device import Device
+from kancil.profiler import Profile
+
+T = TypeVar("T")
+HostFunction = Callable[[Sequence[Value]], list[Value]]
+Update = tuple[Op, list[Value]]
+
+MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_size(op: str, spec: Spec) -> None:
+    if len(spec.shape) > _checks.MOST_AXES:
+        raise ValueError(f"{op}: shape {spec.shape} passes the limit of {_checks.MOST_AXES} axes")
+    # Zeros are left out, so that an empty tensor's other extents cannot overflow either.
+    size = 4 * Spec(tuple(filter(None, spec.shape))).size
+    if size > MEMORY:
+        raise MemoryError(
+            f"{op}: a tensor of shape {spec.shape} takes {size >> 20} MiB, "
+            f"but this machine has {MEMORY >> 20} MiB of memory"
+        )
+
+
+def plain_layout(spec: Spec) -> _core.Layout:
+    return _core.Layout(spec.shape, spec.dtype == int32)
+
+
+@functools.lru_cache(maxsize=8192)
+def describe(op: Op, xs: Specs) -> tuple[Specs, _core.Request]:
+    """The op's outputs, and its request for a kernel."""
+    ys = op.infer(xs)
+    for y in ys:
+        check_size(op.kernel, y)
+    attributes = {k: v if isinstance(v, str | tuple) else (v,) for k, v in vars(op).items()}
+    return ys, _core.Request(op.kernel, attributes, [plain_layout(y) for y in ys])
+
+
+def profiles(device: Device) -> tuple[Profile, ...]:
+    if device._verbose and device._profile:
+        return (*current.profiles, device._profile)
+    return current.profiles
+
+
+def _report(op: Op, device: Device, timings: _core.Timings) -> None:
+    for profile in profiles(device):
+        for i, timing in enumerate(timings, 1):
+            profile._add(op.kernel if i == len(timings) else "reorder", *timing)
+
+
+def _update_in_place(updates: Sequence[Update], undo: list[Any]) -> None:
+    calls = []
+    for op, xs in updates:
+        ys, request = describe(op, tuple(x.spec for x in xs))
+        for x in xs[: len(ys)]:
+            x.version += 1
+        timings: _core.Timings | None = [] if profiles(xs[0].device) else None
+        calls.append((xs[0].device._native, request, [x.memory() for x in xs], timings))
+    _core.update(calls, undo)
+    for (op, xs), call in zip(updates, calls, strict=True):
+        if call[3]:
+            _report(op, xs[0].device, call[3])
+
+
+class Scope:
+    """Runs each op, and makes each change, at once."""
+
+    records = False
+
+    def apply(self, op: Op, xs: Sequence[Value], device: Device) -> list[Value]:
+        ys, request = describe(op, tuple([x.spec for x in xs]))
+        timings: _core.Timings | None = [] if device._verbose or current.profiles else None
+        arrays = _core.execute(device._native, request, [x.memory() for x in xs], timings)
+        if timings:
+            _report(op, device, timings)
+        return [Value(y, device, array) for y, array in zip(ys, arrays, strict=True)]
+
+    def host(self, function: HostFunction, xs: Sequence[Value], ys: Specs = ()) -> list[Value]:
+        """Calls users' code on real values. `ys` describes its results, where that is known."""
+        return function(xs)
+
+    def new_slot(self, value: Value) -> Slot:
+        return Slot(value)
+
+    def read(self, slot: Slot, holder: object = None) -> Value:
+        return slot.value
+
+    def fetch(self, slot: Slot) -> NDArray[Any]:
+        """A copy of the value, on the host."""
+        return download(slot.value)
+
+    def write(self, slot: Slot, value: Value) -> None:
+        slot.value = value
+
+    def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
+        """Sets an attribute of the tensor that holds `slot`, along with a write to the slot."""
+        setattr(holder, name, value)
+
+    def overwrite(self, slot: Slot, value: Value) -> None:
+        """A write that the tape does not follow, so it must no longer use the old value."""
+        self.read(slot).version += 1
+        self.write(slot, value)
+
+    def update(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:
+        """Replaces the slots' values with op(their values, others)."""
+        _update_in_place([(op, [*(slot.value for slot in slots), *others])], [])
+
+    def update_by_copy(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:
+        results = apply(op, *map(self.read, slots), *others)
+        for slot, result in zip(slots, results, strict=True):
+            self.overwrite(slot, result)
+
+    def defer_updates(self) -> None:
+        """Promises that nothing reads an updated slot before the next commit."""
+
+    def commit(self) -> None:
+        """Makes the changes so far permanent."""
+
+    def watch(self, holder: object) -> None:
+        """Notes that what is computed depends on the attributes of a layer or optimizer."""
+
+    def refresh(self, function: Callable[[], None]) -> None:
+        """Brings a tensor up to date with the host: now, and before each replay."""
+        function()
+
+    def decide(self, slot: Slot, question: Callable[[int], T]) -> T:
+        """Answers a question on the host about a counter that each write raises by one."""
+        return question(int(self.fetch(slot).item()))
+
+
+IMMEDIATE = Mode.scope = Scope()
+
+
+class Transaction(Scope):
+    """Runs each op at once, and can undo the changes since the last commit."""
+
+    def __init__(self) -> None:
+        self._token = object()
+        self._undo: list[tuple[object, str, object]] = []
+        self._deferred: list[Update] | None = None
+
+    def new_slot(self, value: Value) -> Slot:
+        return Slot(value, self._token)
+
+    def write(self, slot: Slot, value: Value) -> None:
+        self.assign(slot, slot, "value", value)
+
+    def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
+        if slot.owner is not self._token:
+            self._undo.append((holder, name, getattr(holder, name)))
+        setattr(holder, name, value)
+
+    def update(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:
+        if self._deferred is None:
+            self.update_by_copy(op, slots, others)
+        else:
+            self._deferred.append((op, [*(slot.value for slot in slots), *others]))
+
+    def defer_updates(self) -> None:
+        self._deferred = []
+
+    def commit(self) -> None:
+        updates, self._deferred = self._deferred, None
+        _update_in_place(updates or [], self._undo)
+
+    def roll_back(self) -> None:
+        self._deferred = None
+        while self._undo:
+            setattr(*self._undo.pop())
+
+
+@contextmanager
+def transaction(commit_nested: bool = True) -> Iterator[Scope]:
+    """Commits when the block ends, or undoes it back to the last commit if it raises.
+
+    Inside another transaction it joins that one, and commits only if `commit_nested`.
+    """
+    outer = current.scope
+    scope = Transaction() if outer is IMMEDIATE else outer
+    try:
+        current.scope = scope
+        yield scope
+        if commit_nested or outer is IMMEDIATE:
+            scope.commit()
+    except BaseException:
+        if isinstance(scope, Transaction):
+            scope.roll_back()
+        raise
+    finally:
+        current.scope = outer
+
+
+def immediately() -> AbstractContextManager[None]:
+    """For making state that outlives the step: it is neither undone nor recorded."""
+    return setting("scope", IMMEDIATE)
+
+
+def apply(op: Op, *xs: Value) -> list[Value]:
+    """An op runs on its first input's device."""
+    return current.scope.apply(op, xs, xs[0].device)
+
+
+def run(op: Op, *xs: Value) -> Value:
+    return current.scope.apply(op, xs, xs[0].device)[0]
+
+
+def upload(array: NDArray[Any], device: Device) -> Value:
+    """A copy of a float32 or int32 array."""
+    spec = Spec(array.shape, int32 if array.dtype == np.int32 else float32)
+    return Value(spec, device, _core.upload(device._native, np.require(array, requirements="CA")))
+
+
+def download(value: Value) -> NDArray[Any]:
+    return _core.download(value.device._native, value.memory())

@@ -1,0 +1,60 @@
+"""A recorded step as data: nodes in program order, over Values that never change."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kancil._dispatch import HostFunction, describe
+from kancil._ir import Op, Slot, Value
+from kancil.device import Device
+
+
+@dataclass(frozen=True)
+class Host:
+    """Calls a user's Python code."""
+
+    function: HostFunction
+
+
+@dataclass(frozen=True)
+class Store:
+    """Makes its input the value of a slot that outlives the step. Stores come only at commits."""
+
+    slot: Slot
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op | Host | Store
+    inputs: list[Value]
+    outputs: list[Value]
+    device: Device
+
+    @classmethod
+    def of(cls, op: Op, inputs: Sequence[Value], device: Device) -> Node:
+        specs, _ = describe(op, tuple(x.spec for x in inputs))
+        return cls(op, list(inputs), [Value(spec, device) for spec in specs], device)
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    # The Values that the step reads from outside, each with the slot where a replay finds it.
+    sources: dict[Value, Slot] = field(default_factory=dict)
+    arguments: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def producers(self) -> dict[Value, Node]:
+        return {y: node for node in self.nodes for y in node.outputs}
+
+    def readers(self) -> defaultdict[Value, list[Node | None]]:
+        """None stands for the caller, who reads the results."""
+        readers: defaultdict[Value, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for x in node.inputs:
+                readers[x].append(node)
+        for result in self.results:
+            readers[result].append(None)
+        return readers

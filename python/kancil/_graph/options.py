@@ -1,0 +1,12 @@
+"""Switches for the passes over a recorded step, so that tests can check each one."""
+
+from __future__ import annotations
+
+PASSES = ("dead_nodes", "fusion", "inference", "constants", "shared_reorders", "in_place", "reuse")
+
+disabled: set[str] = set()
+
+
+def enabled(name: str) -> bool:
+    assert name in PASSES
+    return name not in disabled

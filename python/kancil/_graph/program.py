@@ -1,0 +1,145 @@
+"""A graph, made ready to run: its passes in order, and the call into C++."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+
+from kancil import _core
+from kancil._dispatch import plain_layout, profiles
+from kancil._graph import memory, options
+from kancil._graph.fuse_conv import fuse_convolutions
+from kancil._graph.fuse_norm import fuse_norms
+from kancil._graph.graph import Graph, Host
+from kancil._graph.lower import Block, Form, Step, lower
+from kancil._graph.rewrite import drop_dead_nodes
+from kancil._ir import Slot, Value
+from kancil.device import Device
+
+_ARRAY = operator.attrgetter("array")
+_VALUE = operator.attrgetter("value")
+_VERSION = operator.attrgetter("version")
+
+
+class Bound:
+    """Steps with a place for every block."""
+
+    def __init__(
+        self,
+        device: Device,
+        steps: list[Step],
+        externals: Sequence[Block],
+        written: Collection[Block],
+        results: Sequence[Form],
+    ) -> None:
+        self.device, self.steps = device, steps
+        outside = [*externals, *(form.block for form in results)]
+        places: dict[Block | Step, tuple[int, int]] = {b: (i, 0) for i, b in enumerate(outside, 1)}
+        if options.enabled("in_place"):
+            memory.merge_in_place(steps, set(outside))
+        self.lives = memory.lifetimes(steps, set(outside))
+        self.offsets, self.arena = memory.place(list(self.lives.values()))
+        places.update(zip(self.lives, ((0, offset) for offset in self.offsets), strict=True))
+        native = [
+            _core.Step(
+                step.device._native,
+                step.kernel,
+                [places[block.root()] for block in step.inputs],
+                [places[block.root()] for block in step.outputs],
+                places.get(step, (0, 0))[1],
+            )
+            for step in steps
+        ]
+        self._native = _core.Program(
+            device._native,
+            native,
+            self.arena,
+            [block.layout for block in externals],
+            [block in written for block in externals],
+            [form.layout for form in results],
+        )
+
+    def run(self, externals: list[_core.Array]) -> list[_core.Array]:
+        watching = profiles(self.device)
+        results, clock = self._native.replay(externals, self._call_host, bool(watching))
+        for profile in watching:
+            for step, start, end in zip(self.steps, clock, clock[1:], strict=False):
+                profile._add(step.name, step.kernel, start, end)
+        return results
+
+    def _call_host(self, index: int, arrays: list[_core.Array]) -> list[_core.Array]:
+        node = self.steps[index].host
+        assert node and isinstance(node.op, Host)
+        ys = node.op.function(
+            [Value(x.spec, x.device, a) for x, a in zip(node.inputs, arrays, strict=True)]
+        )
+        if [y.spec for y in ys] != [y.spec for y in node.outputs]:
+            raise RuntimeError(
+                f"an Operator gave shapes {[y.shape for y in ys]}, but {[y.shape for y in node.outputs]} "
+                "when the step was recorded: shapes that depend on values need use_graph=False"
+            )
+        for y in ys:
+            y.memory().arrange(y.device._native, plain_layout(y.spec))
+        return [y.memory() for y in ys]
+
+
+def _split_constants(steps: list[Step], constant: set[Block], results: set[Block]) -> list[Step]:
+    """Removes and returns the steps that read only `constant` blocks, whose outputs join those."""
+    hoisted = []
+    for step in steps:
+        private = all(b.root() is b and b not in results for b in step.outputs)
+        if step.inputs and private and not step.host and constant.issuperset(step.inputs):
+            hoisted.append(step)
+            constant.update(step.outputs)
+    removed = set(hoisted)
+    steps[:] = [step for step in steps if step not in removed]
+    return hoisted
+
+
+class Program:
+    """What `inference` hoists, such as folded and packed weights, reruns when its sources change."""
+
+    def __init__(
+        self, graph: Graph, arguments: list[_core.Layout], device: Device, inference: bool
+    ) -> None:
+        if options.enabled("dead_nodes"):
+            drop_dead_nodes(graph)
+        if inference and options.enabled("inference"):
+            fuse_convolutions(graph)
+        if options.enabled("fusion"):
+            fuse_norms(graph)
+        lowered = lower(graph, arguments)
+        steps, written = lowered.steps, lowered.written
+        hoisted = []
+        if inference and options.enabled("constants"):
+            kept = written | {form.block for form in lowered.results}
+            hoisted = _split_constants(steps, set(lowered.sources.values()) - written, kept)
+
+        def sources_of(part: list[Step]) -> dict[Slot, Block]:
+            used = {block.root() for step in part for block in step.inputs + step.outputs}
+            return {slot: block for slot, block in lowered.sources.items() if block in used}
+
+        read = {block for step in steps for block in step.inputs}
+        derived = [b for step in hoisted for b in step.outputs if b in read]
+        early, late = sources_of(hoisted), sources_of(steps)
+        self._early_slots, self._slots = list(early), list(late)
+        self._written = [slot for slot, block in late.items() if block in written]
+        self._early = Bound(
+            device, hoisted, [*early.values()], (), [Form(b.layout, b) for b in derived]
+        )
+        externals = [*lowered.arguments, *derived, *late.values()]
+        self.main = Bound(device, steps, externals, written, lowered.results)
+        self._results = [(value.spec, value.device) for value in graph.results]
+        self._derived: tuple[object, list[_core.Array]] = (None, [])
+
+    def run(self, arguments: list[_core.Array]) -> list[Value]:
+        values = list(map(_VALUE, self._early_slots))
+        stamp = values, list(map(_VERSION, values))
+        made_from, derived = self._derived
+        if stamp != made_from:
+            derived = self._early.run(list(map(_ARRAY, values)))
+            self._derived = stamp, derived
+        for slot in self._written:
+            slot.value.version += 1
+        arrays = self.main.run([*arguments, *derived, *map(_ARRAY, map(_VALUE, self._slots))])
+        return [Value(*kind, array) for kind, array in zip(self._results, arrays, strict=True)]

@@ -1,0 +1,66 @@
+"""Rewriting a graph: dropping dead nodes, and the tool that the fusions share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kancil._graph.graph import Graph, Node
+from kancil._ir import Op, Value
+from kancil._ops.elementwise import ADD, Cast
+from kancil._ops.softmax import CrossEntropy
+
+
+def drop_dead_nodes(graph: Graph) -> None:
+    """Nodes with effects stay, and so do those that check values, since eager mode would raise."""
+    live, kept = set(graph.results), []
+    for node in reversed(graph.nodes):
+        pure = isinstance(node.op, Op) and not isinstance(node.op, CrossEntropy | Cast)
+        if not pure or not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+class Rewriter:
+    """Looks at a graph as it was, and replaces chains of nodes when `finish` is called."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.producers, self.readers = graph.producers(), graph.readers()
+        self._order = {node: i for i, node in enumerate(graph.nodes)}
+        self._replacements: dict[Node, Sequence[Node]] = {}
+
+    def is_free(self, node: Node | None) -> bool:
+        return node is not None and node not in self._replacements
+
+    def only_reader(self, value: Value) -> Node | None:
+        readers = self.readers[value]
+        return readers[0] if len(readers) == 1 and self.is_free(readers[0]) else None
+
+    def is_ready(self, value: Value, at: Node) -> bool:
+        return value not in self.producers or self._order[self.producers[value]] < self._order[at]
+
+    def is_sum(self, node: Node | None) -> bool:
+        """Whether it adds two tensors without broadcasting."""
+        return (
+            node is not None
+            and self.is_free(node)
+            and node.op == ADD
+            and node.inputs[0].spec == node.inputs[1].spec
+        )
+
+    def following_sum(self, node: Node, value: Value) -> tuple[Node, Value] | None:
+        """The sum that alone reads `value`, with its other term, if `node` could compute it."""
+        reader = self.only_reader(value)
+        if reader is None or not self.is_sum(reader) or reader.device is not node.device:
+            return None
+        other = reader.inputs[reader.inputs[0] is value]
+        return (reader, other) if self.is_ready(other, node) else None
+
+    def replace(self, at: Node, absorbed: Sequence[Node], *new: Node) -> None:
+        self._replacements.update(dict.fromkeys(absorbed, ()))
+        self._replacements[at] = new
+
+    def finish(self) -> None:
+        nodes = self._graph.nodes
+        self._graph.nodes = [new for node in nodes for new in self._replacements.get(node, [node])]

@@ -1,0 +1,73 @@
+"""Takes the tensors out of a call's arguments or result, and puts others in their places."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kancil._watched import Watched
+from kancil.device import Device
+from kancil.tensor import Tensor
+
+_PLAIN = (
+    numbers.Number,
+    str,
+    bytes,
+    types.NoneType,
+    np.bool_,
+    enum.Enum,
+    range,
+    types.FunctionType,
+    type,
+    Device,
+    Watched,
+)
+
+
+def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples and dicts, with `function` applied to all else."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([map_leaves(item, function) for item in tree])
+    if isinstance(tree, tuple) and hasattr(kind, "_make"):
+        return kind._make([map_leaves(item, function) for item in tree])
+    if kind is dict or kind is OrderedDict:
+        return kind([(key, map_leaves(item, function)) for key, item in tree.items()])
+    return function(tree)
+
+
+@dataclass(frozen=True)
+class Hole:
+    index: int
+
+
+def take_tensors(tree: Any) -> tuple[Any, list[Tensor], bool]:
+    """The tree with a hole for each distinct tensor, those tensors, and whether all else in it
+    is a plain value that cannot change unnoticed.
+    """
+    holes: dict[int, Hole] = {}
+    tensors: list[Tensor] = []
+    plain = True
+
+    def take(leaf: Any) -> Any:
+        nonlocal plain
+        if not isinstance(leaf, Tensor):
+            plain &= isinstance(leaf, _PLAIN)
+            return leaf
+        if id(leaf) not in holes:
+            holes[id(leaf)] = Hole(len(tensors))
+            tensors.append(leaf)
+        return holes[id(leaf)]
+
+    return map_leaves(tree, take), tensors, plain
+
+
+def put_tensors(tree: Any, tensors: list[Tensor]) -> Any:
+    return map_leaves(tree, lambda leaf: tensors[leaf.index] if type(leaf) is Hole else leaf)

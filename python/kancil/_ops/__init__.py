@@ -1,0 +1,1 @@
+"""The ops, a file per family: attributes, shape rule and gradient rule side by side."""

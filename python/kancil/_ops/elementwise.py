@@ -1,0 +1,169 @@
+"""Functions of one and two elements, and sums."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kancil import _checks
+from kancil._dispatch import run
+from kancil._ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value, float32, int32
+from kancil._ops.shape import reshape
+
+# Their slope follows from the output, so the input need not be kept.
+_FROM_OUTPUT = frozenset(["clip", "sigmoid", "tanh", "exp", "sqrt", "reciprocal"])
+_ON_INTEGERS = frozenset(["add", "sub", "mul", "left"])
+_COMPARISONS = frozenset(["less", "less_equal", "equal", "not_equal"])
+
+
+@dataclass(frozen=True)
+class Unary(Op):
+    """One row of the table in cpp/simd/elementwise.cpp, with its constants."""
+
+    kernel = "unary"
+    function: str
+    a: float = 0.0
+    b: float = 0.0
+
+    def infer(self, xs: Specs) -> Specs:
+        _checks.floats("relu or clip" if self.function == "clip" else self.function, xs)
+        return xs[:1]
+
+    def keeps(self) -> Kept:
+        if self.function == "affine":
+            return (), ()
+        return ((), (0,)) if self.function in _FROM_OUTPUT else ((0,), ())
+
+    def gradient(self, c: Backward) -> Gradients:
+        if self.function == "affine":
+            return [scaled(c.dy, self.a)]
+        saved = c.y[0] if self.function in _FROM_OUTPUT else c.x[0]
+        return [run(UnaryBackward(self.function, self.a, self.b), saved, c.dy)]
+
+
+@dataclass(frozen=True)
+class UnaryBackward(Unary):
+    kernel = "unary_backward"
+
+
+def broadcast_shapes(op: str, a: Shape, b: Shape) -> Shape:
+    rank = max(len(a), len(b))
+    pairs = list(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True))
+    if any(m != n and 1 not in (m, n) for m, n in pairs):
+        raise ValueError(f"{op}: shapes {a} and {b} do not broadcast")
+    return tuple(n if m == 1 else m for m, n in pairs)
+
+
+@dataclass(frozen=True)
+class Binary(Op):
+    """One row of the table in cpp/simd/elementwise.cpp, broadcasting as NumPy does."""
+
+    kernel = "binary"
+    function: str
+
+    def closed_on_integers(self) -> bool:
+        return self.function in _ON_INTEGERS
+
+    def infer(self, xs: Specs) -> Specs:
+        if not (self.closed_on_integers() and xs[0].dtype == xs[1].dtype):
+            _checks.floats(self.function, xs)
+        return (Spec(broadcast_shapes(self.function, xs[0].shape, xs[1].shape), xs[0].dtype),)
+
+    def keeps(self) -> Kept:
+        reads = self.function not in _COMPARISONS | {"add", "sub"}
+        return (0, 1) * reads, (0,) * (self.function in ("div", "pow"))
+
+    def gradient(self, c: Backward) -> Gradients:
+        if self.function in _COMPARISONS:
+            return ()
+        return [
+            sum_to(slope(c), x.shape) if needed else None
+            for slope, x, needed in zip((self._left, self._right), c.x, c.needs, strict=True)
+        ]
+
+    def _left(self, c: Backward) -> Value:
+        a, b = c.x
+        if self.function in ("add", "sub"):
+            return c.dy
+        if self.function == "pow":
+            lower = run(Binary("pow"), a, run(Unary("affine", 1, -1), b))
+            return run(MUL, run(Binary("mul_or_zero"), lower, b), c.dy)
+        if self.function == "bce":
+            return run(MUL, run(Binary("bce_slope"), a, b), c.dy)
+        return run(self, c.dy, b)
+
+    def _right(self, c: Backward) -> Value:
+        a, b = c.x
+        if self.function in ("add", "sub"):
+            return c.dy if self.function == "add" else scaled(c.dy, -1)
+        if self.function == "pow":
+            return run(MUL, run(Binary("mul_or_zero"), run(Unary("log"), a), c.y[0]), c.dy)
+        if self.function == "div":
+            return scaled(run(self, run(MUL, c.dy, c.y[0]), b), -1)
+        return run(MUL, c.dy, a)
+
+
+ADD, MUL = Binary("add"), Binary("mul")
+
+
+@dataclass(frozen=True)
+class Expand(Op):
+    """Broadcasts to `shape`. It takes its input twice, being the function that picks the left."""
+
+    kernel = "binary"
+    shape: Shape
+    function: str = "left"
+
+    def infer(self, xs: Specs) -> Specs:
+        return (Spec(broadcast_shapes("expand", xs[0].shape, self.shape), xs[0].dtype),)
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [sum_to(c.dy, c.x[0].shape)]
+
+
+@dataclass(frozen=True)
+class Sum(Op):
+    """scale * the sum of x, or of its square, over `axes`, which stay with length 1."""
+
+    kernel = "sum"
+    axes: Shape
+    scale: float = 1.0
+    square: bool = False
+
+    def infer(self, xs: Specs) -> Specs:
+        _checks.floats("sum", xs)
+        return (Spec(tuple(1 if i in self.axes else n for i, n in enumerate(xs[0].shape))),)
+
+    def keeps(self) -> Kept:
+        return (0,) * self.square, ()
+
+    def gradient(self, c: Backward) -> Gradients:
+        dy = scaled(c.dy, self.scale * (1 + self.square))
+        return [run(MUL, c.x[0], dy) if self.square else run(Expand(c.x[0].shape), dy, dy)]
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """Between float32 and int32, rounding toward zero."""
+
+    kernel = "cast"
+
+    def infer(self, xs: Specs) -> Specs:
+        return (Spec(xs[0].shape, int32 if xs[0].dtype == float32 else float32),)
+
+
+def scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else run(Unary("affine", factor, -0.0), x)
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """Undoes broadcasting from `shape`."""
+    if x.shape == shape:
+        return x
+    aligned = (1,) * (len(x.shape) - len(shape)) + shape
+    axes = tuple(i for i, n in enumerate(aligned) if n != x.shape[i])
+    return reshape(run(Sum(axes), x) if axes else x, shape)
+
+
+def channel_sums(x: Value) -> Value:
+    """The gradient of a bias on axis 1."""
+    return reshape(run(Sum((0, *range(2, len(x.shape)))), x), x.shape[1:2])

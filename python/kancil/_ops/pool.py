@@ -1,0 +1,101 @@
+"""Pooling and upsampling."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kancil import _checks
+from kancil._dispatch import run
+from kancil._ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, int32
+from kancil._ops.elementwise import Sum
+from kancil._ops.window import slide
+
+
+@dataclass(frozen=True)
+class _Resampling(Op):
+    """A linear map whose `backward` form is its transpose."""
+
+    shape: Shape  # of the result
+
+    def infer(self, xs: Specs) -> Specs:
+        _checks.floats(self.kernel, xs[:1])
+        return (Spec(self.shape),)
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [run(type(self)(**{**vars(self), "shape": c.x[0].shape, "backward": True}), c.dy)]
+
+
+@dataclass(frozen=True)
+class AveragePool(_Resampling):
+    kernel = "avg_pool"
+    window: Shape
+    stride: Shape
+    dilation: Shape
+    pad_begin: Shape
+    pad_end: Shape
+    count_padding: bool = False
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class MaxPool(AveragePool):
+    """Gives the maxima, and their positions in the input."""
+
+    kernel = "max_pool"
+
+    def infer(self, xs: Specs) -> Specs:
+        return *super().infer(xs), Spec(self.shape, int32)
+
+    def keeps(self) -> Kept:
+        return (), (1,)
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [run(MaxPoolBackward(**vars(replace(self, shape=c.x[0].shape))), c.dy, c.y[1])]
+
+
+@dataclass(frozen=True)
+class MaxPoolBackward(AveragePool):
+    kernel = "max_pool_backward"
+
+
+@dataclass(frozen=True)
+class Upsample(_Resampling):
+    kernel = "upsample"
+    mode: str
+    step: tuple[float, ...]  # in the input, between neighbouring outputs
+    align_corners: bool
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class GlobalAverage(Sum):
+    """A sum whose gradient is a pooling's, and so arrives in the convolutions' layout."""
+
+    @classmethod
+    def of(cls, shape: Shape) -> GlobalAverage:
+        return cls(tuple(range(2, len(shape))), 1 / max(math.prod(shape[2:]), 1))
+
+    def gradient(self, c: Backward) -> Gradients:
+        size = c.x[0].shape[2:]
+        if len(size) > 3:
+            return super().gradient(c)
+        ones, zeros = (1,) * len(size), (0,) * len(size)
+        return [run(AveragePool(c.x[0].shape, size, ones, ones, zeros, zeros, backward=True), c.dy)]
+
+
+def pooling(
+    kind: type[AveragePool],
+    x: Shape,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+) -> AveragePool:
+    _checks.spatial_rank(kind.kernel, x)
+    stride = kernel if stride is None else stride
+    w = slide(kind.kernel, x[2:], kernel, stride, padding, dilation, ceil_mode=bool(ceil_mode))
+    return kind((*x[:2], *w.out), *w[:5], bool(count_padding))

@@ -1,0 +1,113 @@
+"""Ops that rearrange elements without changing them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from kancil._dispatch import apply, run
+from kancil._ir import Backward, Gradients, Op, Shape, Spec, Specs, Value
+from kancil._ops.create import filled
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """Shares memory with its input where the layout allows; a later write makes its own copy."""
+
+    kernel = "reshape"
+    shape: Shape
+
+    def infer(self, xs: Specs) -> Specs:
+        if math.prod(self.shape) != xs[0].size:
+            raise ValueError(
+                f"reshape: {xs[0].shape} has {xs[0].size} elements and cannot become {self.shape}"
+            )
+        return (Spec(self.shape, xs[0].dtype),)
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [reshape(c.dy, c.x[0].shape)]
+
+
+def reshape(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else run(Reshape(shape), x)
+
+
+def alias(x: Value, shape: Shape | None = None) -> Value:
+    """The same numbers as a Value of their own, fit for another slot."""
+    return run(Reshape(x.shape if shape is None else shape), x)
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    kernel = "transpose"
+    order: Shape
+
+    def infer(self, xs: Specs) -> Specs:
+        return (Spec(tuple(xs[0].shape[i] for i in self.order)),)
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [run(Transpose(tuple(map(self.order.index, range(len(self.order))))), c.dy)]
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Strided(Op):
+    """Picks distinct elements: index i of the result is offset + sum(i * strides) of the input."""
+
+    kernel = "strided_gather"
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    def infer(self, xs: Specs) -> Specs:
+        return (Spec(self.shape, xs[0].dtype),)
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [run(StridedBackward(c.x[0].shape, self.strides, self.offset), c.dy)]
+
+
+@dataclass(frozen=True)
+class StridedBackward(Strided):
+    kernel = "strided_scatter"
+
+
+def _with_extent(spec: Spec, axis: int, extent: int) -> Spec:
+    return Spec((*spec.shape[:axis], extent, *spec.shape[axis + 1 :]), spec.dtype)
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    kernel = "concat"
+    axis: int
+
+    def infer(self, xs: Specs) -> Specs:
+        if len({x.dtype for x in xs}) > 1:
+            raise TypeError("cat: the tensors mix the dtypes float32 and int32")
+        if len({(len(x.shape), _with_extent(x, self.axis, 0)) for x in xs}) > 1:
+            shapes = ", ".join(str(x.shape) for x in xs)
+            raise ValueError(f"cat: shapes {shapes} may differ only along axis {self.axis}")
+        return (_with_extent(xs[0], self.axis, sum(x.shape[self.axis] for x in xs)),)
+
+    def gradient(self, c: Backward) -> Gradients:
+        return apply(Split(self.axis, tuple(x.shape[self.axis] for x in c.x)), c.dy)
+
+
+@dataclass(frozen=True)
+class Split(Op):
+    kernel = "split"
+    axis: int
+    parts: Shape
+
+    def infer(self, xs: Specs) -> Specs:
+        if sum(self.parts) != xs[0].shape[self.axis]:
+            raise ValueError(
+                f"split: parts {self.parts} do not add up to axis {self.axis} of {xs[0].shape}"
+            )
+        return tuple(_with_extent(xs[0], self.axis, part) for part in self.parts)
+
+    def gradient(self, c: Backward) -> Gradients:
+        dys = [dy or filled(y.spec, 0, y.device) for dy, y in zip(c.dys, c.y, strict=True)]
+        return [run(Concat(self.axis), *dys)]

@@ -1,0 +1,80 @@
+"""Running backward, and choosing whether to save for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+
+from kancil._ir import Value
+from kancil._mode import setting
+from kancil._ops.create import filled
+from kancil._ops.shape import alias
+from kancil._tape import Edge, walk
+from kancil.tensor import Tensor
+from kancil.tensor._base import check_tensors, gradient_seed
+
+
+def enable_grad() -> AbstractContextManager[None]:
+    """Saves values for backward on this thread, whatever the mode."""
+    return setting("gradients", True)
+
+
+def no_grad() -> AbstractContextManager[None]:
+    """Saves nothing for backward on this thread: results are constants."""
+    return setting("gradients", False)
+
+
+def _start(op: str, y: Tensor, dy: Tensor | float | None, is_input: bool) -> tuple[Edge, Value]:
+    check_tensors(op, y)
+    root = y._edge()
+    if root is None or not (root.node._edges or is_input or y.stores_grad):
+        raise RuntimeError(
+            f"{op}: nothing was saved when this tensor was made. Compute it in training mode "
+            "(Model.train(), or autograd.training = True) or under autograd.enable_grad(); "
+            "the results of a recorded step cannot be differentiated"
+        )
+    return root, gradient_seed(1.0 if dy is None else dy, y._value)
+
+
+def backward(
+    y: Tensor, dy: Tensor | float | None = None, *, retain: bool = False
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields (parameter, gradient) for each tensor with `stores_grad` that `y` depends on.
+
+    `y` holds one element. A parameter is yielded after its last use, so it can be updated at once.
+    Saved values are freed along the way unless `retain`.
+    """
+    root, seed = _start("backward", y, dy, False)
+    if y.size() != 1:
+        raise ValueError(
+            f"backward: y must hold one element, not shape {y.shape}; autograd.grad takes any"
+        )
+    pairs = walk(root, seed, lambda e: e.parameter is not None and e.parameter.stores_grad, retain)
+    return ((edge.parameter, Tensor._of(alias(gradient))) for edge, gradient in pairs)
+
+
+def gradients(y: Tensor, dy: Tensor | float | None = None) -> dict[int, Tensor]:
+    """`backward`'s gradients, by the `id` of their parameter."""
+    return {id(parameter): gradient for parameter, gradient in backward(y, dy)}
+
+
+def grad(
+    y: Tensor, inputs: Sequence[Tensor], dy: Tensor | float | None = None, *, retain: bool = False
+) -> list[Tensor]:
+    """The gradient of sum(y * dy) for each of `inputs`; zeros for one that `y` does not use."""
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    check_tensors("grad", *inputs)
+    keys = []
+    for x in inputs:
+        if (edge := x._edge()) is None:
+            raise ValueError(
+                f"grad: the input of shape {x.shape} is not a float32 tensor with requires_grad"
+            )
+        keys.append(edge[:2])
+    root, seed = _start("grad", y, dy, any(x is y for x in inputs))
+    wanted = set(keys)
+    found = {edge[:2]: dx for edge, dx in walk(root, seed, lambda e: e[:2] in wanted, retain)}
+    return [
+        Tensor._of(alias(found[key]) if key in found else filled(x._value.spec, 0, x.device))
+        for key, x in zip(keys, inputs, strict=True)
+    ]

@@ -1,0 +1,69 @@
+"""Losses. Each has shape (1,), and gives its target no gradient."""
+
+from __future__ import annotations
+
+from numpy.typing import ArrayLike
+
+from kancil import _checks
+from kancil._ir import float32
+from kancil._ops.elementwise import Binary, Sum, Unary
+from kancil._ops.softmax import CrossEntropy
+from kancil.tensor import Tensor
+from kancil.tensor._base import call, check_tensors
+
+
+def _constant(t: Tensor) -> Tensor:
+    return Tensor(device=t.device, data=t, requires_grad=False)
+
+
+def softmax_cross_entropy(
+    x: Tensor,
+    t: Tensor,
+    *,
+    weight: Tensor | ArrayLike | None = None,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0,
+) -> Tensor:
+    """The mean cross-entropy of logits (N, C, spatial...). An empty batch gives 0.
+
+    `t` holds class indices, shaped like `x` without its class axis, or distributions, shaped like
+    `x`, which are divided by their sums. `weight` has a value per class; with indices the mean is
+    weighted by it, and leaves out labels equal to `ignore_index`.
+    """
+    op = "softmax_cross_entropy"
+    check_tensors(op, x, t)
+    ignored = []
+    if ignore_index is not None:
+        ignored.append(_checks.integer(op, "ignore_index", ignore_index, -(2**31)))
+    smoothing = _checks.real(op, "label_smoothing", label_smoothing, 0, 1)
+    others = [_constant(t)]
+    if weight is not None:
+        others.append(Tensor((), x.device, float32, weight, requires_grad=False))
+    return call(CrossEntropy(tuple(ignored), smoothing), x, *others)
+
+
+def _against(op: str, function: str, x: Tensor, t: Tensor) -> Tensor:
+    check_tensors(op, x, t)
+    if x.shape != t.shape:
+        raise ValueError(f"{op}: input {x.shape} and target {t.shape} must have the same shape")
+    _checks.floats(op, (x._value.spec,))
+    return call(Binary(function), x, _constant(t if t.dtype == float32 else t.as_type(float32)))
+
+
+def _mean(x: Tensor, square: bool = False) -> Tensor:
+    return call(Sum(tuple(range(x.ndim())), 1 / max(x.size(), 1), square), x).reshape(1)
+
+
+def mse_loss(x: Tensor, t: Tensor) -> Tensor:
+    """The mean of (x - t)^2 over all elements."""
+    return _mean(_against("mse_loss", "sub", x, t), square=True)
+
+
+def l1_loss(x: Tensor, t: Tensor) -> Tensor:
+    """The mean of |x - t| over all elements."""
+    return _mean(call(Unary("abs"), _against("l1_loss", "sub", x, t)))
+
+
+def bce_with_logits(x: Tensor, t: Tensor) -> Tensor:
+    """The mean over all elements of the binary cross-entropy between sigmoid(x) and t."""
+    return _mean(_against("bce_with_logits", "bce", x, t))

@@ -1,0 +1,200 @@
+"""Devices: a thread count, a precision, a memory pool, a kernel cache and a random state."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from kancil import _checks, _core
+from kancil._ir import Slot, Spec, Value, int32
+from kancil.profiler import Profile
+
+__all__ = [
+    "CacheInfo",
+    "Device",
+    "create_cpu_device",
+    "create_cuda_gpu",
+    "create_cuda_gpu_on",
+    "create_cuda_gpus",
+    "create_cuda_gpus_on",
+    "create_opencl_device",
+    "enable_lazy_alloc",
+    "get_default_device",
+]
+
+_CAPACITY = 2048
+_MOST_THREADS = 1024
+
+
+class CacheInfo(NamedTuple):
+    """Counts of prepared kernels. One that calls oneDNN holds its descriptor and primitive."""
+
+    hits: int
+    misses: int
+    entries: int
+    capacity: int
+
+
+def _default_threads() -> int:
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if requested.isdecimal() and int(requested) > 0:
+        return int(requested)
+    return len(os.sched_getaffinity(0))
+
+
+class Device:
+    """A handle on the CPU. `create_cpu_device` describes the arguments."""
+
+    def __init__(
+        self,
+        *,
+        threads: int | None = None,
+        precision: str = "float32",
+        kernels: str = "auto",
+        cache_capacity: int | None = None,
+    ) -> None:
+        op = "create_cpu_device"
+        threads = _default_threads() if threads is None else threads
+        capacity = _CAPACITY if cache_capacity is None else cache_capacity
+        self._precision = _checks.choice(op, "precision", precision, ("float32", "bfloat16"))
+        self._kernels = _checks.choice(op, "kernels", kernels, ("auto", "onednn"))
+        if self._precision == "bfloat16" and not _core.has_native_bf16():
+            message = "this CPU has no bfloat16 instructions, so the device computes in float32"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            self._precision = "float32"
+        self._native = _core.Device(
+            _checks.integer(op, "threads", threads, 1, _MOST_THREADS),
+            self._precision == "bfloat16",
+            self._kernels == "onednn",
+            _checks.integer(op, "cache_capacity", capacity, 0),
+        )
+        self._random = Slot(self._random_state(0))
+        self._profile: Profile | None = None
+        self._verbose = False
+        self._skipped_calls = 0
+
+    @property
+    def threads(self) -> int:
+        return self._native.threads
+
+    @property
+    def isa(self) -> str:
+        """The instruction set of Kancil's own loops: "avx512", "avx2" or "baseline"."""
+        return _core.isa()
+
+    @property
+    def precision(self) -> str:
+        """The precision in effect, which is "float32" on a CPU without bfloat16."""
+        return self._precision
+
+    @property
+    def kernels(self) -> str:
+        return self._kernels
+
+    def cache_info(self) -> CacheInfo:
+        return CacheInfo(*self._native.cache_info())
+
+    def clear_cache(self) -> None:
+        """Forgets the prepared kernels, and returns pooled memory to the system."""
+        self._native.clear_cache()
+        self._native.trim()
+
+    def SetRandSeed(self, seed: int) -> None:
+        """Restarts the random numbers. A new device has seed 0."""
+        self._random.value = self._random_state(
+            _checks.integer("SetRandSeed", "seed", seed, 0, 2**64 - 1)
+        )
+
+    def SetVerbosity(self, verbosity: int) -> None:
+        """Above 0, starts timing this device's kernels for `PrintTimeProfiling`; 0 stops."""
+        self._verbose = _checks.integer("SetVerbosity", "verbosity", verbosity, 0) > 0
+        if self._verbose:
+            self._profile = Profile()
+
+    def SetSkipIteration(self, skip_iteration: int) -> None:
+        """Leaves the next few Model calls, which warm up, out of the timings."""
+        self._skipped_calls = _checks.integer("SetSkipIteration", "count", skip_iteration, 0)
+
+    def PrintTimeProfiling(self) -> None:
+        print(self._profile.table() if self._profile else "No timings: call SetVerbosity(1) first.")
+
+    def id(self) -> int:
+        return -1
+
+    def host(self) -> Device:
+        return self
+
+    def Sync(self) -> None:
+        """Does nothing: every op has finished when it returns."""
+
+    def EnableGraph(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(
+            "a device has no graph: a Model records its own, after compile(use_graph=True)"
+        )
+
+    RunGraph = ResetGraph = graph_enabled = EnableGraph
+
+    def __repr__(self) -> str:
+        return f"Device(threads={self.threads}, precision={self.precision!r}, isa={self.isa!r})"
+
+    def __deepcopy__(self, memo: object) -> Device:
+        return self
+
+    def _random_state(self, seed: int) -> Value:
+        words = np.array([seed, 0], np.uint64).view(np.int32)
+        return Value(Spec(words.shape, int32), self, _core.upload(self._native, words))
+
+    def _finish_model_call(self) -> None:
+        if self._verbose and self._skipped_calls:
+            self._skipped_calls -= 1
+            self._profile = Profile()
+
+
+@functools.cache
+def get_default_device() -> Device:
+    """The device of tensors made without one."""
+    return Device()
+
+
+def create_cpu_device(
+    *,
+    threads: int | None = None,
+    precision: str = "float32",
+    kernels: str = "auto",
+    cache_capacity: int | None = None,
+) -> Device:
+    """The default device if every argument is at its default, else a new one.
+
+    threads: at most 1024. The default is OMP_NUM_THREADS, or else the CPUs the process may use.
+    precision: "float32", or "bfloat16" for mixed precision.
+    kernels: "auto" for the fastest, or "onednn" for oneDNN's wherever it gives the right result.
+    cache_capacity: how many prepared kernels to keep; 2048 by default.
+    """
+    if (threads, precision, kernels, cache_capacity) == (None, "float32", "auto", None):
+        return get_default_device()
+    return Device(
+        threads=threads, precision=precision, kernels=kernels, cache_capacity=cache_capacity
+    )
+
+
+def enable_lazy_alloc(enable: bool) -> None:
+    """Does nothing: memory always comes from the device's pool when it is needed."""
+
+
+def create_cuda_gpu(*args: object, **kwargs: object) -> NoReturn:
+    """Raises, since Kancil has only CPU devices."""
+    raise NotImplementedError("Kancil runs on CPUs only: use device.create_cpu_device()")
+
+
+create_cuda_gpu_on = create_cuda_gpus = create_cuda_gpus_on = create_cuda_gpu
+create_opencl_device = create_cuda_gpu
+
+
+def __getattr__(name: str) -> Device:
+    if name == "default_device":
+        return get_default_device()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

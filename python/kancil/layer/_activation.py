@@ -1,0 +1,29 @@
+"""The `activation=` keyword of convolution and batch norm layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from kancil import _checks, autograd
+from kancil.tensor import Tensor
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": autograd.relu,
+    "relu6": partial(autograd.clip, min=0, max=6),
+    "leaky": partial(autograd.leakyrelu, a=0.1),
+    "logistic": autograd.sigmoid,
+    "tanh": autograd.tanh,
+    "elu": autograd.elu,
+    "swish": autograd.swish,
+    "hardswish": autograd.hardswish,
+    "mish": autograd.mish,
+    "gelu": autograd.gelu,
+    "notset": lambda x: x,
+}
+
+
+def activation_function(op: str, name: str | None) -> Callable[[Tensor], Tensor]:
+    return _FUNCTIONS[
+        _checks.choice(op, "activation", "notset" if name is None else name, _FUNCTIONS)
+    ]

@@ -1,0 +1,135 @@
+"""Linear and Sequential, and the layers that wrap one function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kancil import _checks, autograd, initializer
+from kancil.layer._base import Layer, check_rank, parameter
+from kancil.tensor import Tensor
+
+
+class Linear(Layer):
+    """x @ W + b, for x of (N, in): `Linear(out)`, `Linear(in, out)` or `Linear(in, out, bias)`.
+
+    `W` is (in, out), with `in` from the first call.
+    """
+
+    def __init__(self, out_features: int, *args: Any, bias: bool = True, **kwargs: Any) -> None:
+        if len(args) > 2:
+            raise TypeError("Linear: takes at most (in, out, bias) by position")
+        self.out_features = _checks.integer("Linear", "out_features", (*args, out_features)[0])
+        self.bias = bool(args[1] if args[1:] else bias)
+
+    def initialize(self, x: Tensor) -> None:
+        check_rank(self, x, 2)
+        self.in_features = x.shape[1]
+        self.W = parameter(x, (self.in_features, self.out_features))
+        initializer.glorot_normal(self.W)
+        self.b = parameter(x, (self.out_features,)) if self.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_rank(self, x, 2)
+        if x.shape[1] != self.W.shape[0]:
+            raise ValueError(
+                f"Linear: input {x.shape} has {x.shape[1]} features, but weight {self.W.shape} "
+                f"expects {self.W.shape[0]}"
+            )
+        return autograd.gemm(x, self.W, self.b)
+
+
+class Sequential(Layer):
+    """Calls its layers in turn. They are named `0`, `1` and so on, and can be indexed."""
+
+    def __init__(self, *layers: Layer) -> None:
+        self.register_layers({str(i): layer for i, layer in enumerate(layers)})
+        self._length = len(layers)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, str(i)) for i in range(self._length))
+
+    def __getitem__(self, index: int) -> Any:
+        return list(self)[index]
+
+    def forward(self, x: Any) -> Any:
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+class ReLU(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.relu(x)
+
+
+class Sigmoid(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.sigmoid(x)
+
+
+class SoftMax(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.softmax(x)
+
+
+class Flatten(Layer):
+    def __init__(self, axis: int = 1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.flatten(x, self.axis)
+
+
+class Dropout(Layer):
+    """In training, zeroes each element with probability `ratio`, and scales the rest up."""
+
+    def __init__(self, ratio: float = 0.5) -> None:
+        self.ratio = _checks.real("Dropout", "ratio", ratio, 0, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.dropout(x, ratio=self.ratio)
+
+
+class Add(Layer):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return autograd.add(a, b)
+
+
+class Cat(Layer):
+    def __init__(self, axis: int = 0) -> None:
+        self.axis = axis
+
+    def forward(self, xs: Sequence[Tensor]) -> Tensor:
+        return autograd.cat(xs, self.axis)
+
+
+class Reshape(Layer):
+    def forward(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return autograd.reshape(x, shape)
+
+
+class SoftMaxCrossEntropy(Layer):
+    """`autograd.softmax_cross_entropy`, with the keywords given here."""
+
+    def __init__(
+        self, *, weight: Any = None, ignore_index: int | None = None, label_smoothing: float = 0
+    ) -> None:
+        self.weight, self.ignore_index, self.label_smoothing = weight, ignore_index, label_smoothing
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        return autograd.softmax_cross_entropy(
+            x,
+            t,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+        )
+
+
+class MeanSquareError(Layer):
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        return autograd.mse_loss(x, t)

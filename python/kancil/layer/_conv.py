@@ -1,0 +1,199 @@
+"""Convolution layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from kancil import _checks, autograd
+from kancil._ir import Shape, Spec
+from kancil._ops.conv import convolution
+from kancil._ops.window import explicit_padding
+from kancil.autograd._conv import Padding, Sizes
+from kancil.layer._activation import activation_function
+from kancil.layer._base import Layer, check_rank, parameter
+from kancil.tensor import Tensor
+
+
+def layer_padding(op: str, padding: Any, pad_mode: str, rank: int) -> Padding:
+    """Layers also take SINGA's forms: a `pad_mode`, or flat (begin, end) pairs."""
+    mode = _checks.choice(op, "pad_mode", pad_mode, ("notset", "same_upper", "same_lower"))
+    if mode != "notset":
+        return mode
+    if isinstance(padding, str):
+        return _checks.choice(op, "padding", padding, ("same_upper", "same_lower"))
+    if _checks.is_sequence(padding) and len(padding) == 2 * rank:
+        padding = list(zip(padding[::2], padding[1::2], strict=True))
+    return explicit_padding(op, padding, rank)
+
+
+class _Convolution(Layer):
+    """Two positional arguments are (out, kernel); more are (in, out, kernel, stride, padding).
+
+    The input's channels come from the first call. The parameters are `W`, and `b` or None.
+    """
+
+    _rank: ClassVar[int]
+    output_padding: Sizes | None = None
+    W: Tensor
+    b: Tensor | None
+
+    def __init__(
+        self,
+        nb_kernels: int,
+        kernel_size: Sizes,
+        *args: Any,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        group: int = 1,
+        bias: bool = True,
+        pad_mode: str = "NOTSET",
+        activation: str | None = "NOTSET",
+        cudnn_prefer: object = None,
+        workspace_MB_limit: object = None,
+    ) -> None:
+        op, rank = type(self).__name__, self._rank
+        if len(args) > 3:
+            raise TypeError(f"{op}: takes at most (in, out, kernel, stride, padding) by position")
+        if args:
+            nb_kernels = _checks.integer(op, "the number of kernels", kernel_size)
+            kernel_size, stride, padding = (*args, *(stride, padding)[len(args) - 1 :])
+        self.nb_kernels = _checks.integer(op, "nb_kernels", nb_kernels)
+        self.kernel_size = _checks.per_axis(op, "kernel_size", kernel_size, rank)
+        self.stride = _checks.per_axis(op, "stride", stride, rank)
+        self.dilation = _checks.per_axis(op, "dilation", dilation, rank)
+        self.padding = layer_padding(op, padding, pad_mode, rank)
+        self.group = _checks.integer(op, "group", group)
+        self.bias, self.activation = bool(bias), activation
+        activation_function(op, activation)
+
+    def _weight_shape(self, channels: int) -> Shape:
+        if self.output_padding is None:
+            return self.nb_kernels, channels // self.group, *self.kernel_size
+        return channels, self.nb_kernels // self.group, *self.kernel_size
+
+    def initialize(self, x: Tensor) -> None:
+        op = type(self).__name__
+        check_rank(self, x, self._rank + 2)
+        if x.shape[1] % self.group or self.nb_kernels % self.group:
+            raise ValueError(
+                f"{op}: group={self.group} must divide both the {x.shape[1]} input channels "
+                f"and the {self.nb_kernels} kernels"
+            )
+        weight = Spec(self._weight_shape(x.shape[1]))
+        settings = (self.stride, self.padding, self.dilation, self.group, self.output_padding)
+        convolution(op, (Spec(x.shape), weight), *settings)
+        fans = weight.size / self.nb_kernels + self.nb_kernels
+        self.in_channels = x.shape[1]
+        self.W = parameter(x, weight.shape).gaussian(0, (2 / fans) ** 0.5)
+        self.b = parameter(x, (self.nb_kernels,)) if self.bias else None
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        settings: dict[str, Any] = {
+            "stride": self.stride,
+            "padding": self.padding,
+            "dilation": self.dilation,
+            "group": self.group,
+        }
+        if self.output_padding is None:
+            y = autograd.conv(x, self.W, self.b, **settings)
+        else:
+            y = autograd.conv_transpose(
+                x, self.W, self.b, output_padding=self.output_padding, **settings
+            )
+        return activation_function(type(self).__name__, self.activation)(y)
+
+    def forward(self, x: Any) -> Any:
+        return self._convolve(x)
+
+
+class Conv1d(_Convolution):
+    """A convolution of (N, C, L), with `Conv2d`'s arguments."""
+
+    _rank = 1
+
+
+class Conv2d(_Convolution):
+    """A convolution of (N, C, H, W): `Conv2d(out, kernel)` or `Conv2d(in, out, kernel, ...)`.
+
+    `W` is (out, in / group, kh, kw). `padding` may also be (top, bottom, left, right).
+    """
+
+    _rank = 2
+
+
+class Conv3d(_Convolution):
+    """A convolution of (N, C, D, H, W), with `Conv2d`'s arguments."""
+
+    _rank = 3
+
+
+class _Transposed(_Convolution):
+    def __init__(self, *args: Any, output_padding: Sizes = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        op = type(self).__name__
+        self.output_padding = _checks.per_axis(op, "output_padding", output_padding, self._rank, 0)
+
+
+class ConvTranspose1d(_Transposed):
+    """A transposed convolution of (N, C, L), with `ConvTranspose2d`'s arguments."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_Transposed):
+    """Takes `Conv2d`'s arguments and `output_padding`. `W` is (in, out / group, kh, kw)."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(_Transposed):
+    """A transposed convolution of (N, C, D, H, W), with `ConvTranspose2d`'s arguments."""
+
+    _rank = 3
+
+
+class TiedConv2d(_Convolution):
+    """One `Conv2d` over a list of inputs, which may differ in size. It returns a list."""
+
+    _rank = 2
+
+    def initialize(self, xs: Any) -> None:
+        super().initialize(self._checked(xs)[0])
+
+    def forward(self, xs: Any) -> list[Tensor]:
+        return [self._convolve(x) for x in self._checked(xs)]
+
+    @staticmethod
+    def _checked(xs: object) -> Sequence[Tensor]:
+        if not isinstance(xs, list | tuple):
+            raise TypeError(f"TiedConv2d: needs a list of Tensors, not {type(xs).__name__}")
+        if not xs:
+            raise ValueError("TiedConv2d: needs at least one input, but the list is empty")
+        return xs
+
+
+class SeparableConv2d(Layer):
+    """A depthwise convolution, `depthwise_conv`, then a 1x1 one, `point_conv`."""
+
+    def __init__(
+        self,
+        nb_kernels: int,
+        kernel_size: Sizes,
+        *args: Any,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        bias: bool = False,
+    ) -> None:
+        self.depthwise_conv = Conv2d(
+            nb_kernels, kernel_size, *args, stride=stride, padding=padding, bias=bias
+        )
+        self.point_conv = Conv2d(self.depthwise_conv.nb_kernels, 1, bias=bias)
+
+    def initialize(self, x: Tensor) -> None:
+        check_rank(self, x, 4)
+        self.depthwise_conv.nb_kernels = self.depthwise_conv.group = x.shape[1]
+
+    def forward(self, x: Tensor) -> Any:
+        return self.point_conv(self.depthwise_conv(x))

@@ -1,0 +1,128 @@
+"""The Model class: a layer with a mode, an optimizer and a training step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from kancil._dispatch import Transaction, transaction
+from kancil._graph.replay import Replayer
+from kancil._mode import Mode, current, setting
+from kancil.layer import Layer
+from kancil.layer._base import Method
+from kancil.tensor import Tensor
+
+__all__ = ["Model"]
+
+
+def _in_own_mode(method: Method) -> Method:
+    @functools.wraps(method)
+    def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
+        current.scope.watch(self)
+        with setting("training", self._training and not current.dry_run):
+            return method(self, *args, **kwargs)
+
+    return wrapper
+
+
+class Model(Layer):
+    """Subclasses define `forward`, and for training, `train_one_batch`.
+
+    Calling a model runs `train_one_batch` in training mode, where it starts, and `forward` in eval
+    mode or from inside another model. If a call raises, the parameters, running statistics and
+    optimizer state are as they were after the last `optimizer(loss)` that finished.
+    """
+
+    _names_from_itself = True
+    _training = True
+    _replayer: Replayer | None = None
+    optimizer: Any = None
+    sequential = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("forward", "train_one_batch"):
+            if name in vars(cls):
+                setattr(cls, name, _in_own_mode(vars(cls)[name]))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current.training is not None or current.scope.records:
+            return self.forward(*args, **kwargs)
+        body = self.train_one_batch if self._training else self.forward
+        if self._replayer is None:
+            with transaction():
+                result = body(*args, **kwargs)
+        else:
+            result = self._replayer.call(body, self._training, args, kwargs)
+        if args and isinstance(args[0], Tensor):
+            args[0].device._finish_model_call()
+        return result
+
+    def train_one_batch(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            f"{type(self).__name__} is in training mode but has no train_one_batch method: "
+            "define one, or call eval() first"
+        )
+
+    def set_optimizer(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    @property
+    def training(self) -> bool:
+        return self._training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = bool(mode)
+
+    @property
+    def graph_mode(self) -> bool:
+        return self._replayer is not None
+
+    @graph_mode.setter
+    def graph_mode(self, mode: bool) -> None:
+        self._replayer = (self._replayer or Replayer()) if mode else None
+
+    def _changed(self, name: str) -> None:
+        if name not in ("training", "graph_mode"):
+            super()._changed(name)
+
+    def train(self, mode: bool = True) -> None:
+        """Sets the mode of this model and of those inside it, and `autograd.training`."""
+        for layer in self._descendants():
+            if isinstance(layer, Model):
+                layer._training = bool(mode)
+        if current.training is None:
+            Mode.default_training = bool(mode)
+
+    def eval(self) -> None:
+        self.train(False)
+
+    def graph(self, mode: bool = True, sequential: bool = False) -> None:
+        """Switches between recorded steps and eager ones. Steps always run in program order."""
+        self.graph_mode, self.sequential = mode, sequential
+
+    def compile(
+        self,
+        inputs: Sequence[Any],
+        is_train: bool = True,
+        use_graph: bool = False,
+        sequential: bool = False,
+    ) -> None:
+        """Makes the parameters by a dry run of `forward(*inputs)`, then sets the modes.
+
+        With `use_graph`, the first call of each kind is recorded, and later ones replay it.
+        """
+        if not isinstance(inputs, list | tuple):
+            raise TypeError(f"compile: inputs must be a list, not {type(inputs).__name__}")
+        scope = Transaction()
+        try:
+            with setting("scope", scope), setting("dry_run", True), setting("gradients", False):
+                self.forward(*inputs)
+        finally:
+            scope.roll_back()
+        for device in {t.device for t in inputs if isinstance(t, Tensor)}:
+            device._native.trim()
+        self.train(is_train)
+        self.graph(use_graph, sequential)

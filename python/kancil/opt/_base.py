@@ -1,0 +1,245 @@
+"""What all optimizers share: settings, per-parameter state, accumulation and clipping."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from kancil import _checks, autograd, tensor
+from kancil._dispatch import immediately, run, transaction
+from kancil._ir import Op, Slot, Value, float32
+from kancil._mode import current
+from kancil._ops.create import zeros_like
+from kancil._ops.elementwise import Sum
+from kancil._ops.shape import Concat, reshape
+from kancil._watched import Watched
+from kancil.opt._schedulers import Constant, DecayScheduler
+from kancil.tensor import Tensor
+from kancil.tensor._base import check_tensors
+from kancil.tensor._convert import dtype_code
+
+Pairs = list[tuple[Tensor, Tensor]]
+_SUMS = "accumulated"
+
+
+class Optimizer(Watched):
+    """`optimizer(loss)` runs backward and updates every parameter behind `loss`, or none.
+
+    Each setting is a number or a `DecayScheduler`, and can be assigned between steps. With
+    `accumulate=k`, every k-th call updates, with the mean of the k gradients. `clip_norm` scales
+    the gradients down together whenever their joint L2 norm is above it.
+    """
+
+    # The settings, in the order that the kernel reads them, each with its largest value.
+    _limits: ClassVar[dict[str, float]] = {"lr": math.inf}
+    lr: Any
+
+    def __init__(
+        self,
+        lr: float | DecayScheduler,
+        dtype: int = float32,
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+    ) -> None:
+        if dtype_code(type(self).__name__, dtype) != float32:
+            raise TypeError(f"{type(self).__name__}: dtype must be float32")
+        self._state: dict[str, dict[Slot, tuple[Tensor, Tensor]]] = {}
+        self._loaded: dict[str, dict[str, Any]] = {}
+        with immediately():
+            self.step_counter = tensor.zeros((1,))
+            self._calls = Tensor((1,), dtype=tensor.int32)
+            self._rate = tensor.zeros((1,))
+        self.lr, self.accumulate, self.clip_norm = lr, accumulate, clip_norm
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        op = type(self).__name__
+        if name == "accumulate":
+            value = _checks.integer(op, name, value)
+        elif name == "clip_norm" and value is not None:
+            value = _checks.real(op, name, value, 1e-30)
+        elif name in self._limits and not isinstance(value, DecayScheduler):
+            value = Constant(_checks.real(op, name, value, 0, self._limits[name]))
+        # A fixed rate is a tensor that recorded steps read, so changing it records nothing anew.
+        if name == "lr" and type(value) is Constant and type(vars(self).get(name)) is Constant:
+            vars(self)[name] = value
+            if current.scope.records:
+                self._refresh_rate()
+        else:
+            super().__setattr__(name, value)
+
+    def _refresh_rate(self) -> None:
+        if type(self.lr) is Constant:
+            self._rate.copy_from_numpy([self.lr.init_value])
+
+    @property
+    def lr_value(self) -> Tensor:
+        """The learning rate of the next update, of shape (1,)."""
+        if type(self.lr) is not Constant:
+            return self._scheduled("lr")
+        current.scope.refresh(self._refresh_rate)
+        return self._rate
+
+    def _scheduled(self, name: str) -> Tensor:
+        with autograd.no_grad():
+            value = getattr(self, name)(self.step_counter.data.deepcopy())
+        check_tensors(f"the schedule of {name}", value)
+        return value.reshape(1).as_type(float32)  # type: ignore[no-any-return]
+
+    def __call__(self, loss: Tensor) -> None:
+        ours = all(
+            getattr(type(self), name).__module__.startswith("kancil.")
+            for name in ("call", "apply", "step")
+        )
+        with transaction() as scope:
+            if ours:
+                scope.defer_updates()
+            self.call(loss)
+            self.step()
+
+    backward_and_update = __call__
+
+    def call(self, loss: Tensor) -> None:
+        """Backward, then `apply` for each parameter."""
+        current.scope.watch(self)
+        pairs = list(autograd.backward(loss))
+        with autograd.no_grad():
+            if self.accumulate > 1:
+                pairs = self._accumulated(pairs)
+            if not pairs:
+                return
+            scale = self._gradient_scale(pairs)
+            if not type(self).apply.__module__.startswith("kancil."):
+                scaled = self.accumulate > 1 or self.clip_norm is not None
+                for p, g in pairs:
+                    self.apply(p.name, p, g * scale.reshape(()) if scaled else g)
+                return
+            settings = self._settings(scale)
+            for p, g in pairs:
+                self._update(p, g, settings)
+
+    def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
+        """Updates one parameter in place with this gradient, neither accumulated nor clipped."""
+        check_tensors(f"{type(self).__name__}.apply", param_value, param_grad)
+        current.scope.watch(self)
+        with autograd.no_grad():
+            settings = self._settings(tensor.from_numpy([1.0], param_value.device))
+        self._update(param_value, param_grad, settings)
+
+    def update(self, param: Tensor, grad: Tensor) -> None:
+        self.apply(param.name, param, grad)
+
+    def step(self) -> None:
+        """Counts a call; `step_counter` counts those that update."""
+        current.scope.watch(self)
+        with autograd.no_grad():
+            if self._updates_now():
+                self.step_counter += 1
+            if self.accumulate > 1:
+                self._calls += tensor.from_numpy([1], self._calls.device)
+
+    def _rule(self) -> tuple[Op, tuple[str, ...]]:
+        """The op that updates a parameter, and the names of its state."""
+        raise NotImplementedError(f"{type(self).__name__} has no apply method")
+
+    def _update(self, p: Tensor, g: Tensor, settings: Value) -> None:
+        op, names = self._rule()
+        slots = [p._slot, *(self._state_of(name, p)._slot for name in names)]
+        current.scope.update(op, slots, [g._value, settings])
+
+    def _settings(self, scale: Tensor) -> Value:
+        """The vector that the update ops read."""
+        with immediately():
+            for counter in (self.step_counter, self._calls, self._rate):
+                counter.to_device(scale.device)
+        decay, *own = [self._setting(name) for name in self._limits if name != "lr"] or [scale]
+        parts = [self.lr_value, scale, decay, self.step_counter, *own]
+        return run(Concat(0), *(part._value for part in parts))
+
+    def _setting(self, name: str) -> Tensor:
+        schedule = getattr(self, name)
+        return schedule(self.step_counter) if type(schedule) is Constant else self._scheduled(name)  # type: ignore[no-any-return]
+
+    def _updates_now(self) -> bool:
+        period = self.accumulate
+        return period == 1 or current.scope.decide(
+            self._calls._slot, lambda n: (n + 1) % period == 0
+        )
+
+    def _accumulated(self, pairs: Pairs) -> Pairs:
+        """Adds to the sums. When an update is due, it takes them out and returns them."""
+        for p, g in pairs:
+            total = self._state_of(_SUMS, p)
+            total += g
+        if not self._updates_now():
+            return []
+        due = []
+        for p, total in self._state.get(_SUMS, {}).values():
+            current.scope.read(p._slot, p)
+            if p.stores_grad:
+                due.append((p, total.deepcopy()))
+            total._overwrite(zeros_like(total._value))
+        return due
+
+    def _gradient_scale(self, pairs: Pairs) -> Tensor:
+        mean = 1 / self.accumulate
+        if self.clip_norm is None:
+            return tensor.from_numpy([mean], pairs[0][0].device)
+        squares = [run(Sum(tuple(range(g.ndim())), 1, True), g._value) for _, g in pairs]
+        joined = Tensor._of(run(Concat(0), *(reshape(square, (1,)) for square in squares)))
+        norm = autograd.sqrt(autograd.reduce_sum(joined)) * mean
+        return autograd.clip(self.clip_norm / norm, None, 1) * mean
+
+    def _state_of(self, name: str, p: Tensor) -> Tensor:
+        """State goes by the parameter's storage, so equal names do not mix it up."""
+        states = self._state.setdefault(name, {})
+        if p._slot not in states:
+            with immediately():
+                state = Tensor._of(zeros_like(p._slot.value))
+                state.requires_grad = False
+                states[p._slot] = p, state
+                self._changed("state")
+                if self._loaded.get(name):
+                    key = next(k for k, t in self._named(name).items() if t is state)
+                    if key in self._loaded[name]:
+                        state.copy_from(self._loaded[name].pop(key))
+        return states[p._slot][1]
+
+    def _named(self, name: str) -> dict[str, Tensor]:
+        seen: Counter[str] = Counter()
+        named = {}
+        for p, state in self._state.get(name, {}).values():
+            seen[p.name] += 1
+            named[p.name if seen[p.name] == 1 else f"{p.name}#{seen[p.name]}"] = state
+        return named
+
+    def get_states(self) -> dict[str, Any]:
+        """`step_counter`, and for each kind of state a dict of live Tensors by parameter name."""
+        states: dict[str, Any] = {"step_counter": int(self.step_counter.item())}
+        if self.accumulate > 1:
+            states["calls"] = self._calls.item() % self.accumulate
+        for name in {**self._loaded, **self._state}:
+            states[name] = {**self._loaded.get(name, {}), **self._named(name)}
+        return states
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        """Takes what `get_states` gave. State for a parameter not yet seen waits for it."""
+        copy = functools.partial(tensor.from_numpy, dev=self.step_counter.device)
+        loaded = {
+            name: {key: copy(np.asarray(value, np.float32)) for key, value in values.items()}
+            for name, values in states.items()
+            if isinstance(values, Mapping)
+        }
+        with transaction():
+            self.step_counter.copy_from(states["step_counter"])
+            self._calls.copy_from(states.get("calls", 0))
+            for name, values in loaded.items():
+                for key, state in self._named(name).items():
+                    if key in values:
+                        state.copy_from(values.pop(key))
+        self._loaded = loaded

@@ -1,0 +1,86 @@
+"""The optimizers. Each first adds weight_decay * p to the gradient g, and starts its state at 0."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+from kancil._ir import Op, float32
+from kancil._ops.update import AdamStep, SgdStep
+from kancil.opt._base import Optimizer
+from kancil.opt._schedulers import Constant, DecayScheduler
+
+Setting = float | DecayScheduler
+_BELOW_ONE = 1 - 2**-24
+
+
+def _is_zero(setting: Any) -> bool:
+    return type(setting) is Constant and setting.init_value == 0
+
+
+class SGD(Optimizer):
+    """p -= lr * d. Without momentum d = g. With it, b = momentum * b + (1 - dampening) * g, and
+    d is b, or g + momentum * b if `nesterov`. The state b is called "moments".
+    """
+
+    _limits: ClassVar = {
+        "lr": math.inf,
+        "weight_decay": math.inf,
+        "momentum": math.inf,
+        "dampening": 1,
+    }
+
+    def __init__(
+        self,
+        lr: Setting = 0.1,
+        momentum: Setting = 0,
+        dampening: Setting = 0,
+        weight_decay: Setting = 0,
+        nesterov: bool = False,
+        dtype: int = float32,
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, dtype, accumulate=accumulate, clip_norm=clip_norm)
+        self.momentum, self.dampening, self.weight_decay = momentum, dampening, weight_decay
+        self.nesterov = bool(nesterov)
+        if nesterov and (_is_zero(self.momentum) or not _is_zero(self.dampening)):
+            raise ValueError(
+                f"SGD: nesterov needs momentum and no dampening, not {momentum} and {dampening}"
+            )
+
+    def _rule(self) -> tuple[Op, tuple[str, ...]]:
+        return SgdStep(self.nesterov), () if _is_zero(self.momentum) else ("moments",)
+
+
+class Adam(Optimizer):
+    """m = beta_1 * m + (1 - beta_1) * g and v = beta_2 * v + (1 - beta_2) * g^2. At update t,
+    p -= lr * (m / (1 - beta_1^t)) / (sqrt(v / (1 - beta_2^t)) + epsilon).
+    """
+
+    _limits: ClassVar = {
+        "lr": math.inf,
+        "weight_decay": math.inf,
+        "beta_1": _BELOW_ONE,
+        "beta_2": _BELOW_ONE,
+        "epsilon": math.inf,
+    }
+
+    def __init__(
+        self,
+        lr: Setting = 0.1,
+        beta_1: Setting = 0.9,
+        beta_2: Setting = 0.999,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, accumulate=accumulate, clip_norm=clip_norm)
+        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.weight_decay = weight_decay
+
+    def _rule(self) -> tuple[Op, tuple[str, ...]]:
+        return AdamStep(), ("m", "v")

@@ -1,0 +1,185 @@
+"""What a Tensor is: a slot that holds its value, and its place on the tape."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+from kancil._ir import Backward, Gradients, Op, Shape, Slot, Value, float32
+from kancil._mode import current, saves_gradients
+from kancil._ops.create import filled
+from kancil._ops.shape import alias
+from kancil._tape import Changed, Cut, Edge, Node
+from kancil.device import Device
+
+_serials = itertools.count()
+
+
+class Dummy(Node):
+    """The creator of a tensor that no op made."""
+
+
+class TensorBase:
+    _slot: Slot
+    requires_grad = True
+    _stores_grad = False
+    _is_parameter = False  # stays set when a parameter is frozen
+    _creator: Node | None = None
+    _output = 0
+    _name: str | Callable[[], str] | None = None
+
+    @classmethod
+    def _of(cls, value: Value) -> Self:
+        """An untracked tensor. No other may hold the same Value."""
+        tensor = object.__new__(cls)
+        tensor._slot = current.scope.new_slot(value)
+        return tensor
+
+    @property
+    def _value(self) -> Value:
+        return current.scope.read(self._slot, self)
+
+    @property
+    def shape(self) -> Shape:
+        return self._slot.value.spec.shape
+
+    @property
+    def dtype(self) -> int:
+        return self._slot.value.spec.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._slot.value.device
+
+    @property
+    def stores_grad(self) -> bool:
+        """Marks a parameter: `backward` yields its gradient. Clear it to freeze one."""
+        return self._stores_grad
+
+    @stores_grad.setter
+    def stores_grad(self, value: bool) -> None:
+        self._stores_grad = bool(value)
+        self._is_parameter |= self._stores_grad
+
+    @property
+    def creator(self) -> Any:
+        """The op that made this tensor; its `backward(dy)` gives its inputs' gradients."""
+        if self._creator is None:
+            self._creator = Dummy()
+        return self._creator
+
+    @property
+    def name(self) -> str:
+        if self._name is None:
+            self._name = f"Dummy#{next(_serials)}"
+        return self._name if isinstance(self._name, str) else self._name()
+
+    @name.setter
+    def name(self, value: str) -> None:
+        self._name = value
+
+    def is_dummy(self) -> bool:
+        return self.name.startswith("Dummy#")
+
+    def _edge(self) -> Edge | None:
+        if self._stores_grad:
+            return Edge(self.creator, self._output, self)
+        if self.requires_grad and self._slot.value.spec.dtype == float32:
+            return Edge(self.creator, self._output)
+        return None
+
+    def _follows_parameters(self) -> bool:
+        return self._creator is not None and self._creator._trains and self.requires_grad
+
+
+T = TypeVar("T", bound=TensorBase)
+
+
+class OpNode(Node):
+    """An op on the tape, with the values that its gradient rule reads."""
+
+    def __init__(self, op: Op, xs: Sequence[Value], ys: Sequence[Value], kind: type[TensorBase]):
+        self._op, self._kind = op, kind
+        inputs, outputs = op.keeps()
+        self._values = [
+            *(x if i in inputs else Value(x.spec, x.device) for i, x in enumerate(xs)),
+            *(y if i in outputs else Value(y.spec, y.device) for i, y in enumerate(ys)),
+        ]
+        self._versions = [value.version for value in self._values]
+
+    def backward(self, *dys: TensorBase | float) -> Any:
+        """The gradient of each input that has one: a Tensor, or a tuple if there are several."""
+        self._check()
+        given = [
+            gradient_seed(dy, y)
+            for dy, y in zip(dys or [1.0], self._values[len(self._edges) :], strict=False)
+        ]
+        padding = [None] * (self._output_count - len(given))
+        dxs = self._pull([*given, *padding], [True] * len(self._edges))
+        results = tuple(self._kind._of(alias(dx)) for dx in dxs if dx)
+        return results[0] if len(results) == 1 else results
+
+    def _pull(self, dys: Sequence[Value | None], needs: Sequence[bool]) -> Gradients:
+        values = [
+            value if value.version == version else Changed(value.spec, value.device)
+            for value, version in zip(self._values, self._versions, strict=True)
+        ]
+        return self._op.gradient(Backward(values[: len(needs)], values[len(needs) :], dys, needs))
+
+    def _saved(self) -> Sequence[Value]:
+        return self._values
+
+    def _release(self) -> None:
+        super()._release()
+        self._values = []
+
+
+def gradient_seed(dy: TensorBase | float, y: Value) -> Value:
+    if not isinstance(dy, TensorBase):
+        return filled(y.spec, float(dy), y.device)
+    if dy.dtype != float32:
+        raise TypeError("backward: dy must have dtype float32, not int32")
+    if dy.shape == y.shape or dy._value.spec.size == y.spec.size == 1:
+        return alias(dy._value, y.shape)
+    raise ValueError(f"backward: dy has shape {dy.shape}, but the tensor has shape {y.shape}")
+
+
+def track(make: Callable[[], Node], inputs: Sequence[T], outputs: Sequence[T]) -> None:
+    """Puts an op on the tape, if the mode and its inputs call for that."""
+    if saves_gradients():
+        edges = [x._edge() for x in inputs]
+        if not any(edges):
+            return
+        node = make()
+    elif current.gradients is None and any(x._follows_parameters() for x in inputs):
+        # Raising in backward is better than a gradient that silently lacks a term.
+        edges = [x._edge() if x._follows_parameters() else None for x in inputs]
+        node = Cut()
+    else:
+        return
+    node._link(edges, len(outputs))
+    for i, y in enumerate(outputs):
+        y._creator, y._output = node, i
+
+
+def check_tensors(op: str, *xs: object) -> None:
+    for x in xs:
+        if not isinstance(x, TensorBase):
+            raise TypeError(
+                f"{op}: needs Tensors, not {type(x).__name__}; tensor.from_numpy makes one"
+            )
+
+
+def call_all(op: Op, *inputs: T) -> list[T]:
+    """Applies an op to tensors, differentiably."""
+    scope, kind = current.scope, type(inputs[0])
+    xs = [scope.read(x._slot, x) for x in inputs]
+    ys = scope.apply(op, xs, xs[0].device)
+    outputs = [kind._of(y) for y in ys]
+    track(lambda: OpNode(op, xs, ys, kind), inputs, outputs)
+    return outputs
+
+
+def call(op: Op, *inputs: T) -> T:
+    return call_all(op, *inputs)[0]

@@ -1,0 +1,63 @@
+"""The ops behind reshaping, transposing and indexing, from their arguments."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from kancil import _checks
+from kancil._ir import Op, Shape, Spec, int32
+from kancil._ops.shape import Reshape, Strided, Transpose, row_major_strides
+
+
+def reshaping(old: Shape, shape: Any, *, zero_keeps: bool = False) -> Reshape:
+    new = list(_checks.integers("reshape", "each extent", shape, -1))
+    if zero_keeps:
+        new = [old[i] if n == 0 and i < len(old) else n for i, n in enumerate(new)]
+    if -1 in new:
+        known = -math.prod(new)
+        if new.count(-1) > 1 or known == 0 or math.prod(old) % known:
+            raise ValueError(f"reshape: cannot infer the -1 in {tuple(new)} from shape {old}")
+        new[new.index(-1)] = math.prod(old) // known
+    return Reshape(tuple(new))
+
+
+def transposition(x: Spec, axes: Any) -> Op:
+    rank = len(x.shape)
+    order = tuple(reversed(range(rank)))
+    if axes is not None:
+        order = tuple(_checks.axis("transpose", axis, x.shape) for axis in axes)
+    if sorted(order) != list(range(rank)):
+        raise ValueError(f"transpose: axes {axes} are not a permutation for shape {x.shape}")
+    if order == tuple(range(rank)):
+        return Reshape(x.shape)
+    if x.dtype != int32:
+        return Transpose(order)
+    # oneDNN may pass integers through float32, which holds only 24 bits of them.
+    strides = row_major_strides(x.shape)
+    return Strided(tuple(x.shape[i] for i in order), tuple(strides[i] for i in order))
+
+
+def indexing(shape: Shape, key: Any) -> Strided:
+    keys = list(key) if isinstance(key, tuple) else [key]
+    gaps = [i for i, k in enumerate(keys) if k is Ellipsis]
+    if len(gaps) > 1 or len(keys) - len(gaps) > len(shape):
+        raise ValueError(f"index: {key} has too many entries for shape {shape}")
+    at = gaps[0] if gaps else len(keys)
+    keys[at : at + 1] = [slice(None)] * (len(shape) - len(keys) + len(gaps))
+    picks = []
+    for k, extent in zip(keys, shape, strict=True):
+        if not isinstance(k, slice):
+            if isinstance(k, bool) or not hasattr(k, "__index__") or _checks.is_sequence(k):
+                raise ValueError(f"index: takes ints, slices and ..., not {k!r}")
+            if not -extent <= operator.index(k) < extent:
+                raise ValueError(f"index: {k} is out of range for shape {shape}")
+            k = slice(k % extent, k % extent + 1)
+        picks.append(range(extent)[k])
+    steps = list(zip(picks, row_major_strides(shape), strict=True))
+    return Strided(
+        tuple(map(len, picks)),
+        tuple(pick.step * stride if len(pick) > 1 else 0 for pick, stride in steps),
+        sum(pick.start * stride for pick, stride in steps),
+    )

@@ -1,0 +1,378 @@
+"""The Tensor class."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from kancil import _checks
+from kancil._dispatch import run, upload
+from kancil._ir import Spec, Value, float32
+from kancil._mode import current
+from kancil._ops import create
+from kancil._ops.elementwise import Binary, Cast, Unary
+from kancil._ops.matmul import Matmul
+from kancil._ops.shape import Reshape, alias
+from kancil.device import Device, get_default_device
+from kancil.tensor import _rearrange
+from kancil.tensor._base import TensorBase, call, check_tensors
+from kancil.tensor._convert import by_value, dtype_code
+
+
+def device_or_default(op: str, device: object) -> Device:
+    if device is None:
+        return get_default_device()
+    if not isinstance(device, Device):
+        raise TypeError(f"{op}: the device must come from create_cpu_device(), not {device!r}")
+    return device
+
+
+class Tensor(TensorBase):
+    """An array of float32 or int32 on a device.
+
+    It is zero-filled unless given `data`: an ndarray, which is copied and gives the dtype unless
+    one is named, or a Tensor, whose storage is shared. `shape` is always logical. Operators
+    broadcast as NumPy's do, and are differentiated.
+    """
+
+    __array_priority__ = 1000
+
+    def __init__(
+        self,
+        shape: Sequence[int] | int = (0,),
+        device: Device | None = None,
+        dtype: int | None = None,
+        data: Tensor | ArrayLike | None = None,
+        requires_grad: bool = True,
+        stores_grad: bool = False,
+        creator: Any = None,
+        name: str | None = None,
+    ) -> None:
+        dtype = None if dtype is None else dtype_code("Tensor", dtype)
+        device = device_or_default("Tensor", device)
+        if isinstance(data, Tensor):
+            self._slot = data._slot
+        elif data is not None:
+            self._slot = current.scope.new_slot(upload(by_value("Tensor", data, dtype), device))
+        else:
+            spec = Spec(_checks.integers("Tensor", "each extent", shape), dtype or float32)
+            self._slot = current.scope.new_slot(create.filled(spec, 0, device))
+        self.requires_grad, self.stores_grad = requires_grad, stores_grad
+        self._creator, self._name = creator, name
+
+    @property
+    def data(self) -> Tensor:
+        """An untracked Tensor on the same storage."""
+        return Tensor(device=self.device, data=self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        check_tensors("Tensor.data", value)
+        if value._slot is not self._slot:
+            self._overwrite(alias(value._value))
+
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def size(self) -> int:
+        return self._slot.value.spec.size
+
+    def memsize(self) -> int:
+        return 4 * self.size()
+
+    def is_empty(self) -> bool:
+        return self.size() == 0
+
+    def is_transpose(self) -> bool:
+        """False: a transposed tensor is a value like any other."""
+        return False
+
+    def item(self) -> Any:
+        if self.size() != 1:
+            raise ValueError(f"item: needs a tensor of one element, not of shape {self.shape}")
+        return self.__array__().item()
+
+    def l1(self) -> float:
+        """The L1 norm, divided by the number of elements."""
+        return float(np.abs(self.__array__(np.float64)).sum()) / max(self.size(), 1)
+
+    def l2(self) -> float:
+        """The L2 norm, divided by the number of elements."""
+        return float(np.linalg.norm(self.__array__(np.float64).ravel())) / max(self.size(), 1)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a Tensor cannot become an ndarray without a copy")
+        return np.asarray(current.scope.fetch(self._slot), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.__array__().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len: a tensor of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        """Always true, since SINGA's scripts write `if self.b:` to test for None."""
+        return True
+
+    def __repr__(self) -> str:
+        try:
+            values = np.array2string(self.__array__(), separator=", ", prefix="Tensor(")
+        except RuntimeError:
+            values = "<recorded>"
+        dtype = "float32" if self.dtype == float32 else "int32"
+        return f"Tensor({values}, shape={self.shape}, dtype={dtype})"
+
+    def copy(self) -> Tensor:
+        """An alias: the same storage, flags and creator."""
+        result = object.__new__(Tensor)
+        vars(result).update(vars(self), _creator=self.creator)
+        return result
+
+    def clone(self) -> Tensor:
+        """The same values in storage of its own. Gradients flow back to the original."""
+        return call(Reshape(self.shape), self)
+
+    def deepcopy(self) -> Tensor:
+        """The same values and flags in storage of its own, untracked."""
+        result = Tensor._of(alias(self._value))
+        result.requires_grad, result.stores_grad = self.requires_grad, self.stores_grad
+        result._is_parameter = self._is_parameter
+        return result
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.deepcopy()
+
+    def contiguous(self) -> Tensor:
+        return self.clone()
+
+    def as_type(self, dtype: int | str) -> Tensor:
+        """Converts by value; floats round toward zero."""
+        if dtype_code("as_type", dtype) == self.dtype:
+            return self.clone()
+        return Tensor._of(run(Cast(), self._value))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """Takes a shape or its extents, of which one may be -1."""
+        return call(_rearrange.reshaping(self.shape, shape[0] if len(shape) == 1 else shape), self)
+
+    def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
+        return call(_rearrange.transposition(self._slot.value.spec, axes), self)
+
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """Takes ints, which keep their axis with length 1, slices and `...`."""
+        return call(_rearrange.indexing(self.shape, key), self)
+
+    def _overwrite(self, value: Value) -> Tensor:
+        value.device = self.device
+        scope = current.scope
+        scope.overwrite(self._slot, value)
+        if self._creator is not None and self._creator._edges:
+            scope.assign(self._slot, self, "_creator", None)
+            scope.assign(self._slot, self, "_output", 0)
+        return self
+
+    def _fill_randomly(self, distribution: str, a: float, b: float, inplace: bool) -> Tensor:
+        _require_inplace(distribution, inplace)
+        value = create.draw(create.Random(self.shape, distribution, a, b), self.device)
+        return self._overwrite(value if self.dtype == float32 else run(Cast(), value))
+
+    def set_value(self, x: float, inplace: bool = True) -> Tensor:
+        _require_inplace("set_value", inplace)
+        return self._overwrite(create.filled(self._slot.value.spec, float(x), self.device))
+
+    def gaussian(self, mean: float, std: float, inplace: bool = True) -> Tensor:
+        mean, std = _checks.real("gaussian", "mean", mean), _checks.real("gaussian", "std", std, 0)
+        return self._fill_randomly("gaussian", mean, std, inplace)
+
+    def uniform(self, low: float, high: float, inplace: bool = True) -> Tensor:
+        low = _checks.real("uniform", "low", low)
+        high = _checks.real("uniform", "high", high, low)
+        return self._fill_randomly("uniform", low, high, inplace)
+
+    def bernoulli(self, p: float, inplace: bool = True) -> Tensor:
+        return self._fill_randomly("bernoulli", _checks.real("bernoulli", "p", p, 0, 1), 1, inplace)
+
+    def _prepared_copy(self, op: str, source: Tensor | ArrayLike) -> Value:
+        """`source` with this tensor's shape and dtype."""
+        if isinstance(source, Tensor):
+            value = source._value if source.dtype == self.dtype else run(Cast(), source._value)
+        else:
+            value = upload(by_value(op, source, self.dtype), self.device)
+        if value.spec.size != self.size():
+            raise ValueError(
+                f"{op}: a tensor of shape {self.shape} cannot take the {value.spec.size} elements "
+                f"of shape {value.shape}"
+            )
+        fresh = not isinstance(source, Tensor) and value.shape == self.shape
+        return value if fresh else alias(value, self.shape)
+
+    def copy_from(self, t: Tensor | ArrayLike, offset: int = 0) -> None:
+        """Takes the values of a Tensor or an ndarray with as many elements."""
+        _checks.integer("copy_from", "offset", offset, 0, 0)
+        self._overwrite(self._prepared_copy("copy_from", t))
+
+    def copy_from_numpy(self, np_array: ArrayLike, offset: int = 0) -> None:
+        _checks.integer("copy_from_numpy", "offset", offset, 0, 0)
+        self._overwrite(self._prepared_copy("copy_from_numpy", np_array))
+
+    def copy_data(self, t: Tensor) -> None:
+        self._overwrite(self._prepared_copy("copy_data", t))
+
+    def to_type(self, dtype: int | str) -> Tensor:
+        if dtype_code("to_type", dtype) != self.dtype:
+            self._overwrite(run(Cast(), self._value))
+        return self
+
+    def to_device(self, device: Device) -> None:
+        """Makes `device` the one that runs ops on this tensor. No data moves."""
+        if device_or_default("to_device", device) is not self.device:
+            value = alias(self._value)
+            value.device = device_or_default("to_device", device)
+            current.scope.write(self._slot, value)
+
+    def to_host(self) -> None:
+        self.to_device(get_default_device())
+
+    def reset_like(self, t: Tensor) -> None:
+        """Takes the shape, dtype and device of `t`, and becomes zeros."""
+        self._overwrite(create.filled(t._slot.value.spec, 0, t.device)).to_device(t.device)
+
+    def _combine(self, function: str, other: object, reflected: bool = False) -> Tensor:
+        if not isinstance(other, Tensor | numbers.Real):
+            if isinstance(other, np.ndarray):
+                check_tensors(function, other)
+            return NotImplemented  # type: ignore[no-any-return]
+        return combine(function, other, self) if reflected else combine(function, self, other)
+
+    def _update(self, function: str, other: object) -> Tensor:
+        if isinstance(other, Tensor) and self._is_parameter:
+            other = other.data
+        result = (self.data if self._is_parameter else self)._combine(function, other)
+        if result is NotImplemented:
+            return result
+        if result.shape != self.shape:
+            raise ValueError(
+                f"{function}: in place, shape {self.shape} cannot hold a result of {result.shape}"
+            )
+        if self._is_parameter:
+            return self._overwrite(result._value)
+        scope = current.scope
+        scope.write(self._slot, result._value)
+        scope.assign(self._slot, self, "_creator", result._creator)
+        scope.assign(self._slot, self, "_output", 0)
+        return self
+
+    def __add__(self, other: Tensor | float) -> Tensor:
+        return self._combine("add", other)
+
+    def __radd__(self, other: Tensor | float) -> Tensor:
+        return self._combine("add", other, reflected=True)
+
+    def __iadd__(self, other: Tensor | float) -> Tensor:
+        return self._update("add", other)
+
+    def __sub__(self, other: Tensor | float) -> Tensor:
+        return self._combine("sub", other)
+
+    def __rsub__(self, other: Tensor | float) -> Tensor:
+        return self._combine("sub", other, reflected=True)
+
+    def __isub__(self, other: Tensor | float) -> Tensor:
+        return self._update("sub", other)
+
+    def __mul__(self, other: Tensor | float) -> Tensor:
+        return self._combine("mul", other)
+
+    def __rmul__(self, other: Tensor | float) -> Tensor:
+        return self._combine("mul", other, reflected=True)
+
+    def __imul__(self, other: Tensor | float) -> Tensor:
+        return self._update("mul", other)
+
+    def __truediv__(self, other: Tensor | float) -> Tensor:
+        return self._combine("div", other)
+
+    def __rtruediv__(self, other: Tensor | float) -> Tensor:
+        return self._combine("div", other, reflected=True)
+
+    def __itruediv__(self, other: Tensor | float) -> Tensor:
+        return self._update("div", other)
+
+    def __pow__(self, other: Tensor | float) -> Tensor:
+        return self._combine("pow", other)
+
+    def __rpow__(self, other: Tensor | float) -> Tensor:
+        return self._combine("pow", other, reflected=True)
+
+    def __lt__(self, other: Tensor | float) -> Tensor:
+        return self._combine("less", other)
+
+    def __le__(self, other: Tensor | float) -> Tensor:
+        return self._combine("less_equal", other)
+
+    def __gt__(self, other: Tensor | float) -> Tensor:
+        return self._combine("less", other, reflected=True)
+
+    def __ge__(self, other: Tensor | float) -> Tensor:
+        return self._combine("less_equal", other, reflected=True)
+
+    def __eq__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
+        return self._combine("equal", other)
+
+    def __ne__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
+        return self._combine("not_equal", other)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        check_tensors("matmul", other)
+        return call(Matmul(), self, other)
+
+    def __neg__(self) -> Tensor:
+        if self.dtype != float32:
+            return Tensor((), self.device, self.dtype) - self
+        return call(Unary("affine", -1, -0.0), self)
+
+    def __abs__(self) -> Tensor:
+        return call(Unary("abs"), self)
+
+    __hash__ = object.__hash__
+
+
+def _require_inplace(op: str, inplace: bool) -> None:
+    if not inplace:
+        raise NotImplementedError(f"{op}: works only in place; fill a clone() instead")
+
+
+def combine(function: str, a: Any, b: Any) -> Tensor:
+    """A function of two tensors, or of a tensor and a number."""
+    device = (a if isinstance(a, Tensor) else b).device
+    op = Binary(function)
+    if function == "pow" and not isinstance(b, Tensor) and b == 2 and a.dtype == float32:
+        return call(Unary("square"), a)
+    operands = []
+    for x in (a, b):
+        if not isinstance(x, Tensor):
+            x = Tensor._of(create.scalar(float(x), device))
+            x.requires_grad = False
+        operands.append(x)
+    if operands[0].dtype != operands[1].dtype or not op.closed_on_integers():
+        operands = [x if x.dtype == float32 else x.as_type(float32) for x in operands]
+    return call(op, *operands)
