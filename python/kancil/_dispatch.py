@@ -224,7 +224,9 @@ def run(op: Op, *xs: Value) -> Value:
 def upload(array: NDArray[Any], device: Device) -> Value:
     """A copy of a float32 or int32 array."""
     spec = Spec(array.shape, int32 if array.dtype == np.int32 else float32)
-    return Value(spec, device, _core.upload(device._native, np.require(array, requirements="CA")))
+    return Value(
+        spec, device, _core.upload(device._native, np.require(array, requirements=["C", "A"]))
+    )
 
 
 def download(value: Value) -> NDArray[Any]:

@@ -42,7 +42,9 @@ def _has_kernel(op: Conv, inputs: list[Value], node: Node) -> bool:
 
 def _fuse(edit: Rewriter, node: Node, op: Conv) -> None:
     inputs, y = list(node.inputs), node.outputs[0]
-    op, before, absorbed = replace(op, inference=True), [], []
+    op = replace(op, inference=True)
+    before: list[Node] = []
+    absorbed: list[Node] = []
     norm = edit.only_reader(y)
     if (
         norm

@@ -1,4 +1,4 @@
-"""Gives each node its kernel. Layouts flow from kernel to kernel, with reorders where they clash."""
+"""Gives each node its kernel. Layouts flow from kernel to kernel, reordered where they clash."""
 
 from __future__ import annotations
 

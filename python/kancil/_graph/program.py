@@ -75,8 +75,9 @@ class Bound:
         )
         if [y.spec for y in ys] != [y.spec for y in node.outputs]:
             raise RuntimeError(
-                f"an Operator gave shapes {[y.shape for y in ys]}, but {[y.shape for y in node.outputs]} "
-                "when the step was recorded: shapes that depend on values need use_graph=False"
+                f"an Operator gave shapes {[y.shape for y in ys]}, but was recorded with "
+                f"{[y.shape for y in node.outputs]}: shapes that depend on values need "
+                "use_graph=False"
             )
         for y in ys:
             y.memory().arrange(y.device._native, plain_layout(y.spec))
@@ -97,7 +98,7 @@ def _split_constants(steps: list[Step], constant: set[Block], results: set[Block
 
 
 class Program:
-    """What `inference` hoists, such as folded and packed weights, reruns when its sources change."""
+    """For `inference`, work on the weights alone is hoisted, and reruns only when they change."""
 
     def __init__(
         self, graph: Graph, arguments: list[_core.Layout], device: Device, inference: bool

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kancil import _checks
 from kancil._dispatch import run
-from kancil._ir import Backward, Gradients, Kept, Op, Spec, Specs
+from kancil._ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
 from kancil._ops.elementwise import broadcast_shapes, sum_to
 
 
@@ -38,7 +39,7 @@ class Matmul(Op):
 
     def gradient(self, c: Backward) -> Gradients:
         a, b, dy, ta, tb = c.x[0], c.x[1], c.dy, self.transpose_a, self.transpose_b
-        rules = [
+        rules: list[Callable[[], Value]] = [
             lambda: run(Matmul(tb, True), b, dy) if ta else run(Matmul(False, not tb), dy, b),
             lambda: run(Matmul(True, ta), dy, a) if tb else run(Matmul(not ta, False), a, dy),
             lambda: dy,

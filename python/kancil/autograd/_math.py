@@ -216,7 +216,7 @@ def add_bias(x: Tensor, b: Tensor, axis: int = 0) -> Tensor:
     check_tensors("add_bias", x, b)
     if x.ndim() != 2 or axis not in (0, 1) or b.shape != (x.shape[1 - axis],):
         raise ValueError(
-            f"add_bias: needs a matrix and a vector as long as its {'columns' if axis else 'rows'}, "
-            f"with axis 0 or 1, not shapes {x.shape} and {b.shape} with axis {axis}"
+            f"add_bias: needs a matrix, and a vector as long as its rows (axis 0) or its columns "
+            f"(axis 1), not shapes {x.shape} and {b.shape} with axis {axis}"
         )
     return call(ADD, x, b.reshape(b.size(), 1) if axis else b)

@@ -108,11 +108,11 @@ class Layer(Watched):
         vars(self)["name"] = value
 
     def _prefix(self) -> str:
-        owner = self._owner and self._owner()
+        owner = self._owner() if self._owner else None
         return "" if owner is None else f"{owner._prefix()}{self._key}{self.sep}"
 
     def _is_within(self, other: Layer) -> bool:
-        owner = self._owner and self._owner()
+        owner = self._owner() if self._owner else None
         return self is other or (owner is not None and owner._is_within(other))
 
     def _claim(self, key: str, member: Layer | Tensor) -> None:

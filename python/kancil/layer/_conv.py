@@ -58,7 +58,8 @@ class _Convolution(Layer):
             raise TypeError(f"{op}: takes at most (in, out, kernel, stride, padding) by position")
         if args:
             nb_kernels = _checks.integer(op, "the number of kernels", kernel_size)
-            kernel_size, stride, padding = (*args, *(stride, padding)[len(args) - 1 :])
+            given: list[Any] = [*args, *(stride, padding)[len(args) - 1 :]]
+            kernel_size, stride, padding = given
         self.nb_kernels = _checks.integer(op, "nb_kernels", nb_kernels)
         self.kernel_size = _checks.per_axis(op, "kernel_size", kernel_size, rank)
         self.stride = _checks.per_axis(op, "stride", stride, rank)

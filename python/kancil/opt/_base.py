@@ -163,7 +163,7 @@ class Optimizer(Watched):
 
     def _setting(self, name: str) -> Tensor:
         schedule = getattr(self, name)
-        return schedule(self.step_counter) if type(schedule) is Constant else self._scheduled(name)  # type: ignore[no-any-return]
+        return schedule(self.step_counter) if type(schedule) is Constant else self._scheduled(name)
 
     def _updates_now(self) -> bool:
         period = self.accumulate

@@ -11,7 +11,7 @@ from kancil.tensor import Tensor
 
 
 class DecayScheduler(Watched):
-    """Subclasses define `call`, from the step count to the value; both are Tensors of shape (1,)."""
+    """Subclasses define `call`, from the step count to the value, both Tensors of shape (1,)."""
 
     def __init__(self, init_value: float) -> None:
         self.init_value = _checks.real(type(self).__name__, "init_value", init_value)

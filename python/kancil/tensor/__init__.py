@@ -115,7 +115,8 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     if not tensors:
         raise ValueError("cat: needs at least one tensor, but the list is empty")
     check_tensors("cat", *tensors)
-    return call(Concat(_checks.axis("cat", axis, tensors[0].shape)), *tensors)
+    first: Tensor = tensors[0]
+    return call(Concat(_checks.axis("cat", axis, first.shape)), first, *tensors[1:])
 
 
 def axpy(alpha: float, x: Tensor, y: Tensor) -> Tensor:

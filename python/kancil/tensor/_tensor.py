@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -260,7 +260,7 @@ class Tensor(TensorBase):
         if not isinstance(other, Tensor | numbers.Real):
             if isinstance(other, np.ndarray):
                 check_tensors(function, other)
-            return NotImplemented  # type: ignore[no-any-return]
+            return cast(Tensor, NotImplemented)
         return combine(function, other, self) if reflected else combine(function, self, other)
 
     def _update(self, function: str, other: object) -> Tensor:
@@ -268,7 +268,7 @@ class Tensor(TensorBase):
             other = other.data
         result = (self.data if self._is_parameter else self)._combine(function, other)
         if result is NotImplemented:
-            return result
+            return cast(Tensor, result)
         if result.shape != self.shape:
             raise ValueError(
                 f"{function}: in place, shape {self.shape} cannot hold a result of {result.shape}"
@@ -366,8 +366,8 @@ def combine(function: str, a: Any, b: Any) -> Tensor:
     device = (a if isinstance(a, Tensor) else b).device
     op = Binary(function)
     if function == "pow" and not isinstance(b, Tensor) and b == 2 and a.dtype == float32:
-        return call(Unary("square"), a)
-    operands = []
+        return call(Unary("square"), cast(Tensor, a))
+    operands: list[Tensor] = []
     for x in (a, b):
         if not isinstance(x, Tensor):
             x = Tensor._of(create.scalar(float(x), device))
