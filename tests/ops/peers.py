@@ -1,0 +1,182 @@
+"""The oracle's functions again, by PyTorch, under the names of the case table."""
+
+import math
+import operator
+from functools import partial
+
+import torch
+from torch.nn import functional as F
+
+from oracle.windows import Windows, extents, per_axis
+
+
+def _pad(x, pairs, value=0.0):
+    return F.pad(x, [n for pair in reversed(pairs) for n in pair], value=value)
+
+
+def _pairs(padding, spatial, outputs, spans, strides):
+    """(begin, end) for each axis, where "same" padding must give `outputs` windows."""
+    if not isinstance(padding, str):
+        return [per_axis(pad, 2) for pad in per_axis(padding, len(spatial))]
+    axes = zip(spatial, outputs, spans, strides, strict=True)
+    totals = [max((count - 1) * s + span - n, 0) for n, count, span, s in axes]
+    order = 1 if padding == "same_upper" else -1
+    return [(total // 2, (total + 1) // 2)[::order] for total in totals]
+
+
+def _window_pairs(x, kernel, stride, padding, dilation):
+    spatial, strides = x.shape[2:], per_axis(stride, x.ndim - 2)
+    outputs = [math.ceil(n / s) for n, s in zip(spatial, strides, strict=True)]
+    spans = extents(per_axis(kernel, len(spatial)), dilation)
+    return _pairs(padding, spatial, outputs, spans, strides)
+
+
+def im2col(x, kernel, stride=1, padding=0, dilation=1):
+    rank = x.ndim - 2
+    x = _pad(x, _window_pairs(x, kernel, stride, padding, dilation))
+    if rank == 2:
+        return F.unfold(x, kernel, dilation, 0, stride)
+    axes = zip(*(per_axis(value, rank) for value in (kernel, stride, dilation)), strict=True)
+    for axis, (k, s, d) in enumerate(axes, start=2):
+        x = x.unfold(axis, (k - 1) * d + 1, s)[..., ::d]
+    return x.flatten(2, rank + 1).flatten(3).transpose(2, 3).flatten(1, 2)
+
+
+def col2im(cols, spatial_shape, kernel, **geometry):
+    channels = cols.shape[1] // math.prod(per_axis(kernel, len(spatial_shape)))
+    image = cols.new_zeros((len(cols), channels, *spatial_shape), requires_grad=True)
+    return torch.autograd.grad(im2col(image, kernel, **geometry), image, cols, create_graph=True)[0]
+
+
+def conv(x, W, b, stride, padding, dilation, group):
+    if x.ndim > 5:
+        columns = im2col(x, W.shape[2:], stride, padding, dilation)
+        positions = Windows(x.shape[2:], W.shape[2:], stride, padding, dilation).positions
+        return F.conv1d(columns, W.flatten(1)[..., None], b, groups=group).unflatten(2, positions)
+    x = _pad(x, _window_pairs(x, W.shape[2:], stride, padding, dilation))
+    return getattr(F, f"conv{x.ndim - 2}d")(x, W, b, stride, 0, dilation, group)
+
+
+def conv_transpose(x, W, b, stride, padding, dilation, group, output_padding=0):
+    strides = per_axis(stride, x.ndim - 2)
+    same = [n * s for n, s in zip(x.shape[2:], strides, strict=True)]
+    pairs = _pairs(padding, same, x.shape[2:], extents(W.shape[2:], dilation), strides)
+    function = getattr(F, f"conv_transpose{x.ndim - 2}d")
+    y = function(x, W, b, stride, 0, output_padding, group, dilation)
+    return _pad(y, [(-begin, -end) for begin, end in pairs])
+
+
+def _pool(name, x, kernel, stride, padding, fill, **options):
+    """Pads by hand only where PyTorch's own padding cannot do it."""
+    pool = partial(getattr(F, f"{name}{x.ndim - 2}d"), kernel_size=kernel, stride=stride, **options)
+    pairs = _window_pairs(x, kernel, stride, padding, options.get("dilation", 1))
+    axes = list(zip(x.shape[2:], per_axis(kernel, x.ndim - 2), pairs, strict=True))
+    if all(begin == end <= k // 2 and n >= k for n, k, (begin, end) in axes):
+        return pool(x, padding=[begin for begin, _ in pairs])
+    y = pool(_pad(x, pairs, fill))
+    if options.get("count_include_pad") is False:
+        y = y / pool(_pad(torch.ones_like(x), pairs)).clamp(min=1e-9)
+    starts = zip(axes, per_axis(stride, x.ndim - 2), strict=True)
+    return y[..., *(slice(math.ceil((n + begin) / s)) for (n, _, (begin, _)), s in starts)]
+
+
+def pool(name, fill, x, kernel, padding, stride=None, **options):
+    return _pool(name, x, kernel, stride or kernel, padding, fill, **options)
+
+
+def batch_norm(x, scale, bias, mean, var, momentum=0.9, eps=1e-5, frozen=False):
+    return F.batch_norm(x, mean, var, scale, bias, not frozen, momentum, eps)
+
+
+def group_norm(x, groups, scale, bias, eps):
+    y, shape = torch.group_norm(x, groups, eps=eps), (-1,) + (1,) * (x.ndim - 2)
+    y = y if scale is None else y * scale.reshape(shape)
+    return y if bias is None else y + bias.reshape(shape)
+
+
+def upsample(x, mode, scale=None, size=None, align_corners=None):
+    if mode == "linear":
+        mode = ["linear", "bilinear", "trilinear"][x.ndim - 3]
+    scale = scale and [float(factor) for factor in per_axis(scale, x.ndim - 2)]
+    return F.interpolate(x, size, scale, mode, align_corners)
+
+
+def globalaveragepool(x, data_format):
+    axis = 1 if data_format == "channels_first" else -1
+    return getattr(F, f"adaptive_avg_pool{x.ndim - 2}d")(x.movedim(axis, 1), 1).movedim(1, axis)
+
+
+def split(x, axis, parts, keep):
+    return torch.cat([x.split(parts, axis)[i] for i in keep], axis)
+
+
+def index(x, key):
+    for axis, k in enumerate(key):
+        x = x[(slice(None),) * axis + (k,)]
+        x = x.unsqueeze(axis) if isinstance(k, int) else x
+    return x
+
+
+def gemm(A, B, C, alpha=1, beta=1, transA=0, transB=0):
+    C = A.new_zeros(()) if C is None else C
+    return torch.addmm(C, A.T if transA else A, B.T if transB else B, alpha=alpha, beta=beta)
+
+
+def softmax(x, axis, flatten):
+    return x.flatten(axis).softmax(-1).reshape(x.shape) if flatten else x.softmax(axis)
+
+
+def softmax_cross_entropy(x, t, weight, label_smoothing, ignore_index=None):
+    t = t / t.sum(1, keepdim=True) if t.shape == x.shape else t.long()
+    ignored = -100 if ignore_index is None else ignore_index
+    return F.cross_entropy(x, t, weight, ignore_index=ignored, label_smoothing=label_smoothing)[
+        None
+    ]
+
+
+_ACTIVATIONS = {
+    "relu6": F.relu6,
+    "leaky": partial(F.leaky_relu, negative_slope=0.1),
+    "logistic": torch.sigmoid,
+    "swish": F.silu,
+    **{name: getattr(F, name) for name in ["relu", "tanh", "elu", "hardswish", "mish", "gelu"]},
+}
+
+
+def _activated(function):
+    return lambda *xs, activation, **kw: _ACTIVATIONS[activation.lower()](function(*xs, **kw))
+
+
+PEERS = {
+    **_ACTIVATIONS,
+    **{name: getattr(torch, name) for name in ["sigmoid", "exp", "log", "sqrt", "abs", "erf"]},
+    **{name: getattr(operator, name) for name in ["add", "sub", "mul", "pow", "matmul"]},
+    **{f.__name__: f for f in [conv, conv_transpose, im2col, col2im, batch_norm, group_norm]},
+    **{f.__name__: f for f in [upsample, globalaveragepool, split, index, gemm, softmax]},
+    "conv_layer": _activated(conv),
+    "conv_transpose_layer": _activated(conv_transpose),
+    "batch_norm_layer": _activated(batch_norm),
+    "batch_norm_eval": partial(batch_norm, frozen=True),
+    "instance_norm": lambda x, scale, bias, eps: group_norm(x, x.shape[1], scale, bias, eps),
+    "layer_norm": lambda x, scale, bias, axis, eps: F.layer_norm(
+        x, x.shape[axis:], scale, bias, eps
+    ),
+    "max_pool": partial(pool, "max_pool", -math.inf),
+    "avg_pool": partial(pool, "avg_pool", 0.0),
+    "cat": lambda *xs, axis: torch.cat(xs, axis),
+    "reshape": lambda x, shape: x.reshape([n or x.shape[i] for i, n in enumerate(shape)]),
+    "flatten": lambda x, axis: x.flatten(axis).reshape(-1, x.shape[axis:].numel()),
+    "transpose": lambda x, shape: x.permute(shape),
+    "add_bias": lambda x, b, axis: (x.T + b).T if axis else x + b,
+    "div": operator.truediv,
+    "negative": operator.neg,
+    "reduce_sum": lambda x, axes, keepdims: x.sum(axes, bool(keepdims)),
+    "reduce_mean": lambda x, axes, keepdims: x.mean(axes, bool(keepdims)),
+    "clip": lambda x, min=-math.inf, max=math.inf: x.clamp(min, max),
+    "leakyrelu": lambda x, a=0.01: F.leaky_relu(x, a),
+    "softplus": F.softplus,
+    "softmax_cross_entropy": softmax_cross_entropy,
+    "bce_with_logits": lambda x, t: F.binary_cross_entropy_with_logits(x, t)[None],
+    "l1_loss": lambda x, t: F.l1_loss(x, t)[None],
+    "mse_loss": lambda x, t: F.mse_loss(x, t)[None],
+}
