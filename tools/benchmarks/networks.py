@@ -1,0 +1,48 @@
+"""The networks that are trained, and their batches."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Low, so that hundreds of steps on one batch neither diverge nor shrink gradients to denormals.
+LEARNING_RATE = 1e-4
+MOMENTUM = 0.9
+
+LAYOUTS = ("channels_last", "contiguous")
+
+# VGG-16's stages, each followed by a max pool.
+VGG_STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
+
+
+@dataclass(frozen=True)
+class Network:
+    """A workload. The function of the same name in `ours.networks` and `peers.twins` builds it."""
+
+    shape: tuple[int, int, int, int]
+    outputs: int
+    target: Literal["class", "class per pixel", "image"] = "class"
+    # The memory formats worth trying in PyTorch.
+    layouts: tuple[str, ...] = LAYOUTS
+
+    def batch(self) -> tuple[NDArray[np.float32], NDArray[Any]]:
+        rng = np.random.default_rng(0)
+        count, _, *size = self.shape
+        x = rng.standard_normal(self.shape, dtype=np.float32)
+        if self.target == "image":
+            return x, rng.uniform(-1, 1, (count, self.outputs, *size)).astype(np.float32)
+        shape = (count,) if self.target == "class" else (count, *size)
+        return x, rng.integers(self.outputs, size=shape)
+
+
+NETWORKS = {
+    "lenet": Network((64, 1, 28, 28), 10),
+    "resnet18": Network((64, 3, 32, 32), 10, layouts=("channels_last",)),
+    "resnet50": Network((16, 3, 224, 224), 1000, layouts=("channels_last",)),
+    "mobilenet_v2": Network((16, 3, 224, 224), 1000, layouts=("channels_last",)),
+    "vgg": Network((64, 3, 32, 32), 10),
+    "unet": Network((8, 3, 128, 128), 8, "class per pixel"),
+    "image_to_image": Network((8, 3, 128, 128), 3, "image"),
+    "densenet": Network((64, 3, 32, 32), 10),
+}

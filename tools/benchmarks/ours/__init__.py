@@ -1,0 +1,1 @@
+"""Kancil's side of each workload."""

@@ -1,0 +1,1 @@
+"""The other side of each workload: PyTorch, ONNX Runtime and OpenVINO."""

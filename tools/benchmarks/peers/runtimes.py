@@ -1,0 +1,43 @@
+"""Inference in ONNX Runtime and OpenVINO. Each is imported only by the worker that runs it."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import exported
+from benchmarks.worker import Step
+
+
+def onnx_runtime(folder: str, precision: str, threads: int) -> Step:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = onnxruntime.InferenceSession(
+        Path(folder, exported.MODEL), options, providers=["CPUExecutionProvider"]
+    )
+    feed = {"x": np.load(Path(folder, exported.INPUT))}
+    exported.check(session.run(None, feed)[0], folder, precision)
+    return lambda: session.run(None, feed)
+
+
+def openvino(folder: str, precision: str, threads: int) -> Step:
+    # The package would import its model converter, which sends telemetry. The runtime does not
+    # need it to read ONNX.
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+    import openvino as ov
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[precision],
+    }
+    compiled = ov.Core().compile_model(Path(folder, exported.MODEL), "CPU", settings)
+    request = compiled.create_infer_request()
+    request.set_input_tensor(ov.Tensor(np.load(Path(folder, exported.INPUT))))
+    exported.check(request.infer()[0], folder, precision)
+    return lambda: request.infer(share_outputs=True)

@@ -1,0 +1,55 @@
+"""`tools/bench inference`."""
+
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.race import Contender, Worker, environment, race
+from benchmarks.report import Report, Row, compare_timings
+
+WORKLOADS = {
+    f"{network}-{batch}-{precision}": (network, batch, precision)
+    for network in ("resnet50", "mobilenet_v2")
+    for batch in (1, 16)
+    for precision in ("float32", "bfloat16")
+}
+
+# ONNX Runtime has no bfloat16 convolution on x86.
+_PEERS = {
+    "float32": {"ONNX Runtime": "onnx_runtime", "OpenVINO": "openvino"},
+    "bfloat16": {"OpenVINO": "openvino"},
+}
+
+
+def run(options: Namespace) -> None:
+    """Recorded inference, against the faster of ONNX Runtime and OpenVINO."""
+    report = Report(options, options.names)
+    with TemporaryDirectory() as scratch, Worker("PyTorch", environment(options.threads)) as torch:
+        for name in options.names:
+            network, batch, _ = WORKLOADS[name]
+            folder = Path(scratch, f"{network}-{batch}")
+            if not folder.exists():
+                folder.mkdir()
+                arguments = {"name": network, "batch": batch, "folder": str(folder)}
+                torch.ask("call", "benchmarks.peers.export:export", arguments)
+            report.add(_measure(name, folder, options))
+    report.finish()
+
+
+def _measure(name: str, folder: Path, options: Namespace) -> Row:
+    network, _, precision = WORKLOADS[name]
+    shared = {"folder": str(folder), "precision": precision, "threads": options.threads}
+    with ExitStack() as stack:
+
+        def start(label: str) -> Worker:
+            return stack.enter_context(Worker(label, environment(options.threads)))
+
+        ours = Contender(
+            start("Kancil"), "benchmarks.ours.steps:inference", shared | {"name": network}
+        )
+        peers = [
+            Contender(start(label), f"benchmarks.peers.runtimes:{function}", shared)
+            for label, function in _PEERS[precision].items()
+        ]
+        return compare_timings(name, *race(ours, peers, options.rounds, options.seconds))
