@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=$root/.venv/bin/python
 
 source_digest() {
-  (cd "$root" && find CMakeLists.txt pyproject.toml cpp python -name __pycache__ -prune -o \
+  (cd "$root" && find CMakeLists.txt pyproject.toml cmake cpp python -name __pycache__ -prune -o \
     -type f -print0 | sort -z | xargs -0 sha256sum | sha256sum)
 }
 
