@@ -1,5 +1,7 @@
 #include "kernels/conv.h"
 
+#include "simd/simd.h"
+
 namespace kancil {
 namespace {
 
@@ -8,6 +10,8 @@ template <Direction kDirection>
 Kernel choose(const Problem& p) {
   const Conv conv(p, kDirection);
   const bool insist = p.device.onednn_only || p.op.flag("onednn");
+  if (!insist)
+    if (std::optional<Kernel> own = winograd_conv(conv)) return *own;
   std::optional<Kernel> library = onednn_conv(conv, insist);
   if (library && insist) return *library;
   if (conv.fused()) {
@@ -47,6 +51,13 @@ Conv::Conv(const Problem& p, Direction direction)
   activation = p.op.text("activation");
   a = p.op.number("a");
   b = p.op.number("b");
+}
+
+Format Conv::own_format() const {
+  if (inference) return Format::channels_last;
+  const Format format = device.preferred(x);
+  const bool half_vectors = format == Format::blocked8 && simd::isa() == simd::Isa::avx512;
+  return half_vectors ? Format::blocked16 : format;
 }
 
 Kernel Conv::kernel(std::string implementation, const Layout& x, const Layout& w,

@@ -15,6 +15,8 @@ struct Conv {
   Kernel kernel(std::string implementation, const Layout& x, const Layout& w,
                 const Layout& y) const;
   bool depthwise() const { return groups == in_channels && groups == out_channels; }
+  // The Format for our own kernels, which is the one that oneDNN's around them will use.
+  Format own_format() const;
   bool fused() const { return adds || !activation.empty(); }
 
   Device& device;
@@ -31,6 +33,8 @@ struct Conv {
 
 // Empty if oneDNN has only a slow implementation (unless `even_slow`) or one known to be wrong.
 std::optional<Kernel> onednn_conv(const Conv& conv, bool even_slow);
+// These two are empty for a problem that is not theirs, or that they would not speed up.
+std::optional<Kernel> winograd_conv(const Conv& conv);
 std::optional<Kernel> depthwise_conv(const Conv& conv);
 // Takes any problem, in bounded scratch memory and with 64-bit offsets.
 Kernel general_conv(const Conv& conv);

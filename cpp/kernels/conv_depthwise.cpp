@@ -156,8 +156,7 @@ Plan::Plan(const Conv& c, const Layout& x, const Layout& y, Format format)
 
 std::optional<Kernel> depthwise_conv(const Conv& c) {
   if (c.window.rank() > 3 || std::ranges::max(c.window.stride) > 16) return std::nullopt;
-  Format format = c.device.preferred(c.x);
-  if (format == Format::blocked8 && simd::isa() == simd::Isa::avx512) format = Format::blocked16;
+  const Format format = c.own_format();
   const Layout x(c.x, c.device.compute_type, format), y(c.y, c.device.compute_type, format);
   const Plan plan(c, x, y, format);
   if (plan.phases.empty()) return std::nullopt;

@@ -1,4 +1,7 @@
 // Sums over any axes, in any layout. The result keeps the summed axes, with length 1.
+#include <cmath>
+#include <numeric>
+
 #include "kernels/kernel.h"
 #include "simd/elementwise.h"
 
@@ -77,7 +80,24 @@ Kernel sum(const Problem& p) {
   return kernel;
 }
 
-const Family kSum("sum", 1, sum);
+// The root of a sum of squares over all axes. The squares of an exploding gradient can overflow
+// where their root would not, so then it sums again in double.
+Kernel length(const Problem& p) {
+  Problem widened = p;
+  widened.inputs[0] = p.inputs[0].with(Type::f32);
+  Kernel kernel = sum(widened);
+  kernel.run = [squares = kernel.run, count = kernel.inputs[0].stored()](const Call& call) {
+    squares(call);
+    double total = *call.out(0);
+    if (std::isinf(total))
+      total = std::accumulate(call.in(0), call.in(0) + count, 0.0,
+                              [](double sum, double x) { return sum + x * x; });
+    *call.out(0) = std::sqrt(total);
+  };
+  return kernel;
+}
+
+const Family kSum("sum", 1, sum), kLength("length", 1, length);
 
 }  // namespace
 }  // namespace kancil

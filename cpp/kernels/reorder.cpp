@@ -12,17 +12,22 @@ Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
     };
     return kernel;
   }
+  // oneDNN writes out of bounds between layouts that pad different dims, so two padded ones go
+  // through plain unless their descriptors agree on the padding.
   for (const Layout& guide : from.plain() ? std::vector{to, from} : std::vector{from, to}) {
     const Desc source = from.desc_as(guide.desc().get_dims());
     const Desc target = to.desc_as(guide.desc().get_dims());
     if (!source || !target) continue;
+    if (from.padded() && to.padded() && source.get_padded_dims() != target.get_padded_dims()) continue;
     const dnnl::reorder::primitive_desc descriptor(device.engine, source, device.engine, target,
-                                                   primitive_attributes());
+                                                   primitive_attributes(), true);
+    if (!descriptor) continue;
     const Primitive primitive(kernel, "reorder", descriptor, {DNNL_ARG_FROM, DNNL_ARG_TO});
     kernel.run = [primitive](const Call& call) { primitive.run(call, {call.in(0), call.out(0)}); };
     return kernel;
   }
   // The two block different dims, as grouped weights and activations do.
+  if (from.plain() || to.plain()) fail<Unsupported>("reorder: ", from.name(), " to ", to.name());
   const Layout plain(from.shape(), from.type());
   const KernelPtr first = reorder(device, from, plain), second = reorder(device, plain, to);
   kernel.implementation = second->implementation;

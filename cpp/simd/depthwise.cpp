@@ -5,24 +5,12 @@
 namespace kancil::simd {
 namespace {
 
-template <int kValue>
-struct Count {
-  static constexpr int value = kValue;
-};
-
 // Calls body(start, Count<n>) over [0, total) in near-equal groups of at most kMost.
-template <int kMost, class Body>
-KANCIL_INLINE void with_count(int64_t start, int count, Body body) {
-  if constexpr (kMost > 1)
-    if (count < kMost) return with_count<kMost - 1>(start, count, body);
-  body(start, Count<kMost>{});
-}
-
 template <int kMost, class Body>
 KANCIL_INLINE void in_groups(int64_t total, Body body) {
   const int64_t groups = (total + kMost - 1) / kMost, size = (total + groups - 1) / groups;
   for (int64_t start = 0; start < total; start += size)
-    with_count<kMost>(start, least(size, total - start), body);
+    with_count<kMost>(least(size, total - start), [&](auto count) { body(start, count); });
 }
 
 [[gnu::flatten]] void fill(const void* data, const Box& from, float* tile, const int64_t* size,

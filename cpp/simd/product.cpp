@@ -5,52 +5,67 @@
 namespace kancil::simd {
 namespace {
 
-// The largest block of c that leaves registers for a row of b.
-constexpr int kRows = 6, kVectors = kIsa == Isa::avx512 ? 4 : 2;
+constexpr int kVectors = panel_of(kIsa) / W;
 
-// The last vector has `last` lanes. Rows past `rows` repeat the first and are not stored.
-template <int kWide, bool kWhole>
-void block(const Product& p, const float* a, const float* b, float* c, int rows, int last) {
+// A block of c in registers. Its last vector has `last` lanes. It fetches a cache line at `next`,
+// moving by `next_step`, for each k.
+template <int kRows, int kWide, bool kWhole>
+[[gnu::noinline]] void block(const Product& p, const float* a, const float* b, float* c, int last,
+                             const float* next, int64_t next_step) {
   const auto lanes = [last](int v) { return kWhole || v < kWide - 1 ? W : last & (W - 1); };
-  Vec sums[kRows][kWide] = {};
-  int64_t starts[kRows];
-  for (int r = 0; r < kRows; ++r) starts[r] = r < rows ? r * p.a_row : 0;
-  const int64_t a_column = p.a_column, b_row = p.b_row;
-  for (int64_t k = p.k; k > 0; --k, a += a_column, b += b_row) {
+  const int64_t a_row = p.a_row, a_column = p.a_column, b_row = p.b_row, c_row = p.c_row;
+  Vec sums[kRows][kWide];
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kWide; ++i) {
+    sums[i / kWide][i % kWide] = Vec{};
+    __builtin_prefetch(c + i / kWide * c_row + i % kWide * W, 1);
+  }
+  for (int64_t k = p.k; k > 0; --k, a += a_column, b += b_row, next += next_step) {
     Vec right[kWide];
+    __builtin_prefetch(next, 0, 2);
 #pragma GCC unroll 4
     for (int v = 0; v < kWide; ++v) right[v] = load(b + v * W, lanes(v));
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Vec left = splat(a[starts[r]]);
+      const Vec left = splat(a[r * a_row]);
 #pragma GCC unroll 4
       for (int v = 0; v < kWide; ++v) sums[r][v] += left * right[v];
     }
   }
-#pragma GCC unroll 6
-  for (int r = 0; r < kRows; ++r) {
-    if (r >= rows) break;
-#pragma GCC unroll 4
-    for (int v = 0; v < kWide; ++v) {
-      float* out = c + r * p.c_row + v * W;
-      store(out, p.accumulate ? sums[r][v] + load(out, lanes(v)) : sums[r][v], lanes(v));
-    }
+  const bool accumulate = p.accumulate;
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kWide; ++i) {
+    const int r = i / kWide, v = i % kWide;
+    float* out = c + r * c_row + v * W;
+    store(out, accumulate ? sums[r][v] + load(out, lanes(v)) : sums[r][v], lanes(v));
   }
 }
 
-template <int kWide>
-void panel(const Product& p, int64_t column, int64_t width) {
-  if constexpr (kWide > 1)
-    if (width <= (kWide - 1) * W) return panel<kWide - 1>(p, column, width);
-  const auto run = width == kWide * W ? block<kWide, true> : block<kWide, false>;
-  for (int64_t row = 0; row < p.m; row += kRows)
-    run(p, p.a + row * p.a_row, p.b + column, p.c + row * p.c_row + column, least(kRows, p.m - row),
-        width - (kWide - 1) * W);
+template <int kWide, bool kWhole>
+KANCIL_INLINE void panel(const Product& p, int64_t column, int last, int64_t& fetched) {
+  // The most rows that leave registers for a row of b.
+  constexpr int kMost = kWide == kVectors ? 6 : 8;
+  const int64_t blocks = (p.m + kMost - 1) / kMost, tall = p.m % blocks, rows = p.m / blocks;
+  for (int64_t i = 0, row = 0; i < blocks; row += rows + (i++ < tall)) {
+    const bool fetches = fetched < p.next_count;
+    with_count<kMost>(rows + (i < tall), [&](auto count) {
+      block<count.value, kWide, kWhole>(p, p.a + row * p.a_row, p.b + column,
+                                        p.c + row * p.c_row + column, last,
+                                        fetches ? p.next + fetched : p.b, fetches ? 16 : 0);
+    });
+    fetched += 16 * p.k;
+  }
 }
 
 void multiply(const Product& p) {
-  for (int64_t column = 0; column < p.n; column += kVectors * W)
-    panel<kVectors>(p, column, least(kVectors * W, p.n - column));
+  int64_t fetched = 0;
+  for (int64_t column = 0; column < p.n && p.m > 0; column += kVectors * W) {
+    const int width = least(kVectors * W, p.n - column);
+    with_count<kVectors>((width + W - 1) / W, [&](auto wide) {
+      with_flag(width % W == 0,
+                [&](auto whole) { panel<wide.value, decltype(whole){}>(p, column, width % W, fetched); });
+    });
+  }
 }
 
 }  // namespace

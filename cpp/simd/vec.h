@@ -105,6 +105,19 @@ KANCIL_INLINE void with_flag(bool value, Body body) {
   value ? body(Flag<true>{}) : body(Flag<false>{});
 }
 
+template <int kValue>
+struct Count {
+  static constexpr int value = kValue;
+};
+
+// Calls body(Count<count>), for a count from 1 to kMost.
+template <int kMost, class Body>
+KANCIL_INLINE void with_count(int64_t count, Body body) {
+  if constexpr (kMost > 1)
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  body(Count<kMost>{});
+}
+
 // Calls body(offset, lanes) for each vector of an array.
 template <class Body>
 [[gnu::flatten]] inline void each_vector(int64_t count, Body body) {

@@ -44,6 +44,7 @@ class Kernel:
     outputs: list[Layout]
     is_view: bool
     may_overwrite: dict[int, int]
+    weight_transform: Kernel | None
     scratch: int
     flops: float
     fallible: bool

@@ -45,11 +45,13 @@ class UnaryBackward(Unary):
     kernel = "unary_backward"
 
 
-def broadcast_shapes(op: str, a: Shape, b: Shape) -> Shape:
+def broadcast_shapes(op: str, a: Shape, b: Shape, end: int | None = None) -> Shape:
+    """Of the axes before `end`."""
+    given, a, b = f"{a} and {b}", a[:end], b[:end]
     rank = max(len(a), len(b))
     pairs = list(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True))
     if any(m != n and 1 not in (m, n) for m, n in pairs):
-        raise ValueError(f"{op}: shapes {a} and {b} do not broadcast")
+        raise ValueError(f"{op}: shapes {given} do not broadcast")
     return tuple(n if m == 1 else m for m, n in pairs)
 
 
@@ -139,6 +141,18 @@ class Sum(Op):
     def gradient(self, c: Backward) -> Gradients:
         dy = scaled(c.dy, self.scale * (1 + self.square))
         return [run(MUL, c.x[0], dy) if self.square else run(Expand(c.x[0].shape), dy, dy)]
+
+
+@dataclass(frozen=True)
+class Length(Op):
+    """The L2 norm of all the elements, of shape (1,). It has no gradient."""
+
+    kernel = "length"
+    scale: float = 1.0
+    square: bool = True
+
+    def infer(self, xs: Specs) -> Specs:
+        return (Spec((1,)),)
 
 
 @dataclass(frozen=True)

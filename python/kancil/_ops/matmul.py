@@ -32,7 +32,7 @@ class Matmul(Op):
             )
         if xs[2:] and xs[2].shape != (columns,):
             raise ValueError(f"matmul: the bias must have shape ({columns},), not {xs[2].shape}")
-        return (Spec((*broadcast_shapes("matmul", a[:-2], b[:-2]), rows, columns)),)
+        return (Spec((*broadcast_shapes("matmul", a, b, -2), rows, columns)),)
 
     def keeps(self) -> Kept:
         return (0, 1), ()

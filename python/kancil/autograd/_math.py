@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kancil import _checks
 from kancil._mode import is_training
 from kancil._ops.create import Random, draw
-from kancil._ops.elementwise import ADD, MUL, Sum, Unary
+from kancil._ops.elementwise import ADD, MUL, Sum, Unary, broadcast_shapes
 from kancil._ops.matmul import Matmul
 from kancil._ops.softmax import Softmax
 from kancil.tensor import Tensor
@@ -200,10 +200,16 @@ def gemm(
 ) -> Tensor:
     """alpha * A @ B + beta * C, for matrices that may each be transposed first."""
     check_tensors("gemm", A, B, *[C] * (C is not None))
-    if A.ndim() != 2 or B.ndim() != 2:
-        raise ValueError(f"gemm: needs two matrices, not shapes {A.shape} and {B.shape}")
+    if A.ndim() != 2 or B.ndim() != 2 or A.shape[not transA] != B.shape[bool(transB)]:
+        raise ValueError(
+            f"gemm: needs two matrices whose inner sizes agree, not shapes {A.shape} and "
+            f"{B.shape} with transA={transA} and transB={transB}"
+        )
+    shape = (A.shape[bool(transA)], B.shape[not transB])
+    if C and broadcast_shapes("gemm", C.shape, shape) != shape:
+        raise ValueError(f"gemm: C of shape {C.shape} must broadcast to the product's, {shape}")
     op = Matmul(bool(transA), bool(transB))
-    if C and alpha == beta == 1 and C.shape == (B.shape[not transB],) and B.size():
+    if C and alpha == beta == 1 and C.shape == shape[1:] and B.size():
         return call(op, A, B, C)
     y = call(op, A, B) if alpha == 1 else call(op, A, B) * alpha
     if C:

@@ -1,0 +1,276 @@
+// 3x3, stride-1 convolution with Winograd's transforms, which need 2.25 or 4 times fewer products.
+//
+// Of the two factors of those products, the smaller is transformed once and shared; each thread
+// transforms the larger a piece at a time, and uses the piece while it is in cache.
+#include <cmath>
+
+#include "kernels/conv.h"
+#include "simd/product.h"
+#include "simd/winograd.h"
+
+namespace kancil {
+namespace {
+
+using simd::Points;
+
+int tune(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }
+
+// Where a set of Points lives. Odd numbers of cache lines between rows, and between points, keep
+// them from competing for the same sets of the cache.
+struct Matrices {
+  int64_t row, point, size;
+  size_t offset = 0;
+
+  Matrices(int64_t points, int64_t rows, int64_t columns, bool by_tile = false)
+      : row(columns <= 64 ? columns : round_up(columns, 32) + 16),
+        point(round_up(rows * row, 32) + 16),
+        size(points * point) {
+    if (by_tile) {
+      point = columns;
+      row = round_up(points * columns, 32) + 16;
+      size = rows * row;
+    }
+  }
+  Points at(const void* memory, int64_t copy, int64_t first_row = 0, int64_t column = 0) const {
+    const auto* start = reinterpret_cast<const float*>(static_cast<const std::byte*>(memory) + offset);
+    return {const_cast<float*>(start) + copy * size + first_row * row + column, row, point};
+  }
+  Matrices& reserve(Kernel& kernel, int64_t copies) {
+    offset = kernel.reserve(size * copies);
+    return *this;
+  }
+};
+
+// `source` and `target` are x and y, except that the input's gradient goes from dy to dx.
+struct Winograd {
+  Winograd(const Conv& c, int side, Format format)
+      : loops(side == 2 ? simd::loops<simd::WinogradLoops>().two : simd::loops<simd::WinogradLoops>().four),
+        multiply(simd::loops<simd::ProductLoops>().multiply),
+        vector(simd::lanes_of(simd::isa())),
+        panel(simd::panel_of(simd::isa())),
+        points((side + 2) * (side + 2)),
+        threads(c.device.threads),
+        transposed(c.direction == Direction::data) {
+    const Shape &from = transposed ? c.y : c.x, &to = transposed ? c.x : c.y;
+    const auto images = [&](const Shape& shape, int64_t top, int64_t left) -> simd::TiledImages {
+      const Planes view = planes(shape, format);
+      const int64_t block = view.positions * view.lanes;
+      return {shape[2], shape[3], shape[1], view.lanes, block, block * view.blocks,
+              ceil_div(to[2], side), ceil_div(to[3], side), top, left};
+    };
+    const Shape& before = c.window.before;
+    source = transposed ? images(from, before[0] - 2, before[1] - 2) : images(from, -before[0], -before[1]);
+    target = images(to, 0, 0);
+    tiles = c.batch * target.down * target.across;
+    in = round_up(from[1], vector);
+    out = round_up(to[1], vector);
+    panels = ceil_div(out, panel);
+    filter_vectors = ceil_div(c.in_channels, vector);
+  }
+
+  int64_t width(int64_t index) const { return std::min(panel, out - index * panel); }
+
+  // Tiles [first, first + count) of block `index` of `blocks`.
+  std::pair<int64_t, int64_t> block(int64_t index, int64_t blocks) const {
+    return {tiles * index / blocks, tiles * (index + 1) / blocks - tiles * index / blocks};
+  }
+
+  // Blocks of at most `most` tiles, as many for each thread if there are enough.
+  int64_t block_count(int64_t most) const {
+    const int64_t blocks = ceil_div(tiles, most);
+    return blocks >= threads ? std::min(tiles, round_up(blocks, threads)) : blocks;
+  }
+
+  // Transforms every tile, a panel of channels at a time, into to(first tile, panel).
+  template <class To>
+  void transform_all(auto transform, const float* data, const simd::TiledImages& images, To to) const {
+    const int64_t channels = round_up(images.channels, vector), across = ceil_div(channels, panel);
+    parallel_for(ceil_div(tiles, 16) * across, kSerialWork, [&](int64_t task, int) {
+      const int64_t tile = task / across * 16, channel = task % across * panel;
+      transform(data, images,
+                {tile, std::min<int64_t>(16, tiles - tile), channel, std::min(panel, channels - channel)},
+                to(tile, task % across));
+    });
+  }
+
+  void transform_filters(const float* w, const Matrices& u, const void* memory) const {
+    const int64_t rows = in / vector;
+    parallel_for(panels * rows, kSerialWork, [&](int64_t task, int) {
+      const int64_t index = task / rows, row = task % rows * vector;
+      loops.filters(w, {filter_vectors, row, vector, index * panel, width(index)}, transposed,
+                    u.at(memory, index, row));
+    });
+  }
+
+  simd::WinogradLoops::Size loops;
+  void (*multiply)(const simd::Product&);
+  int64_t vector, panel, points, threads;
+  bool transposed;
+  simd::TiledImages source, target;
+  int64_t tiles, in, out, panels, filter_vectors;
+};
+
+// The output, or the input's gradient.
+void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
+  const bool ready = c.inference;  // its filters arrive transformed
+  const bool own_filters = !ready && g.tiles <= g.out && g.panels >= g.threads;
+  const int64_t most = own_filters ? tune("K_B", 64) : std::clamp<int64_t>(g.in * g.out / 512, tune("K_A", 24), tune("K_A2", 48));
+  const int64_t blocks = own_filters ? ceil_div(g.tiles, most) : g.block_count(most);
+  const bool own_tiles = !own_filters && blocks >= g.threads;
+  const int64_t rows = ceil_div(g.tiles, blocks), width = std::min(g.panel, g.out);
+
+  Matrices u(g.points, g.in, width), v(g.points, own_tiles ? rows : g.tiles, g.in, tune("K_V", 0)), m(g.points, rows, width, tune("K_M", 0));
+  v.reserve(kernel, own_tiles ? g.threads : 1);
+  m.reserve(kernel, g.threads);
+  if (ready) {
+    const Layout transformed({g.panels * u.size});
+    kernel.weight_transform = std::make_shared<const Kernel>(
+        Kernel{kernel.implementation, {kernel.inputs[1]}, {transformed},
+               [g, u](const Call& call) { g.transform_filters(call.in(0), u, call.out(0)); }});
+  } else {
+    u.reserve(kernel, own_filters ? g.threads : g.panels);
+  }
+
+  const bool clips = !c.activation.empty();
+  const float low = clips ? c.a : -INFINITY, high = clips ? c.b : INFINITY;
+  kernel.run = [=, biased = c.biased, adds = c.adds, y = kernel.outputs[0]](const Call& call) {
+    const simd::Epilogue epilogue{biased ? call.in(2) : nullptr, adds ? call.in(2 + biased) : nullptr, low, high};
+    const void* filters = ready ? call.inputs[1] : call.scratch;
+    const auto finish = [&](int64_t tile, int64_t count, int64_t index, Points left, Points right, int thread) {
+      const Points sums = m.at(call.scratch, thread);
+      for (int64_t i = 0; i < g.points; ++i) {
+        const float* b = right.data + i * right.point;
+        g.multiply({left.data + i * left.point, b, sums.data + i * sums.point, count, g.width(index), g.in,
+                    left.row, 1, right.row, sums.row, false, b + right.point, right.point});
+      }
+      g.loops.outputs(sums, {tile, count, index * g.panel, g.width(index)}, g.target, epilogue, call.out(0));
+    };
+    if (!ready && !own_filters) g.transform_filters(call.in(1), u, filters);
+    if (own_tiles) {
+      parallel_for(blocks, kSerialWork, [&](int64_t task, int thread) {
+        const auto [tile, count] = g.block(task, blocks);
+        const Points left = v.at(call.scratch, thread);
+        g.loops.inputs(call.in(0), g.source, {tile, count, 0, g.in}, left);
+        for (int64_t i = 0; i < g.panels; ++i) finish(tile, count, i, left, u.at(filters, i), thread);
+      });
+    } else {
+      g.transform_all(g.loops.inputs, call.in(0), g.source,
+                      [&](int64_t tile, int64_t i) { return v.at(call.scratch, 0, tile, i * g.panel); });
+      parallel_ranges(g.panels * blocks, kSerialWork, [&](int64_t begin, int64_t end, int thread) {
+        for (int64_t task = begin; task < end; ++task) {
+          const int64_t i = task / blocks;
+          const auto [tile, count] = g.block(task % blocks, blocks);
+          const Points right = u.at(filters, own_filters ? thread : i);
+          if (own_filters && (task == begin || task % blocks == 0))
+            g.loops.filters(call.in(1), {g.filter_vectors, 0, g.in, i * g.panel, g.width(i)}, g.transposed, right);
+          finish(tile, count, i, v.at(call.scratch, 0, tile), right, thread);
+        }
+      });
+    }
+    y.clear_padding(call.out(0));
+  };
+}
+
+// sums (channels of x, a panel of dy) = the sum over tiles, at every point.
+void correlate(const Winograd& g, Points x, Points dy, Points sums, int64_t channels, int64_t width,
+               int64_t tiles, bool accumulate) {
+  for (int64_t i = 0; i < g.points; ++i) {
+    const float* b = dy.data + i * dy.point;
+    g.multiply({x.data + i * x.point, b, sums.data + i * sums.point, channels, width, tiles, 1, x.row,
+                dy.row, sums.row, accumulate, b + dy.point, dy.point});
+  }
+}
+
+// With few tiles: transforms them all, then each task finishes a block of the filters.
+void plan_gradient_by_filters(const Winograd& g, Kernel& kernel) {
+  Matrices v(g.points, g.tiles, g.panel), m = v, u(g.points, g.panel, g.panel);
+  const int64_t groups = ceil_div(g.in, g.panel);
+  v.reserve(kernel, groups);
+  m.reserve(kernel, g.panels);
+  u.reserve(kernel, g.threads);
+  kernel.run = [=](const Call& call) {
+    g.transform_all(g.loops.inputs, call.in(0), g.source,
+                    [&](int64_t tile, int64_t i) { return v.at(call.scratch, i, tile); });
+    g.transform_all(g.loops.output_gradients, call.in(1), g.target,
+                    [&](int64_t tile, int64_t i) { return m.at(call.scratch, i, tile); });
+    parallel_for(g.panels * groups, kSerialWork, [&](int64_t task, int thread) {
+      const int64_t i = task / groups, row = task % groups * g.panel, rows = std::min(g.panel, g.in - row);
+      const Points sums = u.at(call.scratch, thread);
+      correlate(g, v.at(call.scratch, task % groups), m.at(call.scratch, i), sums, rows, g.width(i), g.tiles, false);
+      g.loops.filter_gradients(sums, 1, 0, {g.filter_vectors, row, rows, i * g.panel, g.width(i)}, call.out(0));
+    });
+  };
+}
+
+// With many: each share of the tiles sums into its own copy of the transformed gradient.
+void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
+  const int64_t blocks = g.block_count(std::clamp<int64_t>(g.in * g.out / 256, tune("K_W", 48), tune("K_W2", 96)));
+  const int64_t shares = std::min(blocks, g.threads), rows = ceil_div(g.tiles, blocks);
+  const int64_t width = std::min(g.panel, g.out);
+  Matrices v(g.points, rows, g.in), m(g.points, rows, width), u(g.points, g.in, width);
+  v.reserve(kernel, shares);
+  m.reserve(kernel, shares);
+  u.reserve(kernel, shares * g.panels);
+  kernel.run = [=](const Call& call) {
+    parallel_for(shares, kSerialWork, [&](int64_t share, int) {
+      const Points x = v.at(call.scratch, share), dy = m.at(call.scratch, share);
+      const int64_t first = blocks * share / shares;
+      for (int64_t index = first; index < blocks * (share + 1) / shares; ++index) {
+        const auto [tile, count] = g.block(index, blocks);
+        g.loops.inputs(call.in(0), g.source, {tile, count, 0, g.in}, x);
+        for (int64_t i = 0; i < g.panels; ++i) {
+          g.loops.output_gradients(call.in(1), g.target, {tile, count, i * g.panel, g.width(i)}, dy);
+          correlate(g, x, dy, u.at(call.scratch, share * g.panels + i), g.in, g.width(i), count, index > first);
+        }
+      }
+    });
+    const int64_t groups = g.in / g.vector;
+    parallel_for(g.panels * groups, kSerialWork, [&](int64_t task, int) {
+      const int64_t i = task / groups, row = task % groups * g.vector;
+      g.loops.filter_gradients(u.at(call.scratch, i, row), shares, g.panels * u.size,
+                               {g.filter_vectors, row, g.vector, i * g.panel, g.width(i)}, call.out(0));
+    });
+  };
+}
+
+// The time of a side, 1 meaning direct convolution, in that of one multiply-add on one channel.
+double cost(const Conv& c, int side) {
+  const int64_t vector = simd::lanes_of(simd::isa());
+  const Shape& map = c.direction == Direction::data ? c.window.in : c.window.out;
+  const double in = round_up(c.in_channels, vector), out = round_up(c.out_channels, vector);
+  const double points = (side + 2) * (side + 2);
+  const double tiles = c.batch * ceil_div(map[0], side) * ceil_div(map[1], side);
+  // A filter must come from memory however few tiles use it; in training it is transformed too.
+  const double per_filter = side == 1 || c.inference ? 12 : 24;
+  if (side == 1) return points * c.in_channels * out * std::max(1.1 * tiles, per_filter);
+  return points * (in * out * (1.1 * tiles + per_filter) + 14 * tiles * (in + out));
+}
+
+}  // namespace
+
+std::optional<Kernel> winograd_conv(const Conv& c) {
+  const Sliding& s = c.window;
+  if (s.kernel != Shape{3, 3} || s.stride != Shape{1, 1} || s.dilation != Shape{1, 1} || c.groups != 1 ||
+      c.device.compute_type != Type::f32 || simd::isa() == simd::Isa::baseline)
+    return std::nullopt;
+  const int side = tune("K_S", cost(c, 2) < cost(c, 4) ? 2 : 4);
+  if (std::min(c.in_channels, c.out_channels) < 8 || (cost(c, side) > 0.85 * cost(c, 1) && !tune("K_S", 0))) return std::nullopt;
+  if (!c.activation.empty() && c.activation != "clip")
+    fail<Unsupported>("conv: Winograd's output transform has no ", c.activation);
+
+  const Format format = c.own_format();
+  const Winograd g(c, side, format);
+  using Tag = dnnl::memory::format_tag;
+  const Layout w(c.w, Desc(c.w, Type::f32, g.vector == 16 ? Tag::OIhw16i16o : Tag::OIhw8i8o));
+  Kernel kernel = c.kernel(side == 2 ? "kancil:winograd_2x2" : "kancil:winograd_4x4",
+                           Layout(c.x, Type::f32, format), w, Layout(c.y, Type::f32, format));
+  if (c.direction != Direction::weights)
+    plan_convolution(c, g, kernel);
+  else if (g.tiles * (g.in + g.out) <= tune("K_R", 1) * g.threads * g.in * g.out)
+    plan_gradient_by_filters(g, kernel);
+  else
+    plan_gradient_by_tiles(g, kernel);
+  return kernel;
+}
+
+}  // namespace kancil
