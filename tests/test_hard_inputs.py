@@ -8,6 +8,7 @@ import faulthandler
 import itertools
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from kancil import autograd, layer
 from ops.calls import KERNELS, LAYOUTS, Call, Input
 from ops.harness import Setting, check, place, run_python
 from ops.table import BY_NAME
-from oracle import assert_close, elementwise, normalization, terms
+from oracle import TOLERANCE, assert_close, elementwise, normalization, terms
 
 pytestmark = [pytest.mark.sweep, pytest.mark.usefixtures("training")]
 
@@ -70,6 +71,39 @@ def test_kernel_as_large_as_the_input(setting):
     ones = setting.place(np.ones((1, 1, 2, 2)))
     assert_array_equal(to_numpy(autograd.conv(ones, ones)), [[[[4]]]])
     check_random(setting, "conv", ones.shape, ones.shape)
+
+
+@pytest.mark.parametrize(
+    ("x", "W", "options"),
+    [
+        ((17, 18, 1), (1, 18, 3), {"padding": 1}),
+        ((3, 1, 8, 16), (75, 1, 1, 1), {"stride": 2}),
+        ((1, 1, 1, 20), (1, 1, 1, 1), {"stride": 2}),
+    ],
+    ids=str,
+)
+def test_reorder_of_a_single_padded_channel_stays_in_bounds(x, W, options, setting):
+    """oneDNN writes past the end when two layouts pad different axes of length 1."""
+    for dy, weight in itertools.product(["blocked8", "blocked16"], repeat=2):
+        layouts = (dy, *setting.layouts, weight)
+        check_random(replace(setting, layouts=layouts), "conv", x, W, **options)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_blocked_weight_of_narrow_groups(precision, setting):
+    """oneDNN reshapes such a weight's descriptor into a malformed one."""
+    options = {"padding": (0, 1), "dilation": 2, "group": 3}
+    check_random(
+        replace(setting, precision=precision), "conv", (5, 48, 4, 8), (6, 16, 1, 2), **options
+    )
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_input_narrower_than_the_stride(precision, setting):
+    """oneDNN's bfloat16 weight gradient is wrong for these."""
+    setting = replace(setting, precision=precision)
+    for width, stride in [(1, 2), (3, 4)]:
+        check_random(setting, "conv", (2, 16, 3, width), (16, 16, 3, 3), stride=stride, padding=1)
 
 
 @pytest.mark.large
@@ -272,17 +306,22 @@ def test_max_pool_with_no_winner(setting):
     check_random(setting, "max_pool", x.shape, kernel=2)
 
 
+@pytest.mark.parametrize(("name", "empty"), [("max_pool", -INF), ("avg_pool", 0)])
+def test_windows_that_lie_wholly_in_the_padding(name, empty, setting):
+    x = setting.place([[[5.0, 7.0]]])
+    y = getattr(autograd, name)(x, 2, padding=3)
+    assert_array_equal(to_numpy(y), [[[empty, 5, 7, empty]]])
+    assert_array_equal(gradients_of_sum(setting, y, [x])[0], [[[1, 1]]])
+
+
 MANY_LENGTHS = """
 import numpy as np
 from kancil import autograd, device, tensor
 
-autograd.training = True
 dev, rng = device.create_cpu_device(), np.random.default_rng(0)
 W = tensor.random((200, 100, 3), dev)
 for step, length in enumerate(rng.permutation(np.arange(3, 3001))[:2000], start=1):
-    x = tensor.ones((2, 100, int(length)), dev)
-    y = autograd.conv(x, W)
-    autograd.grad(y, [x, W], y.data)
+    autograd.conv(tensor.ones((2, 100, int(length)), dev), W)
     if step % 100 == 0:
         print(open("/proc/self/status").read())
 assert 0 < dev.cache_info().entries <= dev.cache_info().capacity < dev.cache_info().misses

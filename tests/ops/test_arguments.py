@@ -70,7 +70,7 @@ VALUE_ERRORS = [
     ("max_pool", lambda: ag.max_pool(image(), 2, stride=0), "stride", "0"),
     ("max_pool", lambda: ag.max_pool(ones(2, 6), 2), "(2, 6)"),
     ("avg_pool", lambda: ag.avg_pool(image(), (2, 2, 2)), "kernel", "(2, 2, 2)"),
-    ("avg_pool", lambda: ag.avg_pool(image(), 2, padding=5), "padding", "5"),
+    ("avg_pool", lambda: ag.avg_pool(image(), 2, padding=-1), "padding", "-1"),
     ("globalaveragepool", lambda: ag.globalaveragepool(ones(6)), "(6,)"),
     ("im2col", lambda: ag.im2col(image(), 11), "11", "8"),
     ("col2im", lambda: ag.col2im(ones(2, 18, 41), (8, 9), 3), "41", "42"),
