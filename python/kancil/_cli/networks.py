@@ -22,7 +22,8 @@ class _ConvNet(model.Model):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(self.features(x))
+        scores: Tensor = self.classifier(self.features(x))
+        return scores
 
     def train_one_batch(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         out = self.forward(x)
