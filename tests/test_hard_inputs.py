@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kancil.tensor import to_numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 from kancil import autograd, layer
+from kancil.tensor import to_numpy
 from ops.calls import KERNELS, LAYOUTS, Call, Input
 from ops.harness import Setting, check, place, run_python
 from ops.table import BY_NAME

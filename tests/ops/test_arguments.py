@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 import pytest
-from kancil.tensor import to_numpy
 
 from kancil import autograd as ag
 from kancil import layer
+from kancil.tensor import to_numpy
 from ops.harness import place
 
 pytestmark = pytest.mark.usefixtures("training")
