@@ -61,7 +61,7 @@ void append(std::string& key, const T& value) {
 
 int64_t product(const Shape& shape, size_t begin, size_t end) {
   int64_t result = 1;
-  for (size_t i = begin; i < std::min(end, shape.size()); ++i) result *= shape[i];
+  for (size_t i = begin; i < shape.size() && i < end; ++i) result *= shape[i];
   return result;
 }
 
@@ -116,8 +116,16 @@ std::optional<Format> Layout::format() const {
 Desc Layout::desc_as(const Shape& dims) const {
   if (plain()) return Desc(dims, type(), row_major_strides(dims));
   if (dims == desc().get_dims()) return desc();
-  const Desc reshaped = desc().reshape(dims, true);
-  return reshaped && Layout(shape(), reshaped) == *this ? reshaped : Desc();
+  Desc other;
+  if (desc().get_inner_nblks() == 0) {
+    other = desc().reshape(dims, true);
+  } else if (dims.size() >= 3 && dims.size() <= 5) {
+    // oneDNN's reshape can put a block on the wrong axis, so only the Formats are described anew.
+    static const Tag tags[2][3] = {{Tag::aBc8b, Tag::aBcd8b, Tag::aBcde8b},
+                                   {Tag::aBc16b, Tag::aBcd16b, Tag::aBcde16b}};
+    other = Desc(dims, type(), tags[desc().get_inner_blks()[0] == 16][dims.size() - 3]);
+  }
+  return other && Layout(shape(), other) == *this ? other : Desc();
 }
 
 Layout Layout::with(Type other) const {

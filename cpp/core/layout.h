@@ -14,7 +14,7 @@ using Shape = std::vector<int64_t>;
 using Type = dnnl::memory::data_type;  // f32, bf16 or s32
 using Desc = dnnl::memory::desc;
 
-int64_t product(const Shape& shape, size_t begin = 0, size_t end = SIZE_MAX);
+int64_t product(const Shape& shape, size_t begin = 0, size_t end = DNNL_MAX_NDIMS);
 Shape row_major_strides(const Shape& shape);
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

@@ -5,23 +5,39 @@
 namespace kancil {
 namespace {
 
+// oneDNN's time, in that of one multiply-add on one channel: it computes on whole vectors of the
+// result's channels, and on the padding of its operands.
+double library_cost(const Conv& c, const Kernel& kernel) {
+  const int64_t vector = simd::lanes_of(simd::isa());
+  const int64_t in = c.in_channels / c.groups, out = c.out_channels / c.groups;
+  const bool data = c.direction == Direction::data;
+  const Layout& operand = kernel.inputs[0];
+  const double padding = 1.0 * operand.stored() / operand.count();
+  const double filters = padding * c.groups * product(c.window.kernel) * (data ? round_up(in, vector) * out : in * round_up(out, vector));
+  const double speed = c.device.compute_type == Type::bf16 ? 1.6 : 0.8;
+  return c.batch * product(c.window.out) * filters / speed;
+}
+
 // The choice depends only on the problem and the machine, never on timing.
 template <Direction kDirection>
 Kernel choose(const Problem& p) {
   const Conv conv(p, kDirection);
   const bool insist = p.device.onednn_only || p.op.flag("onednn");
+  if (tune("K_G", 0)) return general_conv(conv);
   if (!insist)
     if (std::optional<Kernel> own = winograd_conv(conv)) return *own;
-  std::optional<Kernel> library = onednn_conv(conv, insist);
-  if (library && insist) return *library;
-  if (conv.fused()) {
-    if (!library) fail<Unsupported>("conv: no kernel fuses this activation or sum");
-    return *library;
-  }
-  if (conv.depthwise() && conv.groups > 1 &&
-      !(library && conv.inference && library->implementation.find("dw") != std::string::npos))
+  const std::optional<Kernel> library = onednn_conv(conv, insist);
+  if (library && (insist || conv.fused())) return *library;
+  if (conv.fused()) fail<Unsupported>("conv: no kernel fuses this activation or sum");
+  if (conv.depthwise() && conv.groups > 1) {
+    // oneDNN's depthwise kernels are the faster ones where they reuse each load for few taps.
+    const bool dedicated = library && library->implementation.find("dw") != std::string::npos;
+    if (dedicated && (conv.inference || product(conv.window.kernel) <= 9)) return *library;
     if (std::optional<Kernel> own = depthwise_conv(conv)) return *own;
-  return library ? *library : general_conv(conv);
+  }
+  const double reorders = 2.0 * simd::lanes_of(simd::isa()) * (product(conv.x) + product(conv.y));
+  if (library && 0.9 * library_cost(conv, *library) < general_conv_cost(conv) + reorders) return *library;
+  return general_conv(conv);
 }
 
 const Family kForward("conv", 0, choose<Direction::forward>);

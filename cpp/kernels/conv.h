@@ -38,5 +38,7 @@ std::optional<Kernel> winograd_conv(const Conv& conv);
 std::optional<Kernel> depthwise_conv(const Conv& conv);
 // Takes any problem, in bounded scratch memory and with 64-bit offsets.
 Kernel general_conv(const Conv& conv);
+// Its time, in that of one multiply-add on one channel.
+double general_conv_cost(const Conv& conv);
 
 }  // namespace kancil

@@ -1,136 +1,141 @@
 // Convolution as matrix products over im2col tiles that fit in cache, on channels-last tensors.
-#include <cstring>
-
 #include "kernels/conv.h"
 #include "simd/product.h"
 
 namespace kancil {
 namespace {
 
+using simd::Run;
 constexpr int64_t kRows = 96, kColumns = 256;  // positions and (tap, channel) pairs in a tile
+constexpr int64_t kTile = kRows * kColumns;
 constexpr size_t kMostAxes = 10;
+
+const simd::ProductLoops& loops() { return simd::loops<simd::ProductLoops>(); }
+
+// Returns the new end of the list.
+Run* append(Run* begin, Run* end, Run run) {
+  if (end == begin || end[-1].padding != run.padding ||
+      (!run.padding && end[-1].offset + end[-1].length != run.offset)) {
+    *end = run;
+    return end + 1;
+  }
+  end[-1].length += run.length;
+  return end;
+}
 
 // Some taps and some of a group's input channels. With several taps it has all the channels.
 struct Columns {
   int64_t tap, taps, channel, channels;
-  std::vector<std::pair<int64_t, int64_t>> runs = {};  // (offset, length) of an unpadded window
+  std::vector<Run> runs = {};  // of a window that touches no padding
   int64_t width() const { return taps * channels; }
 };
 
+// The windows slide over an "image", and each gives one position of a "map". Those are x and y,
+// or if `mirrored`, y and x: at stride 1 a convolution is also the transpose of one whose taps run
+// backwards, and that has narrower tiles when y has the fewer channels.
 struct Tiling {
   Sliding s;
-  int64_t batch, groups, in, out;  // `in` and `out` are a group's channels
+  int64_t batch, groups, in, out;  // a group's channels in the image and in the map
   int64_t taps, positions;
-  Shape steps;                // of the spatial axes of x
-  Shape shifts, tap_offsets;  // each tap's distance from its window's start: per axis, and in x
+  Shape steps;                // of the image's spatial axes
+  Shape shifts, tap_offsets;  // each tap's distance from its window's start: per axis, and in all
   std::vector<Columns> columns;
 
-  explicit Tiling(const Conv& c)
+  Tiling(const Conv& c, bool mirrored)
       : s(c.window),
         batch(c.batch),
         groups(c.groups),
         in(c.in_channels / groups),
         out(c.out_channels / groups),
         taps(product(s.kernel)),
-        positions(product(s.out)),
-        steps(row_major_strides(s.in)),
         tap_offsets(taps) {
-    for (int64_t& step : steps) step *= c.in_channels;
+    if (mirrored) {
+      std::swap(in, out);
+      std::swap(s.in, s.out);
+      for (size_t i = 0; i < s.rank(); ++i) s.before[i] = s.reach(i) - 1 - s.before[i];
+    }
+    positions = product(s.out);
+    steps = row_major_strides(s.in);
+    for (int64_t& step : steps) step *= groups * in;
     for (int64_t tap = 0; tap < taps; ++tap)
       for (size_t i = 0; i < s.rank(); ++i) {
-        shifts.push_back(tap / product(s.kernel, i + 1) % s.kernel[i] * s.dilation[i]);
+        const int64_t k = tap / product(s.kernel, i + 1) % s.kernel[i];
+        shifts.push_back(k * s.dilation[i]);
         tap_offsets[tap] += shifts.back() * steps[i];
       }
-    const int64_t together = std::max<int64_t>(kColumns / in, 1);
+    const int64_t together = ceil_div(taps, ceil_div(taps, std::max<int64_t>(kColumns / in, 1)));
     for (int64_t channel = 0; channel < in; channel += kColumns)
       for (int64_t tap = 0; tap < taps; tap += together) {
-        Columns part{tap, std::min(together, taps - tap), channel,
-                     std::min(kColumns, in - channel)};
-        for (int64_t t = tap; t < tap + part.taps; ++t) {
-          if (part.runs.empty() ||
-              part.runs.back().first + part.runs.back().second != tap_offsets[t])
-            part.runs.emplace_back(tap_offsets[t], 0);
-          part.runs.back().second += part.channels;
-        }
+        Columns part{tap, std::min(together, taps - tap), channel, std::min(kColumns, in - channel)};
+        Run runs[kColumns], *end = runs;
+        for (int64_t t = tap; t < tap + part.taps; ++t)
+          end = append(runs, end, {tap_offsets[t], part.channels, false});
+        part.runs.assign(runs, end);
         columns.push_back(std::move(part));
       }
   }
 
   int64_t first(const Columns& part) const { return part.tap * in + part.channel; }
 
-  // Calls move(cell of the tile, offset in x, length), with an offset of -1 for padding.
+  // Calls move(tile row, window's start in the image, runs, their count) for each row of a tile.
   // Rows count positions through the whole batch.
-  template <class Move>
-  void each_run(int64_t row, int64_t rows, int64_t group, const Columns& part, Move move) const {
+  template <class Image, class Move>
+  void each_window(float* tile, Image* image, int64_t row, int64_t rows, int64_t group,
+                   const Columns& part, Move move) const {
     const size_t rank = s.rank();
-    int64_t at[kMostAxes], start[kMostAxes], image = row, cell = 0;
-    for (size_t i = rank; i-- > 0; image /= s.out[i]) at[i] = image % s.out[i];
-    for (; rows > 0; --rows) {
-      int64_t base = image * s.in[0] * steps[0] + group * in + part.channel;
+    int64_t at[kMostAxes], start[kMostAxes], sample = row;
+    for (size_t i = rank; i-- > 0; sample /= s.out[i]) at[i] = sample % s.out[i];
+    for (; rows > 0; --rows, tile += part.width()) {
+      int64_t base = sample * s.in[0] * steps[0] + group * in + part.channel;
       bool whole = true;
       for (size_t i = 0; i < rank; ++i) {
         start[i] = at[i] * s.stride[i] - s.before[i];
         whole &= start[i] >= 0 && start[i] + s.reach(i) <= s.in[i];
         base += start[i] * steps[i];
       }
-      if (whole)
-        for (const auto& [offset, length] : part.runs) {
-          move(cell, base + offset, length);
-          cell += length;
-        }
-      else
-        for (int64_t tap = part.tap; tap < part.tap + part.taps; ++tap, cell += part.channels) {
-          bool inside = true;
+      if (whole) {
+        move(tile, image + base, part.runs.data(), part.runs.size());
+      } else {
+        Run runs[kColumns], *end = runs;
+        for (int64_t tap = part.tap; tap < part.tap + part.taps; ++tap) {
+          bool padding = false;
           for (size_t i = 0; i < rank; ++i)
-            inside &= static_cast<uint64_t>(start[i] + shifts[tap * rank + i]) < uint64_t(s.in[i]);
-          move(cell, inside ? base + tap_offsets[tap] : -1, part.channels);
+            padding |= static_cast<uint64_t>(start[i] + shifts[tap * rank + i]) >= uint64_t(s.in[i]);
+          end = append(runs, end, {base + tap_offsets[tap], part.channels, padding});
         }
+        move(tile, image, runs, end - runs);
+      }
       size_t i = rank;
       while (i-- > 0 && ++at[i] == s.out[i]) at[i] = 0;
-      image += i == SIZE_MAX;
+      sample += i == SIZE_MAX;
     }
-  }
-
-  void gather(float* tile, const float* x, int64_t row, int64_t rows, int64_t group,
-              const Columns& part) const {
-    each_run(row, rows, group, part, [=](int64_t cell, int64_t offset, int64_t length) {
-      if (offset < 0)
-        std::fill_n(tile + cell, length, 0.f);
-      else if (length <= 4)  // the tile and every buffer have room to spare at the end
-        std::memcpy(tile + cell, x + offset, 4 * sizeof(float));
-      else
-        std::memcpy(tile + cell, x + offset, length * sizeof(float));
-    });
   }
 };
 
-constexpr int64_t kTile = kRows * kColumns + 16;
-
-void multiply(const simd::Product& product) { simd::loops<simd::ProductLoops>().multiply(product); }
-
-void forward(const Tiling& t, const Call& call, const float* bias) {
+void to_map(const Tiling& t, const Call& call, const float* w, const float* bias) {
   const int64_t total = t.batch * t.positions, stride = t.groups * t.out;
   parallel_for(ceil_div(total, kRows) * t.groups, kSerialWork, [&](int64_t task, int thread) {
     const int64_t group = task % t.groups, row = task / t.groups * kRows;
     const int64_t rows = std::min(kRows, total - row);
-    float *tile = call.temporary(0) + thread * kTile,
-          *y = call.out(0) + row * stride + group * t.out;
-    for (int64_t r = 0; bias && r < rows; ++r)
-      std::copy_n(bias + group * t.out, t.out, y + r * stride);
+    float *tile = call.temporary(0) + thread * kTile, *y = call.out(0) + row * stride + group * t.out;
+    for (int64_t r = 0; bias && r < rows; ++r) std::copy_n(bias + group * t.out, t.out, y + r * stride);
     for (const Columns& part : t.columns) {
-      t.gather(tile, call.in(0), row, rows, group, part);
-      multiply({tile, call.in(1) + (group * t.taps * t.in + t.first(part)) * t.out, y, rows, t.out,
-                part.width(), part.width(), 1, t.out, stride, bias || t.first(part) > 0});
+      t.each_window(tile, call.in(0), row, rows, group, part, loops().gather);
+      loops().multiply({tile, w + (group * t.taps * t.in + t.first(part)) * t.out, y, rows, t.out,
+                        part.width(), part.width(), 1, t.out, stride, bias || t.first(part) > 0});
     }
   });
 }
 
 // Windows overlap, so a task owns whole images of one group.
-void backward_data(const Tiling& t, const Call& call, int64_t threads) {
-  const int64_t stride = t.groups * t.out, depth = t.taps * t.in;
-  const int64_t shares = std::min(t.batch, threads);
-  float* dx = call.out(0);
-  zero_bytes(dx, t.batch * t.s.in[0] * t.steps[0] * sizeof(float));
+void to_image(const Tiling& t, const Call& call, const float* w, const float* bias, int64_t threads) {
+  const int64_t stride = t.groups * t.out, depth = t.taps * t.in, channels = t.groups * t.in;
+  const int64_t shares = std::min(t.batch, threads), cells = t.batch * product(t.s.in);
+  float* image = call.out(0);
+  if (bias)
+    parallel_for(cells, channels, [&](int64_t i, int) { std::copy_n(bias, channels, image + i * channels); });
+  else
+    zero_bytes(image, cells * channels * sizeof(float));
   parallel_for(shares * t.groups, kSerialWork, [&](int64_t task, int thread) {
     const int64_t group = task % t.groups, share = task / t.groups;
     const int64_t end = t.batch * (share + 1) / shares * t.positions;
@@ -138,23 +143,19 @@ void backward_data(const Tiling& t, const Call& call, int64_t threads) {
     for (int64_t row = t.batch * share / shares * t.positions; row < end; row += kRows)
       for (const Columns& part : t.columns) {
         const int64_t rows = std::min(kRows, end - row);
-        multiply({call.in(0) + row * stride + group * t.out,
-                  call.in(1) + group * t.out * depth + t.first(part), tile, rows, part.width(),
-                  t.out, stride, 1, depth, part.width(), false});
-        t.each_run(row, rows, group, part, [=](int64_t cell, int64_t offset, int64_t length) {
-          if (offset < 0) return;
-#pragma omp simd
-          for (int64_t i = 0; i < length; ++i) dx[offset + i] += tile[cell + i];
-        });
+        loops().multiply({call.in(0) + row * stride + group * t.out,
+                          w + group * t.out * depth + t.first(part), tile, rows, part.width(), t.out,
+                          stride, 1, depth, part.width(), false});
+        t.each_window(tile, image, row, rows, group, part, loops().scatter);
       }
   });
 }
 
 // Each share of the positions sums into its own copy of the gradient.
-void backward_weights(const Tiling& t, const Call& call, int64_t shares, size_t copies) {
+void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int64_t shares, size_t copies) {
   const int64_t total = t.batch * t.positions, stride = t.groups * t.out, depth = t.taps * t.in;
   const int64_t parts = t.columns.size();
-  float* sums = shares == 1 ? call.out(0) : call.temporary(copies);
+  float* sums = shares == 1 ? dw : call.temporary(copies);
   parallel_for(shares * t.groups * parts, kSerialWork, [&](int64_t task, int thread) {
     const Columns& part = t.columns[task % parts];
     const int64_t group = task / parts % t.groups, share = task / parts / t.groups;
@@ -162,41 +163,71 @@ void backward_weights(const Tiling& t, const Call& call, int64_t shares, size_t 
     float* tile = call.temporary(0) + thread * kTile;
     for (int64_t row = begin; row < end; row += kRows) {
       const int64_t rows = std::min(kRows, end - row);
-      t.gather(tile, call.in(0), row, rows, group, part);
-      multiply({call.in(1) + row * stride + group * t.out, tile,
-                sums + (share * stride + group * t.out) * depth + t.first(part), t.out,
-                part.width(), rows, 1, stride, part.width(), depth, row > begin});
+      t.each_window(tile, call.in(image), row, rows, group, part, loops().gather);
+      loops().multiply({call.in(1 - image) + row * stride + group * t.out, tile,
+                        sums + (share * stride + group * t.out) * depth + t.first(part), t.out, part.width(),
+                        rows, 1, stride, part.width(), depth, row > begin});
     }
   });
-  if (shares > 1) sum_parts(call.out(0), sums, shares, stride * depth);
+  if (shares > 1) sum_parts(dw, sums, shares, stride * depth);
 }
+
+// Moving a tile's cell costs about as much as a few dozen multiply-adds, and starting a run more.
+double cost(const Conv& c, bool mirrored) {
+  const int64_t vector = simd::lanes_of(simd::isa()), taps = product(c.window.kernel);
+  const int64_t in = (mirrored ? c.out_channels : c.in_channels) / c.groups;
+  const int64_t out = (mirrored ? c.in_channels : c.out_channels) / c.groups;
+  const bool gives_map = c.direction == (mirrored ? Direction::data : Direction::forward);
+  const bool adjacent = c.groups == 1 && c.window.dilation.back() == 1;
+  const double products = gives_map ? taps * in * round_up(out, vector) : round_up(taps * in, vector) * out;
+  const double runs = 5 + (adjacent ? taps / c.window.kernel.back() : taps);
+  return c.batch * c.groups * product(mirrored ? c.window.in : c.window.out) *
+         (1.15 * products + vector * (taps * in + 24 * runs));
+}
+
+bool mirrors(const Conv& c) { return product(c.window.stride) == 1 && cost(c, true) < 0.8 * cost(c, false); }
 
 }  // namespace
 
+double general_conv_cost(const Conv& c) { return cost(c, mirrors(c)); }
+
 Kernel general_conv(const Conv& c) {
-  const Tiling t(c);
-  // Forward multiplies by (tap, in) x out; the gradients use out x (tap, in).
+  const bool mirrored = mirrors(c);
+  const bool gives_map = c.direction == (mirrored ? Direction::data : Direction::forward);
+  const Tiling t(c, mirrored);
+  // The weights are (tap, in) x out for making a map, and otherwise out x (tap, in).
   const int64_t depth = t.taps * t.in;
-  const Shape strides = c.direction == Direction::forward
-                            ? Shape{t.out * depth, 1, t.out, t.in * t.out}
-                            : Shape{t.out * depth, depth, 1, t.in};
+  Shape dims = {t.groups, t.out, t.in, t.taps}, strides = {t.out * depth, depth, 1, t.in};
+  if (gives_map) strides = {t.out * depth, 1, t.out, t.in * t.out};
+  if (mirrored) std::swap(dims[1], dims[2]), std::swap(strides[1], strides[2]);
   Kernel kernel = c.kernel("kancil:tiled", Layout(c.x, Type::f32, Format::channels_last),
-                           Layout(c.w, Desc({t.groups, t.out, t.in, t.taps}, Type::f32, strides)),
+                           Layout(c.w, Desc(dims, Type::f32, strides)),
                            Layout(c.y, Type::f32, Format::channels_last));
   const int64_t threads = c.device.threads;
   kernel.reserve(threads * kTile);
-  if (c.direction == Direction::forward) {
-    kernel.run = [t, biased = c.biased](const Call& call) {
-      forward(t, call, biased ? call.in(2) : nullptr);
+  const size_t flipped = kernel.reserve(mirrored ? product(c.w) : 0);
+  const auto flip = [count = product(c.w), taps = t.taps, run = strides[3]](float* to, const float* from) {
+    parallel_for(count / run, run, [=](int64_t i, int) {
+      std::copy_n(from + i * run, run, to + (i + taps - 1 - 2 * (i % taps)) * run);
+    });
+    return to;
+  };
+  if (c.direction != Direction::weights) {
+    kernel.run = [=, biased = c.biased](const Call& call) {
+      const float* bias = biased ? call.in(2) : nullptr;
+      const float* w = mirrored ? flip(call.temporary(flipped), call.in(1)) : call.in(1);
+ gives_map ? to_map(t, call, w, bias) : to_image(t, call, w, bias, threads);
     };
-  } else if (c.direction == Direction::data) {
-    kernel.run = [t, threads](const Call& call) { backward_data(t, call, threads); };
-  } else {
-    const int64_t tasks = t.groups * t.columns.size(), total = t.batch * t.positions;
-    const int64_t shares = tasks >= 16 * threads ? 1 : std::min(ceil_div(total, kRows), threads);
-    const size_t copies = kernel.reserve(shares > 1 ? shares * product(c.w) : 0);
-    kernel.run = [=](const Call& call) { backward_weights(t, call, shares, copies); };
+    return kernel;
   }
+  const int64_t tasks = t.groups * t.columns.size(), total = t.batch * t.positions;
+  const int64_t shares = tasks >= 16 * threads ? 1 : std::min(ceil_div(total, kRows), threads);
+  const size_t copies = kernel.reserve(shares > 1 ? shares * product(c.w) : 0);
+  kernel.run = [=](const Call& call) {
+ float* dw = mirrored ? call.temporary(flipped) : call.out(0);
+ to_weights(t, call, dw, mirrored, shares, copies);
+ if (mirrored) flip(call.out(0), dw);
+};
   return kernel;
 }
 

@@ -99,6 +99,8 @@ bool trusted(const Conv& c, const Candidate& candidate) {
   const size_t largest = std::max({candidate.x.bytes(), candidate.w.bytes(), candidate.y.bytes()});
   const size_t scratch = candidate.descriptor.scratchpad_desc().get_size();
   if (largest > kMostBytes || scratch > (4 * largest + (32 << 20)) * c.device.threads) return false;
+  // The weight gradient is wrong for a map narrower than the stride, at least in bfloat16.
+  if (c.direction == Direction::weights && c.window.in.back() < c.window.stride.back()) return false;
   // The strided 1x1 weight gradient is wrong, or hangs, on channels-last input with a ragged block.
   return !(c.direction == Direction::weights && product(c.window.kernel) == 1 &&
            product(c.window.stride) > 1 && c.in_channels % 8 && !candidate.x.padded());
@@ -113,8 +115,11 @@ bool is_slow(const std::string& name) {
 std::optional<Kernel> onednn_conv(const Conv& c, bool even_slow) {
   const std::optional<dnnl::post_ops> chain = post_ops(c);
   if (!chain || !within_limits(c)) return std::nullopt;
+  // Blocks would pad the few channels that the kernel sums over, and only a first layer's forward
+  // and weights kernels avoid that by themselves.
+  const bool few_inputs = c.groups == 1 && c.direction == Direction::data && c.out_channels < 8;
   std::optional<Candidate> chosen;
-  for (bool channels_last : {false, true}) {
+  for (bool channels_last : {few_inputs, !few_inputs}) {
     const std::optional<Candidate> candidate = describe(c, channels_last, *chain);
     if (!candidate || !trusted(c, *candidate)) continue;
     const std::string name = candidate->descriptor.impl_info_str();

@@ -13,24 +13,16 @@ namespace {
 
 using simd::Points;
 
-int tune(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }
-
 // Where a set of Points lives. Odd numbers of cache lines between rows, and between points, keep
 // them from competing for the same sets of the cache.
 struct Matrices {
   int64_t row, point, size;
   size_t offset = 0;
 
-  Matrices(int64_t points, int64_t rows, int64_t columns, bool by_tile = false)
+  Matrices(int64_t points, int64_t rows, int64_t columns)
       : row(columns <= 64 ? columns : round_up(columns, 32) + 16),
         point(round_up(rows * row, 32) + 16),
-        size(points * point) {
-    if (by_tile) {
-      point = columns;
-      row = round_up(points * columns, 32) + 16;
-      size = rows * row;
-    }
-  }
+        size(points * point) {}
   Points at(const void* memory, int64_t copy, int64_t first_row = 0, int64_t column = 0) const {
     const auto* start = reinterpret_cast<const float*>(static_cast<const std::byte*>(memory) + offset);
     return {const_cast<float*>(start) + copy * size + first_row * row + column, row, point};
@@ -114,12 +106,12 @@ struct Winograd {
 void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
   const bool ready = c.inference;  // its filters arrive transformed
   const bool own_filters = !ready && g.tiles <= g.out && g.panels >= g.threads;
-  const int64_t most = own_filters ? tune("K_B", 64) : std::clamp<int64_t>(g.in * g.out / 512, tune("K_A", 24), tune("K_A2", 48));
+  const int64_t most = own_filters ? 96 : 48;
   const int64_t blocks = own_filters ? ceil_div(g.tiles, most) : g.block_count(most);
   const bool own_tiles = !own_filters && blocks >= g.threads;
   const int64_t rows = ceil_div(g.tiles, blocks), width = std::min(g.panel, g.out);
 
-  Matrices u(g.points, g.in, width), v(g.points, own_tiles ? rows : g.tiles, g.in, tune("K_V", 0)), m(g.points, rows, width, tune("K_M", 0));
+  Matrices u(g.points, g.in, width), v(g.points, own_tiles ? rows : g.tiles, g.in), m(g.points, rows, width);
   v.reserve(kernel, own_tiles ? g.threads : 1);
   m.reserve(kernel, g.threads);
   if (ready) {
@@ -204,7 +196,7 @@ void plan_gradient_by_filters(const Winograd& g, Kernel& kernel) {
 
 // With many: each share of the tiles sums into its own copy of the transformed gradient.
 void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
-  const int64_t blocks = g.block_count(std::clamp<int64_t>(g.in * g.out / 256, tune("K_W", 48), tune("K_W2", 96)));
+  const int64_t blocks = g.block_count(g.in * g.out > 64 * 64 ? 96 : 48);
   const int64_t shares = std::min(blocks, g.threads), rows = ceil_div(g.tiles, blocks);
   const int64_t width = std::min(g.panel, g.out);
   Matrices v(g.points, rows, g.in), m(g.points, rows, width), u(g.points, g.in, width);
@@ -266,7 +258,7 @@ std::optional<Kernel> winograd_conv(const Conv& c) {
                            Layout(c.x, Type::f32, format), w, Layout(c.y, Type::f32, format));
   if (c.direction != Direction::weights)
     plan_convolution(c, g, kernel);
-  else if (g.tiles * (g.in + g.out) <= tune("K_R", 1) * g.threads * g.in * g.out)
+  else if (g.tiles * (g.in + g.out) <= g.threads * g.in * g.out)
     plan_gradient_by_filters(g, kernel);
   else
     plan_gradient_by_tiles(g, kernel);

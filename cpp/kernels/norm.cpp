@@ -141,7 +141,7 @@ struct Forward : Pass {
                if (!applies) return;
                loops().apply(
                    t.piece,
-                   {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr, low, high},
+                   {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr, low, high, grid.streams},
                    call.temporary(tables) + t.table);
              });
     if (applies && (low > 0 || high < 0)) layout.clear_padding(call.out(0));

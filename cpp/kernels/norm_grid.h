@@ -36,6 +36,10 @@ struct NormGrid {
     piece_words = piece_planes * piece_rows * ceil_div(width, vector);
     by_unit = units() % threads == 0 || units() >= 6 * threads;
     slots = by_unit ? threads : units();
+    // While a thread's second pass works in cache, its next unit can come in from memory.
+    const int64_t unit_size = blocks * view.positions * view.lanes;
+    next = by_unit && unit_size * images * (half ? 2 : 4) <= 2 << 20 ? unit_size : 0;
+    streams = view.lanes % vector == 0 && x.bytes() >= 8 << 20;
   }
 
   int64_t units() const { return samples * runs; }
@@ -65,7 +69,7 @@ struct NormGrid {
     const int64_t image = index / cuts * piece_planes, own = u.slot * blocks + block;
     return {{((u.sample + image) * view.blocks + u.block + block) * plane + start,
              std::min(piece_planes, view.batch / samples - image), view.blocks * plane,
-             std::min(piece_rows * width, plane - start), width, view.lanes, half},
+             std::min(piece_rows * width, plane - start), width, view.lanes, half, next},
             (own * pieces + index) * 3 * width,
             own * 4 * width,
             ((u.sample * view.blocks + u.block + block) * pieces + index) * piece_words};
@@ -103,9 +107,9 @@ struct NormGrid {
   }
 
   Planes view;
-  bool half, by_unit;
+  bool half, by_unit, streams;
   int64_t channels, group, samples;  // `group` channels share statistics, in each of `samples`
-  int64_t width, blocks, runs, cuts, piece_rows, piece_planes, pieces, piece_words, slots;
+  int64_t width, blocks, runs, cuts, piece_rows, piece_planes, pieces, piece_words, slots, next;
 };
 
 }  // namespace kancil

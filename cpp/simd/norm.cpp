@@ -63,8 +63,10 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
 
 [[gnu::flatten]] void apply(const NormPiece& piece, const NormForward& f, const float* table) {
   const int64_t width = piece.width;
+  const int64_t next = piece.next;
   const Vec low = splat(f.low), high = splat(f.high);
   uint16_t* mask = f.mask;
+  const bool streams = f.streams;
   with_type(piece.half, [&]<class T>(T) {
     const T *x = static_cast<const T*>(f.x), *residual = static_cast<const T*>(f.residual);
     T* y = static_cast<T*>(f.y);
@@ -72,13 +74,15 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
       const float* own = table + strip.column;
       const Vec mean = load(own, n), gain = load(own + width, n), bias = load(own + 2 * width, n);
       strip.each([&](int64_t i, int64_t word) {
+        __builtin_prefetch(x + i + next, 0, 1);
         Vec v = (load(x + i, n) - mean) * gain + bias;
         if (residual) v += load(residual + i, n);
         if (mask) mask[word] = inside(v, low, high);
-        store(y + i, clip(v, low, high), n);
+        if (streams && n == W) stream(y + i, clip(v, low, high)); else store(y + i, clip(v, low, high), n);
       });
     });
   });
+  if (streams) _mm_sfence();
 }
 
 [[gnu::flatten]] void gradient_sums(const NormPiece& piece, const NormBackward& b,
@@ -114,6 +118,7 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
                                const float* table) {
   const int64_t width = piece.width;
   const uint16_t* mask = back.mask;
+  const int64_t next = piece.next;
   with_type(piece.half, [&]<class T>(T) {
     const T *x = static_cast<const T*>(back.x), *dy = static_cast<const T*>(back.dy);
     T* dx = static_cast<T*>(back.dx);
@@ -122,6 +127,8 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
       const Vec mean = load(own, n), a = load(own + width, n), b = load(own + 2 * width, n);
       const Vec c = load(own + 3 * width, n);
       strip.each([&](int64_t i, int64_t word) {
+        if (x) __builtin_prefetch(x + i + next, 0, 1);
+        __builtin_prefetch(dy + i + next, 0, 1);
         const Vec g = mask ? keep(load(dy + i, n), mask[word]) : load(dy + i, n);
         store(dx + i, x ? a * g + (b * (load(x + i, n) - mean) + c) : a * g, n);
       });

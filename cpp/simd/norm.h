@@ -11,6 +11,7 @@ namespace kancil::simd {
 struct NormPiece {
   int64_t offset, planes, step, length, width, lanes;
   bool half;
+  int64_t next;  // from this piece to the one that its thread will start soon, or 0
 };
 
 // y = clip((x - mean) * gain + bias + residual), from coefficients (mean, gain, bias).
@@ -20,6 +21,7 @@ struct NormForward {
   void* y;
   uint16_t* mask;
   float low, high;
+  bool streams;  // y is aligned, and too large to stay in cache for its reader
 };
 
 // The gradient that reaches the normalization is g = mask * (dy + dy2).

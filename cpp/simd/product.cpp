@@ -68,8 +68,22 @@ void multiply(const Product& p) {
   }
 }
 
+[[gnu::flatten]] void gather(float* row, const float* image, const Run* runs, int64_t count) {
+  for (const Run* run = runs; run != runs + count; row += run++->length)
+    each_vector(run->length, [=, r = *run](int64_t i, int n) {
+      store(row + i, r.padding ? Vec{} : load(image + r.offset + i, n), n);
+    });
+}
+
+[[gnu::flatten]] void scatter(const float* row, float* image, const Run* runs, int64_t count) {
+  for (const Run* run = runs; run != runs + count; row += run++->length)
+    each_vector(run->padding ? 0 : run->length, [=, to = image + run->offset](int64_t i, int n) {
+      store(to + i, load(to + i, n) + load(row + i, n), n);
+    });
+}
+
 }  // namespace
 
-KANCIL_EXPORT_LOOPS(ProductLoops, multiply)
+KANCIL_EXPORT_LOOPS(ProductLoops, multiply, gather, scatter)
 
 }  // namespace kancil::simd

@@ -1,4 +1,4 @@
-// A matrix product for operands that are already in cache.
+// A matrix product for operands that are already in cache, and the copies that put them there.
 #pragma once
 
 #include "simd/simd.h"
@@ -19,8 +19,17 @@ struct Product {
   int64_t next_count = 0;
 };
 
+// Adjacent cells of a row that are adjacent in an image too, or that are all padding.
+struct Run {
+  int64_t offset, length;
+  bool padding;
+};
+
 struct ProductLoops {
   void (*multiply)(const Product&);
+  // Fills a row from its runs, or adds it to them.
+  void (*gather)(float* row, const float* image, const Run* runs, int64_t count);
+  void (*scatter)(const float* row, float* image, const Run* runs, int64_t count);
 };
 
 }  // namespace kancil::simd

@@ -48,6 +48,9 @@ KANCIL_INLINE void store(Half* p, Vec v, int n = W) {
   const auto bits = __m256i(_mm512_cvtneps_pbh(v));
   n == W ? _mm256_storeu_epi16(p, bits) : _mm256_mask_storeu_epi16(p, first(n), bits);
 }
+// An aligned store that goes past the cache, and so need not read the line first.
+KANCIL_INLINE void stream(float* p, Vec v) { _mm512_stream_ps(p, v); }
+KANCIL_INLINE void stream(Half* p, Vec v) { _mm256_stream_si256(reinterpret_cast<__m256i*>(p), __m256i(_mm512_cvtneps_pbh(v))); }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm512_maskz_sqrt_ps(0xffff, v); }
 // One bit per lane: whether it is NaN or strictly between the bounds.
 KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
@@ -63,6 +66,7 @@ KANCIL_INLINE Vec load(const float* p, int n = W) {
 KANCIL_INLINE void store(float* p, Vec v, int n = W) {
   n == W ? _mm256_storeu_ps(p, v) : _mm256_maskstore_ps(p, __m256i(kLane < n), v);
 }
+KANCIL_INLINE void stream(float* p, Vec v) { _mm256_stream_ps(p, v); }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm256_sqrt_ps(v); }
 KANCIL_INLINE uint16_t signs(Ints v) { return _mm256_movemask_ps(Vec(v)); }
 #else
@@ -76,6 +80,7 @@ KANCIL_INLINE void store(float* p, Vec v, int n = W) {
   for (int i = 0; i < W - 1; ++i)
     if (i < n) p[i] = v[i];
 }
+KANCIL_INLINE void stream(float* p, Vec v) { _mm_stream_ps(p, v); }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm_sqrt_ps(v); }
 KANCIL_INLINE uint16_t signs(Ints v) { return _mm_movemask_ps(Vec(v)); }
 #endif

@@ -43,7 +43,7 @@ def plain_layout(spec: Spec) -> _core.Layout:
     return _core.Layout(spec.shape, spec.dtype == int32)
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=2048)
 def describe(op: Op, xs: Specs) -> tuple[Specs, _core.Request]:
     """The op's outputs, and its request for a kernel."""
     ys = op.infer(xs)
