@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from kancil.tensor import Tensor
-
 from kancil import autograd, layer, model, models
+from kancil.tensor import Tensor
 
 _SMALL_IMAGE = 64
 
