@@ -41,7 +41,7 @@ class Node:
         """The gradients of the leading inputs. Those that are not needed may be None."""
         return ()
 
-    def _saved(self) -> Sequence[Value]:
+    def _saved_values(self) -> Sequence[Value]:
         return ()
 
     def _release(self) -> None:
@@ -63,6 +63,16 @@ class Cut(Node):
         raise RuntimeError(
             "backward: part of the forward pass ran in eval mode, which saves nothing for it. "
             "Run that part under autograd.enable_grad(), or under no_grad() to make it a constant"
+        )
+
+
+class Replayed(Node):
+    """Stands for the ops behind a result of a recorded step, which leaves no tape."""
+
+    def _check(self) -> None:
+        raise RuntimeError(
+            "backward: the results of a recorded step cannot be differentiated. Call the optimizer "
+            "inside train_one_batch, take `.data` for a constant, or compile with use_graph=False"
         )
 
 
@@ -98,7 +108,7 @@ def walk(
     targets = {root[:2]: root} if wanted(root) else {}
     last_use: dict[object, Node] = {}
     for node in reversed(needs):
-        last_use.update(dict.fromkeys(node._saved(), node))
+        last_use.update(dict.fromkeys(node._saved_values(), node))
         for edge in node._edges:
             if edge and wanted(edge):
                 targets[edge[:2]] = edge

@@ -10,7 +10,7 @@ from kancil._dispatch import Transaction, transaction
 from kancil._graph.replay import Replayer
 from kancil._mode import Mode, current, setting
 from kancil.layer import Layer
-from kancil.layer._base import Method
+from kancil.layer._base import Method, wrap_method
 from kancil.tensor import Tensor
 
 __all__ = ["Model"]
@@ -43,8 +43,7 @@ class Model(Layer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in ("forward", "train_one_batch"):
-            if name in vars(cls):
-                setattr(cls, name, _in_own_mode(vars(cls)[name]))
+            wrap_method(cls, name, _in_own_mode, Model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.training is not None or current.scope.records:
@@ -54,10 +53,13 @@ class Model(Layer):
             with transaction():
                 result = body(*args, **kwargs)
         else:
-            result = self._replayer.call(body, self._training, args, kwargs)
+            result = self._replayer.call(body, self._training, args, kwargs, self._unmade)
         if args and isinstance(args[0], Tensor):
             args[0].device._finish_model_call()
         return result
+
+    def _unmade(self) -> int:
+        return sum(layer._awaits_input() for layer in self._descendants())
 
     def train_one_batch(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kancil._ir import Slot
+from kancil._watched import Watched
+from kancil.tensor import Tensor
 
 T = TypeVar("T")
 
@@ -33,23 +35,35 @@ class Guards:
     def watch_tensor(self, tensor: object) -> None:
         self._tensors[id(tensor)] = tensor
 
+    def parameters(self) -> list[Tensor]:
+        return [tensor for tensor in self._tensors.values() if tensor.stores_grad]
+
     def ask(self, question: Callable[[], T]) -> T:
         """The answer now, which must be the same at every replay."""
         answer = question()
         self._answers.append((question, answer))
         return answer
 
-    def seal(self, slots: list[Slot], is_member: Callable[[object], bool]) -> None:
+    def _explore(self, value: object, containers: list[Any]) -> bool:
+        """Watches the layers within `value`, and tells whether it holds any layer or tensor."""
+        if isinstance(value, Watched) and value._used_unseen and id(value) not in self._objects:
+            self.watch(value)
+            self._explore(tuple(vars(value).values()), containers)
+        if not isinstance(value, list | tuple | dict):
+            return isinstance(value, Watched | Tensor)
+        items = value.values() if isinstance(value, dict) else value
+        found = [self._explore(item, containers) for item in items]
+        if not isinstance(value, tuple) and (any(found) or not found):
+            containers.append(value)
+        return any(found)
+
+    def seal(self, slots: list[Slot]) -> None:
         """Takes the state after the body has run as the one to expect."""
+        containers: list[Any] = []
+        for holder in list(self._objects.values()):
+            self._explore(tuple(vars(holder).values()), containers)
         objects, tensors = list(self._objects.values()), list(self._tensors.values())
         models = [holder for holder in objects if hasattr(holder, "_training")]
-        containers = [
-            value
-            for holder in objects
-            for value in vars(holder).values()
-            if isinstance(value, list | dict)
-            and any(map(is_member, value.values() if isinstance(value, dict) else value))
-        ]
         self._members = [container.copy() for container in containers]
         watched: list[tuple[Callable[[Any], object], list[Any]]] = [
             (_MODE, models),

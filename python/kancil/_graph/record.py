@@ -10,13 +10,40 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from kancil._dispatch import IMMEDIATE, HostFunction, Scope, immediately
+from kancil._dispatch import IMMEDIATE, HostFunction, Scope, download, immediately
 from kancil._graph.graph import Graph, Host, Node, Store
 from kancil._graph.guards import Guards
 from kancil._ir import Op, Slot, Specs, Value
+from kancil._mode import setting
 from kancil.device import Device
 
 T = TypeVar("T")
+
+
+class _Fenced(Scope):
+    """Runs an Operator's code at once, away from the tensors that the step has in its hands."""
+
+    def __init__(self, used: set[Slot], written: set[Slot]) -> None:
+        self._used, self._written = used, written
+
+    def _refuse(self, slot: Slot, taken: set[Slot]) -> None:
+        if slot in taken:
+            raise RuntimeError(
+                "an Operator and the recorded step around it share a tensor, or the device's "
+                "random state, that one of them changes: give the Operator the tensor, or the "
+                "random numbers, as an input, or compile with use_graph=False"
+            )
+
+    def read(self, slot: Slot, holder: object = None) -> Value:
+        self._refuse(slot, self._written)
+        return slot.value
+
+    def fetch(self, slot: Slot) -> NDArray[Any]:
+        return download(self.read(slot))
+
+    def write(self, slot: Slot, value: Value) -> None:
+        self._refuse(slot, self._used)
+        slot.value = value
 
 
 class Recording(Scope):
@@ -30,11 +57,15 @@ class Recording(Scope):
         self.refreshers: dict[Callable[[], None], None] = {}
         # The Values that eager runs, made for the sake of users' Operators, have computed.
         self.known: dict[Value, Value] = {}
+        # Their results, which the first replay takes so that no Operator runs twice for one call.
+        self.ahead: dict[HostFunction, list[Value]] = {}
+        self.used: set[Slot] = set()
+        self.writes: Counter[Slot] = Counter()
+        self.committed = 0  # nodes
         self._token = object()
         self._temporaries: weakref.WeakSet[Slot] = weakref.WeakSet()
         self._latest: dict[Slot, Value] = {}
         self._uncommitted: dict[Slot, None] = {}
-        self._writes: Counter[Slot] = Counter()
         self._undo: list[tuple[object, str, object]] = []
         self._defined: set[Value] = set()
 
@@ -63,28 +94,34 @@ class Recording(Scope):
         return self._append(Node.of(op, xs, device))
 
     def host(self, function: HostFunction, xs: Sequence[Value], ys: Specs = ()) -> list[Value]:
+        fence, ahead = _Fenced(self.used, set(self.writes)), self.ahead
+
+        def call(values: Sequence[Value]) -> list[Value]:
+            with setting("scope", fence):
+                return ahead.pop(call) if call in ahead else function(values)
+
         device = xs[0].device
         if ys:
             outputs = [Value(y, device) for y in ys]
         else:
             # Only running the code, on real inputs, can tell the shapes of its results.
-            with immediately():
-                results = function(self._evaluate(xs))
+            results = ahead[call] = call(self._evaluate(xs))
             outputs = [Value(y.spec, device) for y in results]
             self.known.update(zip(outputs, results, strict=True))
-        return self._append(Node(Host(function), list(xs), outputs, device))
+        return self._append(Node(Host(call), list(xs), outputs, device))
 
     def _evaluate(self, values: Sequence[Value]) -> list[Value]:
         wanted, chosen = set(values), []
         for node in reversed(self.graph.nodes):
-            if any(y in wanted and y not in self.known for y in node.outputs):
+            hosted = isinstance(node.op, Host)
+            if any((hosted or y in wanted) and y not in self.known for y in node.outputs):
                 wanted.update(node.inputs)
                 chosen.append(node)
         for node in reversed(chosen):
             xs = [self.known.get(x, x) for x in node.inputs]
             assert not isinstance(node.op, Store)
             if isinstance(node.op, Host):
-                ys = node.op.function(xs)
+                ys = self.ahead[node.op.function] = node.op.function(xs)
             else:
                 ys = IMMEDIATE.apply(node.op, xs, node.device)
             self.known.update(zip(node.outputs, ys, strict=True))
@@ -104,6 +141,7 @@ class Recording(Scope):
             slot.value.memory()
             self.graph.sources[slot.value] = slot
             self._latest[slot] = slot.value
+            self.used.add(slot)
         return self._latest[slot]
 
     def fetch(self, slot: Slot) -> NDArray[Any]:
@@ -116,14 +154,14 @@ class Recording(Scope):
             slot.value = value
             return
         old = self.read(slot)
-        if (value.spec, value.device) != (old.spec, old.device):
+        if value.spec != old.spec:
             raise RuntimeError(
-                f"a recorded step cannot change the shape, dtype or device of a tensor that "
-                f"outlives it, here from {old.spec} to {value.spec}"
+                f"a recorded step cannot change the shape or dtype of a tensor that outlives it, "
+                f"here from {old.spec} to {value.spec}"
             )
         self._latest[slot] = self.use(value)
         self._uncommitted[slot] = None
-        self._writes[slot] += 1
+        self.writes[slot] += 1
 
     def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
         if slot.owner is not self._token:
@@ -137,6 +175,7 @@ class Recording(Scope):
         for slot in self._uncommitted:
             self._append(Node(Store(slot), [self._latest[slot]], [], slot.value.device))
         self._uncommitted.clear()
+        self.committed = len(self.graph.nodes)
 
     def watch(self, holder: object) -> None:
         self.guards.watch(holder)
@@ -152,7 +191,7 @@ class Recording(Scope):
                 value.array, slot.value = slot.value.array, value
 
     def decide(self, slot: Slot, question: Callable[[int], T]) -> T:
-        ahead = self._writes[slot]
+        ahead = self.writes[slot]
         return self.guards.ask(lambda: IMMEDIATE.decide(slot, lambda n: question(n + ahead)))
 
     def forget_tape(self) -> None:

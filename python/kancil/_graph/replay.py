@@ -5,16 +5,16 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from kancil._dispatch import transaction
-from kancil._graph.guards import Guards
+from kancil._graph.graph import Host
 from kancil._graph.program import Program
 from kancil._graph.record import Recording
 from kancil._graph.structure import map_leaves, put_tensors, take_tensors
-from kancil._ir import Slot
+from kancil._ir import Slot, Value
 from kancil._mode import current, setting
+from kancil._tape import Edge, Replayed
 from kancil._watched import Watched
 from kancil.device import get_default_device
 from kancil.tensor import Tensor
@@ -23,62 +23,81 @@ CAPACITY = 8
 _MOST_ESCAPES = 3  # in a row, before a model is left to run eagerly
 
 
-@dataclass(eq=False)
 class _Recorded:
     """The program's results are the returned tensors, then changed arguments, then escapes."""
 
-    key: object
-    guards: Guards
-    refreshers: list[Callable[[], None]]
-    program: Program
-    result: Any
-    returned: int
-    changed: list[int]
-    escaped: list[Slot]
+    def __init__(
+        self, key: object, body: Any, call: Any, tensors: list[Tensor], training: bool
+    ) -> None:
+        self.key = key
+        self.escaped: list[Slot] = []
+        self._result: Any = None
+        self._changed: list[int] = []
+        # For each returned tensor, the parameters behind it; None if eager mode would not track it.
+        self._origins: list[list[Edge | None] | None] = []
+        scope = Recording()
+        try:
+            with setting("scope", scope):
+                self._trace(scope, body, call, tensors)
+        except BaseException as error:
+            scope.forget_tape()
+            # What eager mode would have committed before the same error takes effect.
+            if scope.committed and error.args != (Value.absence,):
+                del scope.graph.nodes[scope.committed :], scope.graph.results[:]
+                self._changed, self._origins, self._result = [], [], None
+                self._plan(scope, tensors, training)
+                self.replay(tensors)
+            raise
+        scope.forget_tape()
+        scope.known.clear()
+        self.escaped = scope.escaped()
+        self._plan(scope, tensors, training)
+
+    def _trace(self, scope: Recording, body: Any, call: Any, tensors: list[Tensor]) -> None:
+        """Runs the body on stand-ins. Only Values outlive this function, not its Tensors."""
+        map_leaves(call, lambda leaf: scope.watch(leaf) if isinstance(leaf, Watched) else None)
+        stand_ins = [Tensor._of(scope.argument(t._slot.value)) for t in tensors]
+        for stand_in, t in zip(stand_ins, tensors, strict=True):
+            stand_in.requires_grad = t.requires_grad
+        args, kwargs = put_tensors(call, stand_ins)
+        self._result, outputs, _ = take_tensors(body(*args, **kwargs))
+        graph = scope.graph
+        self._changed = [i for i, t in enumerate(stand_ins) if t._value is not graph.arguments[i]]
+        parameters = [p._edge() for p in scope.guards.parameters()]
+        self._origins = [
+            parameters * y._follows_parameters() if y.creator._edges else None for y in outputs
+        ]
+        outputs += [stand_ins[i] for i in self._changed]
+        graph.results = [scope.use(t._value) for t in outputs]
+        scope.commit()
+
+    def _plan(self, scope: Recording, tensors: list[Tensor], training: bool) -> None:
+        graph = scope.graph
+        graph.results += [slot.value for slot in self.escaped]
+        scope.guards.seal(list(graph.sources.values()))
+        self.guards, self._refreshers = scope.guards, list(scope.refreshers)
+        self.ahead = scope.ahead
+        self.calls_host = any(isinstance(node.op, Host) for node in graph.nodes)
+        # An argument among these would be changed under one name and read under another.
+        self.reserved = scope.used if self._changed else set(scope.writes)
+        device = graph.nodes[0].device if graph.nodes else get_default_device()
+        layouts = [t._slot.value.memory().layout for t in tensors]
+        self.program = Program(graph, layouts, device, not training)
 
     def replay(self, tensors: list[Tensor]) -> Any:
-        for refresh in self.refreshers:
+        for refresh in self._refreshers:
             refresh()
-        values = self.program.run([t._slot.value.memory().share() for t in tensors])
-        rest = iter(values[self.returned :])
-        for i in self.changed:
-            tensors[i]._overwrite(next(rest))
+        values = iter(self.program.run([t._slot.value.memory().share() for t in tensors]))
+        outputs = [Tensor._of(next(values)) for _ in self._origins]
+        for y, parameters in zip(outputs, self._origins, strict=True):
+            if parameters is not None:
+                y._creator = Replayed()
+                y._creator._link(parameters + [t._edge() for t in tensors], 1)
+        for i in self._changed:
+            tensors[i]._overwrite(next(values))
         for slot in self.escaped:
-            slot.value = next(rest)
-        return put_tensors(self.result, [Tensor._of(value) for value in values[: self.returned]])
-
-
-def _trace(scope: Recording, body: Any, call: Any, tensors: list[Tensor]) -> tuple[Any, list[int]]:
-    """Runs the body on stand-ins. Only Values outlive this function, not its Tensors."""
-    stand_ins = [Tensor._of(scope.argument(t._slot.value)) for t in tensors]
-    for stand_in, t in zip(stand_ins, tensors, strict=True):
-        stand_in.requires_grad = t.requires_grad
-    args, kwargs = put_tensors(call, stand_ins)
-    result, outputs, _ = take_tensors(body(*args, **kwargs))
-    changed = [i for i, t in enumerate(stand_ins) if t._value is not scope.graph.arguments[i]]
-    scope.graph.results = [scope.use(t._value) for t in outputs + [stand_ins[i] for i in changed]]
-    scope.commit()
-    return result, changed
-
-
-def _record(key: object, body: Any, call: Any, tensors: list[Tensor], training: bool) -> _Recorded:
-    scope = Recording()
-    try:
-        with setting("scope", scope):
-            result, changed = _trace(scope, body, call, tensors)
-    finally:
-        scope.forget_tape()
-    scope.known.clear()
-    graph, escaped = scope.graph, scope.escaped()
-    returned = len(graph.results) - len(changed)
-    graph.results += [slot.value for slot in escaped]
-    scope.guards.seal(list(graph.sources.values()), lambda x: isinstance(x, Watched | Tensor))
-    device = graph.nodes[0].device if graph.nodes else get_default_device()
-    layouts = [t._slot.value.memory().layout for t in tensors]
-    program = Program(graph, layouts, device, not training)
-    return _Recorded(
-        key, scope.guards, list(scope.refreshers), program, result, returned, changed, escaped
-    )
+            slot.value = next(values)
+        return put_tensors(self._result, outputs)
 
 
 class Replayer:
@@ -86,20 +105,30 @@ class Replayer:
         self.recorded: list[_Recorded] = []  # the most recently used first
         self._lock = threading.RLock()
         self._escapes = {False: 0, True: 0}  # by mode
+        self._idle_layers = {False: 0, True: 0}
 
     def __deepcopy__(self, memo: object) -> Replayer:
         return Replayer()
 
-    def call(self, body: Any, training: bool, args: Any, kwargs: Any) -> Any:
+    def call(
+        self, body: Any, training: bool, args: Any, kwargs: Any, unmade: Callable[[], int]
+    ) -> Any:
+        """`unmade` counts the layers that have yet to make their parameters."""
+
+        def eagerly() -> Any:
+            with transaction():
+                return body(*args, **kwargs)
+
         call, tensors, plain = take_tensors((args, kwargs))
         # A replay leaves no tape, so it cannot serve a caller who will differentiate through it.
         differentiated = (current.gradients and not training) or (
-            training and any(t.stores_grad or t._follows_parameters() for t in tensors)
+            current.gradients is not False
+            and any(t.stores_grad or t._follows_parameters() for t in tensors)
         )
-        aliased = len({t._slot for t in tensors}) < len(tensors)
+        slots = {t._slot for t in tensors}
+        aliased = len(slots) < len(tensors)
         if not plain or differentiated or aliased or self._escapes[training] >= _MOST_ESCAPES:
-            with transaction():
-                return body(*args, **kwargs)
+            return eagerly()
         key = (
             training,
             current.gradients,
@@ -108,11 +137,24 @@ class Replayer:
         )
         with self._lock:
             step = next((r for r in self.recorded if r.key == key and r.guards.hold()), None)
+            if step is None and unmade() > self._idle_layers[training]:
+                # Initializers may read their input, and draw random numbers in the step's order.
+                result = eagerly()
+                self._idle_layers[training] = unmade()
+                return result
             if step is None:
-                step = _record(key, body, call, tensors, training)
+                step = _Recorded(key, body, call, tensors, training)
                 self._count_escape(training, bool(step.escaped))
             if not step.escaped:
                 self.recorded = [step, *(r for r in self.recorded if r is not step)][:CAPACITY]
+            # An Operator keeps the values of one call, so its step serves one thread at a time.
+            try:
+                if not slots.isdisjoint(step.reserved):
+                    return eagerly()
+                if step.calls_host:
+                    return step.replay(tensors)
+            finally:
+                step.ahead.clear()
         return step.replay(tensors)
 
     def _count_escape(self, training: bool, escaped: bool) -> None:

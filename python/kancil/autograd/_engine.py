@@ -30,10 +30,9 @@ def _start(op: str, y: Tensor, dy: Tensor | float | None, is_input: bool) -> tup
     if root is None or not (root.node._edges or is_input or y.stores_grad):
         raise RuntimeError(
             f"{op}: nothing was saved when this tensor was made. Compute it in training mode "
-            "(Model.train(), or autograd.training = True) or under autograd.enable_grad(); "
-            "the results of a recorded step cannot be differentiated"
+            "(Model.train(), or autograd.training = True) or under autograd.enable_grad()"
         )
-    return root, gradient_seed(1.0 if dy is None else dy, y._value)
+    return root, gradient_seed(1.0 if dy is None else dy, y._value, op)
 
 
 def backward(

@@ -50,7 +50,19 @@ class Operator(Node):
         self.requires_grad = any(x.requires_grad for x in xs)
         training = is_training()
         inputs = [x._value for x in xs]
-        ys = current.scope.host(lambda values: self._run(self.forward, values, training), inputs)
+        # Tensors of a step being recorded, such as a target given to the constructor.
+        held = {
+            name: t._value
+            for name, t in vars(self).items()
+            if isinstance(t, Tensor) and t._slot.value.array is None
+        }
+
+        def forward(values: Sequence[Value]) -> list[Value]:
+            for name, value in zip(held, values[len(inputs) :], strict=True):
+                setattr(self, name, Tensor._of(alias(value)))
+            return self._run(self.forward, values[: len(inputs)], training)
+
+        ys = current.scope.host(forward, [*inputs, *held.values()])
         outputs = [Tensor._of(y) for y in ys]
         track(lambda: self._remember(inputs, ys), xs, outputs)
         return tuple(outputs)

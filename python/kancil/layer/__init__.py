@@ -1,5 +1,6 @@
 """Layers: functions with parameters, which they make at their first call."""
 
+from kancil.layer._absent import LSTM, RNN, CudnnRNN
 from kancil.layer._base import Layer
 from kancil.layer._basic import (
     Add,
@@ -48,6 +49,8 @@ from kancil.layer._pool import (
 )
 
 __all__ = [
+    "LSTM",
+    "RNN",
     "Add",
     "AvgPool1d",
     "AvgPool2d",
@@ -62,6 +65,7 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "CudnnRNN",
     "Dropout",
     "Flatten",
     "GlobalAvgPool",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,6 +45,13 @@ def _initializing(initialize: Method) -> Method:
     return wrapper
 
 
+def wrap_method(cls: type, name: str, wrap: Callable[[Method], Method], base: type) -> None:
+    """Wraps a new subclass's method, unless it comes from a subclass of `base`, which did so."""
+    source = next(c for c in cls.__mro__ if name in vars(c))
+    if source is cls or not (issubclass(source, base) or issubclass(base, source)):
+        setattr(cls, name, wrap(vars(source)[name]))
+
+
 def _flatten(key: str, value: object, sep: str) -> Iterator[tuple[str, Layer | Tensor]]:
     if isinstance(value, Layer | Tensor):
         yield key, value
@@ -67,6 +75,7 @@ class Layer(Watched):
     """
 
     sep = "."
+    _used_unseen = True
     _initialized = False
     _owner: weakref.ref[Layer] | None = None
     _key = ""
@@ -78,14 +87,19 @@ class Layer(Watched):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, wrap in (("forward", _lazy), ("initialize", _initializing)):
-            if name in vars(cls):
-                setattr(cls, name, wrap(vars(cls)[name]))
+        wrap_method(cls, "forward", _lazy, Layer)
+        wrap_method(cls, "initialize", _initializing, Layer)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         for key, member in _flatten(name, value, self.sep):
             self._claim(key, member)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo), _owner=None)
+        twin._adopt()
+        return twin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -94,6 +108,9 @@ class Layer(Watched):
         """Makes the parameters. It is given the arguments of the first call."""
 
     initialize: Method = _initializing(_initialize)
+
+    def _awaits_input(self) -> bool:
+        return not self._initialized and type(self).initialize is not Layer.initialize
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
@@ -159,8 +176,12 @@ class Layer(Watched):
         for key, member in self._adopt().items():
             if isinstance(member, Layer):
                 own = member._prefix() if member._names_from_itself else ""
-                for name, t in getattr(member, method)().items():
-                    found.setdefault(id(t), (own + name, t))
+                # A subclass's own method may name tensors that do not exist yet.
+                early = member._awaits_input()
+                named = member._collect(method, ()) if early else getattr(member, method)()
+                for name, t in named.items():
+                    complete = name == t.name and name.startswith(own)
+                    found.setdefault(id(t), (name if complete else own + name, t))
             elif member._is_parameter or key in buffers:
                 found.setdefault(id(member), (prefix + key, member))
         skip = prefix if self._names_from_itself else ""

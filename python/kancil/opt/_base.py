@@ -14,9 +14,9 @@ from kancil import _checks, autograd, tensor
 from kancil._dispatch import immediately, run, transaction
 from kancil._ir import Op, Slot, Value, float32
 from kancil._mode import current
-from kancil._ops.create import zeros_like
-from kancil._ops.elementwise import Sum
-from kancil._ops.shape import Concat, reshape
+from kancil._ops.create import filled, zeros_like
+from kancil._ops.elementwise import Length
+from kancil._ops.shape import Concat
 from kancil._watched import Watched
 from kancil.opt._schedulers import Constant, DecayScheduler
 from kancil.tensor import Tensor
@@ -31,8 +31,9 @@ class Optimizer(Watched):
     """`optimizer(loss)` runs backward and updates every parameter behind `loss`, or none.
 
     Each setting is a number or a `DecayScheduler`, and can be assigned between steps. With
-    `accumulate=k`, every k-th call updates, with the mean of the k gradients. `clip_norm` scales
-    the gradients down together whenever their joint L2 norm is above it.
+    `accumulate=k`, every k-th call updates, with the mean of the k gradients; assigning another k
+    drops the gradients gathered so far. `clip_norm` scales the gradients down together whenever
+    their joint L2 norm is above it.
     """
 
     # The settings, in the order that the kernel reads them, each with its largest value.
@@ -61,6 +62,10 @@ class Optimizer(Watched):
         op = type(self).__name__
         if name == "accumulate":
             value = _checks.integer(op, name, value)
+            if value != vars(self).get(name, value):
+                with immediately():
+                    for t in (self._calls, *self._named(_SUMS).values()):
+                        t.set_value(0)
         elif name == "clip_norm" and value is not None:
             value = _checks.real(op, name, value, 1e-30)
         elif name in self._limits and not isinstance(value, DecayScheduler):
@@ -69,12 +74,20 @@ class Optimizer(Watched):
         if name == "lr" and type(value) is Constant and type(vars(self).get(name)) is Constant:
             vars(self)[name] = value
             if current.scope.records:
-                self._refresh_rate()
+                self._rate.copy_from_numpy([value.init_value])
         else:
             super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A deep copy's parameters have other slots."""
+        return vars(self) | {"_state": {k: list(v.values()) for k, v in self._state.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kinds = {k: {p._slot: (p, t) for p, t in pairs} for k, pairs in state["_state"].items()}
+        vars(self).update(state, _state=kinds)
+
     def _refresh_rate(self) -> None:
-        if type(self.lr) is Constant:
+        if type(self.lr) is Constant and self._rate.item() != float(np.float32(self.lr.init_value)):
             self._rate.copy_from_numpy([self.lr.init_value])
 
     @property
@@ -190,9 +203,8 @@ class Optimizer(Watched):
         mean = 1 / self.accumulate
         if self.clip_norm is None:
             return tensor.from_numpy([mean], pairs[0][0].device)
-        squares = [run(Sum(tuple(range(g.ndim())), 1, True), g._value) for _, g in pairs]
-        joined = Tensor._of(run(Concat(0), *(reshape(square, (1,)) for square in squares)))
-        norm = autograd.sqrt(autograd.reduce_sum(joined)) * mean
+        lengths = run(Concat(0), *(run(Length(), g._value) for _, g in pairs))
+        norm = Tensor._of(run(Length(), lengths)) * mean
         return autograd.clip(self.clip_norm / norm, None, 1) * mean
 
     def _state_of(self, name: str, p: Tensor) -> Tensor:
@@ -200,7 +212,9 @@ class Optimizer(Watched):
         states = self._state.setdefault(name, {})
         if p._slot not in states:
             with immediately():
-                state = Tensor._of(zeros_like(p._slot.value))
+                like = p._slot.value
+                zeros = zeros_like(like) if like.array else filled(like.spec, 0, like.device)
+                state = Tensor._of(zeros)
                 state.requires_grad = False
                 states[p._slot] = p, state
                 self._changed("state")
@@ -223,14 +237,19 @@ class Optimizer(Watched):
         states: dict[str, Any] = {"step_counter": int(self.step_counter.item())}
         if self.accumulate > 1:
             states["calls"] = self._calls.item() % self.accumulate
-        for name in {**self._loaded, **self._state}:
+        own = self._rule()[1] if type(self)._rule is not Optimizer._rule else ()
+        for name in dict.fromkeys([*own, *self._loaded, *self._state]):
             states[name] = {**self._loaded.get(name, {}), **self._named(name)}
         return states
 
     def set_states(self, states: Mapping[str, Any]) -> None:
-        """Takes what `get_states` gave. State for a parameter not yet seen waits for it."""
+        """Takes what `get_states` gave. State for a parameter not yet seen waits for it.
+
+        A parameter that is missing from a given kind of state starts that state again from 0.
+        """
         copy = functools.partial(tensor.from_numpy, dev=self.step_counter.device)
-        loaded = {
+        loaded: dict[str, dict[str, Any]] = {_SUMS: {}} if _SUMS in self._state else {}
+        loaded |= {
             name: {key: copy(np.asarray(value, np.float32)) for key, value in values.items()}
             for name, values in states.items()
             if isinstance(values, Mapping)
@@ -242,4 +261,6 @@ class Optimizer(Watched):
                 for key, state in self._named(name).items():
                     if key in values:
                         state.copy_from(values.pop(key))
+                    else:
+                        state.set_value(0)
         self._loaded = loaded

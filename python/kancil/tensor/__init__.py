@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -24,6 +24,7 @@ __all__ = [
     "axpy",
     "bernoulli",
     "concatenate",
+    "einsum",
     "float16",
     "float32",
     "from_dlpack",
@@ -35,6 +36,7 @@ __all__ = [
     "product",
     "random",
     "reshape",
+    "tensordot",
     "to_numpy",
     "transpose",
     "uniform",
@@ -124,3 +126,13 @@ def axpy(alpha: float, x: Tensor, y: Tensor) -> Tensor:
     check_tensors("axpy", x, y)
     y += alpha * x
     return y
+
+
+def einsum(ops: str, *args: Tensor) -> NoReturn:
+    """Raises, and says what to use instead."""
+    raise NotImplementedError("einsum: not in Kancil; use transpose, reshape and autograd.matmul")
+
+
+def tensordot(A: Tensor, B: Tensor, axes: object = 2) -> NoReturn:
+    """Raises, and says what to use instead."""
+    raise NotImplementedError("tensordot: not in Kancil; reshape to matrices for autograd.matmul")

@@ -127,7 +127,7 @@ class OpNode(Node):
         ]
         return self._op.gradient(Backward(values[: len(needs)], values[len(needs) :], dys, needs))
 
-    def _saved(self) -> Sequence[Value]:
+    def _saved_values(self) -> Sequence[Value]:
         return self._values
 
     def _release(self) -> None:
@@ -135,14 +135,14 @@ class OpNode(Node):
         self._values = []
 
 
-def gradient_seed(dy: TensorBase | float, y: Value) -> Value:
+def gradient_seed(dy: TensorBase | float, y: Value, op: str = "backward") -> Value:
     if not isinstance(dy, TensorBase):
         return filled(y.spec, float(dy), y.device)
     if dy.dtype != float32:
-        raise TypeError("backward: dy must have dtype float32, not int32")
+        raise TypeError(f"{op}: dy must have dtype float32, not int32")
     if dy.shape == y.shape or dy._value.spec.size == y.spec.size == 1:
         return alias(dy._value, y.shape)
-    raise ValueError(f"backward: dy has shape {dy.shape}, but the tensor has shape {y.shape}")
+    raise ValueError(f"{op}: dy has shape {dy.shape}, but the tensor has shape {y.shape}")
 
 
 def track(make: Callable[[], Node], inputs: Sequence[T], outputs: Sequence[T]) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -10,13 +12,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kancil import _checks
-from kancil._dispatch import run, upload
+from kancil._dispatch import immediately, run, upload
 from kancil._ir import Spec, Value, float32
 from kancil._mode import current
 from kancil._ops import create
 from kancil._ops.elementwise import Binary, Cast, Unary
 from kancil._ops.matmul import Matmul
 from kancil._ops.shape import Reshape, alias
+from kancil._tape import Node
 from kancil.device import Device, get_default_device
 from kancil.tensor import _rearrange
 from kancil.tensor._base import TensorBase, call, check_tensors
@@ -40,6 +43,7 @@ class Tensor(TensorBase):
     """
 
     __array_priority__ = 1000
+    _copies: weakref.WeakValueDictionary[int, Tensor] | None = None  # itself among them
 
     def __init__(
         self,
@@ -141,6 +145,8 @@ class Tensor(TensorBase):
     def copy(self) -> Tensor:
         """An alias: the same storage, flags and creator."""
         result = object.__new__(Tensor)
+        self._copies = self._copies or weakref.WeakValueDictionary({id(self): self})
+        self._copies[id(result)] = result
         vars(result).update(vars(self), _creator=self.creator)
         return result
 
@@ -155,8 +161,11 @@ class Tensor(TensorBase):
         result._is_parameter = self._is_parameter
         return result
 
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self.deepcopy()
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        result = self.deepcopy()
+        result._slot = memo.setdefault(id(self._slot), result._slot)
+        result._name = self._name if isinstance(self._name, str) else None
+        return result
 
     def contiguous(self) -> Tensor:
         return self.clone()
@@ -183,12 +192,15 @@ class Tensor(TensorBase):
 
     def _overwrite(self, value: Value) -> Tensor:
         value.device = self.device
-        scope = current.scope
-        scope.overwrite(self._slot, value)
+        current.scope.overwrite(self._slot, value)
         if self._creator is not None and self._creator._edges:
-            scope.assign(self._slot, self, "_creator", None)
-            scope.assign(self._slot, self, "_output", 0)
+            self._move_on_tape(None)
         return self
+
+    def _move_on_tape(self, creator: Node | None) -> None:
+        for t in self._copies.values() if self._copies else [self]:
+            current.scope.assign(self._slot, t, "_creator", creator)
+            current.scope.assign(self._slot, t, "_output", 0)
 
     def _fill_randomly(self, distribution: str, a: float, b: float, inplace: bool) -> Tensor:
         _require_inplace(distribution, inplace)
@@ -222,8 +234,12 @@ class Tensor(TensorBase):
                 f"{op}: a tensor of shape {self.shape} cannot take the {value.spec.size} elements "
                 f"of shape {value.shape}"
             )
-        fresh = not isinstance(source, Tensor) and value.shape == self.shape
-        return value if fresh else alias(value, self.shape)
+        if isinstance(source, Tensor) or value.shape != self.shape:
+            value = alias(value, self.shape)
+        # What is copied into is usually state, which must not be left in bfloat16.
+        if value.array:
+            value.array.arrange(self.device._native, value.array.layout.widened())
+        return value
 
     def copy_from(self, t: Tensor | ArrayLike, offset: int = 0) -> None:
         """Takes the values of a Tensor or an ndarray with as many elements."""
@@ -244,10 +260,14 @@ class Tensor(TensorBase):
 
     def to_device(self, device: Device) -> None:
         """Makes `device` the one that runs ops on this tensor. No data moves."""
-        if device_or_default("to_device", device) is not self.device:
-            value = alias(self._value)
-            value.device = device_or_default("to_device", device)
-            current.scope.write(self._slot, value)
+        device = device_or_default("to_device", device)
+        if device is not self.device:
+            # A tensor that outlives a recorded step moves once, not at each replay.
+            lasting = current.scope.records and self._slot.value.array is not None
+            with immediately() if lasting else contextlib.nullcontext():
+                value = alias(self._value)
+                value.device = device
+                current.scope.write(self._slot, value)
 
     def to_host(self) -> None:
         self.to_device(get_default_device())
@@ -266,6 +286,8 @@ class Tensor(TensorBase):
     def _update(self, function: str, other: object) -> Tensor:
         if isinstance(other, Tensor) and self._is_parameter:
             other = other.data
+        if isinstance(other, numbers.Integral) and self.dtype != float32:
+            other = Tensor(device=self.device, data=int(other))
         result = (self.data if self._is_parameter else self)._combine(function, other)
         if result is NotImplemented:
             return cast(Tensor, result)
@@ -273,12 +295,15 @@ class Tensor(TensorBase):
             raise ValueError(
                 f"{function}: in place, shape {self.shape} cannot hold a result of {result.shape}"
             )
+        if result.dtype != self.dtype:
+            raise TypeError(
+                f"{function}: in place, an int32 tensor cannot hold a float32 result; "
+                "convert it with as_type('float')"
+            )
         if self._is_parameter:
             return self._overwrite(result._value)
-        scope = current.scope
-        scope.write(self._slot, result._value)
-        scope.assign(self._slot, self, "_creator", result._creator)
-        scope.assign(self._slot, self, "_output", 0)
+        current.scope.write(self._slot, result._value)
+        self._move_on_tape(result._creator)
         return self
 
     def __add__(self, other: Tensor | float) -> Tensor:

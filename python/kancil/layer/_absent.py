@@ -1,0 +1,27 @@
+"""SINGA's layers that Kancil leaves out."""
+
+from __future__ import annotations
+
+from kancil.layer._base import Layer
+
+
+class _Recurrent(Layer):
+    """Raises, since Kancil has no recurrent layers."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise NotImplementedError(
+            f"{type(self).__name__}: Kancil has no recurrent layers. Use Conv1d over the sequence, "
+            "or write the cell with Linear layers and call it in a loop"
+        )
+
+
+class RNN(_Recurrent):
+    pass
+
+
+class LSTM(_Recurrent):
+    pass
+
+
+class CudnnRNN(_Recurrent):
+    pass
