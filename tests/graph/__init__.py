@@ -1,0 +1,1 @@
+"""Recorded steps, checked against eager ones."""

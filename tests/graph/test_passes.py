@@ -1,0 +1,106 @@
+"""Each pass really removes kernels."""
+
+from collections import Counter
+
+import pytest
+
+from graph.twins import Net, Run, without
+from kancil import _debug, autograd, layer
+
+
+class Residual(Net):
+    def __init__(self, norm=layer.BatchNorm2d, high=None):
+        super().__init__()
+        self.high = high
+        self.stem = layer.Conv2d(16, 3, padding=1)
+        self.first, self.second = (
+            layer.Sequential(layer.Conv2d(16, 3, padding=1, bias=False), norm()) for _ in range(2)
+        )
+
+    def features(self, x):
+        x = self.stem(x)
+        h = self.second(autograd.clip(self.first(x), 0, self.high))
+        h += x
+        return autograd.flatten(autograd.clip(h, 0, self.high))
+
+
+def kernels(net, *off, training=True, shape=None):
+    """How often each kernel runs in a replay, on a first input of that shape if one is given."""
+    run = Run(True)
+    run.compile(net).train(training)
+    arguments = run.batch()[: 1 + training]
+    with without(*off):
+        for _ in range(2):
+            net(*arguments)
+    with _debug.trace() as steps:
+        net(*arguments)
+    return Counter(step.kernel for step in steps if shape in (None, *step.shapes[:1]))
+
+
+MAPS = (4, 16, 5, 5)
+
+
+@pytest.mark.parametrize("high", [None, 6])
+@pytest.mark.parametrize(
+    "norm", [layer.BatchNorm2d, layer.InstanceNorm2d, lambda: layer.GroupNorm(4)]
+)
+def test_a_norm_takes_in_the_sum_and_the_activation_both_ways(norm, high):
+    fused = kernels(Residual(norm, high), shape=MAPS)
+    apart = kernels(Residual(norm, high), "fusion", shape=MAPS)
+    assert fused["norm"] == fused["norm_backward"] == 2
+    assert (apart["unary"], apart["unary_backward"]) == (2, 2)
+    assert (fused["unary"], fused["unary_backward"]) == (0, 0)
+    assert fused["binary"] < apart["binary"]
+
+
+def test_inference_leaves_only_the_convolutions():
+    folded = kernels(Residual(), training=False)
+    assert folded["conv"] == 3
+    assert folded["norm"] == folded["unary"] == folded["binary"] == 0
+    assert kernels(Residual(), "inference", training=False)["norm"] == 2
+
+
+def test_inference_folds_and_packs_weights_once():
+    weight = (16, 16, 3, 3)
+    assert not kernels(Residual(), training=False, shape=weight)
+    assert kernels(Residual(), "constants", training=False, shape=weight)["binary"] == 2
+
+
+def test_unused_results_are_not_computed():
+    class Wasteful(Net):
+        def features(self, x):
+            autograd.softmax(x)
+            return super().features(x)
+
+    assert kernels(Wasteful())["softmax"] == 0
+    assert kernels(Wasteful(), "dead_nodes")["softmax"] == 1
+
+
+def test_two_readers_share_one_reorder():
+    class Forked(Net):
+        def features(self, x):
+            h = self.conv(x)
+            return autograd.flatten(h[:, :2] * h[:, 2:])
+
+    def reorders(*off):
+        return kernels(Forked(), *off, training=False, shape=(4, 4, 5, 5))["reorder"]
+
+    assert (reorders(), reorders("shared_reorders")) == (1, 2)
+
+
+def test_an_update_writes_the_parameter_directly():
+    weight = (100, 3)
+    assert kernels(Net(), shape=weight)["copy"] == 0
+    assert kernels(Net(), "in_place", shape=weight)["copy"] == 2
+
+
+def test_frozen_layers_cost_no_backward_pass():
+    run = Run(True)
+    net = run.compile()
+    for name, p in net.get_params().items():
+        p.stores_grad = name.startswith("fc.")
+    with _debug.trace() as steps:
+        net(*run.batch())
+    names = [step.kernel for step in steps]
+    assert names.count("sgd") == 2
+    assert not [name for name in names if "backward" in name]

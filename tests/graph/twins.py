@@ -1,0 +1,134 @@
+"""Plays one scenario eagerly and recorded, and compares all that a user could see."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from kancil import autograd, device, layer, model, opt, tensor
+from kancil._graph import options
+
+CLASSES = 3
+
+
+class Net(model.Model):
+    """A small tanh network, which has no ties for rounding to break."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.conv = layer.Conv2d(4, 3, padding=1, bias=False)
+        self.bn = layer.BatchNorm2d(activation="tanh")
+        self.drop = layer.Dropout(dropout)
+        self.fc = layer.Linear(CLASSES)
+        self.bodies = []
+
+    def features(self, x):
+        return autograd.flatten(self.drop(self.bn(self.conv(x))))
+
+    def forward(self, x):
+        self.bodies.append(x.shape)
+        return self.fc(self.features(x))
+
+    def train_one_batch(self, x, y):
+        out = self.forward(x)
+        loss = autograd.softmax_cross_entropy(out, y)
+        self.optimizer(loss)
+        return out, loss
+
+
+class Doubling(autograd.Operator):
+    def forward(self, x):
+        return tensor.from_numpy(2 * tensor.to_numpy(x), x.device)
+
+    def backward(self, dy):
+        return tensor.from_numpy(2 * tensor.to_numpy(dy), dy.device)
+
+
+def arrays(tree, path=""):
+    """Copies of the tensors and numbers in nested containers, by their paths."""
+    if isinstance(tree, Mapping | list | tuple):
+        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        return {k: v for key, item in items for k, v in arrays(item, f"{path}/{key}").items()}
+    return {} if tree is None else {path: np.array(tree)}
+
+
+def everything(net):
+    return arrays([net.get_states(), net.optimizer and net.optimizer.get_states()])
+
+
+def assert_same(actual, expected, tolerance=0):
+    assert actual.keys() == expected.keys()
+    for key, wanted in expected.items():
+        assert (actual[key].shape, actual[key].dtype) == (wanted.shape, wanted.dtype), key
+        error, size = np.linalg.norm(actual[key] - wanted), np.linalg.norm(wanted)
+        assert error <= tolerance * max(size, 1), f"{key} is off by {error} in {size}"
+
+
+@contextmanager
+def without(*passes):
+    with mock.patch.object(options, "disabled", set(passes)):
+        yield
+
+
+class Run:
+    """A device, a source of batches and a log, the same in both modes."""
+
+    def __init__(self, use_graph=False, **settings):
+        self.use_graph = use_graph
+        self.dev = device.create_cpu_device(**{"threads": 1, **settings})
+        self.rng = np.random.default_rng(0)
+        self.models, self.seen = [], []
+
+    def normal(self, *shape):
+        return tensor.from_numpy(self.rng.standard_normal(shape), self.dev)
+
+    def batch(self, size=4, shape=(2, 5, 5)):
+        labels = self.rng.integers(CLASSES, size=size)
+        return self.normal(size, *shape), tensor.from_numpy(labels, self.dev)
+
+    def compile(self, net=None, optimizer=None, shape=(2, 5, 5)):
+        net = Net() if net is None else net
+        net.set_optimizer(optimizer or opt.SGD(0.05, momentum=0.9))
+        net.compile([tensor.zeros((4, *shape), self.dev)], use_graph=self.use_graph)
+        self.models.append(net)
+        return net
+
+    def see(self, value):
+        self.seen.append(arrays(value))
+        return value
+
+    def train(self, net, steps=3, *extra):
+        net.train()
+        for _ in range(steps):
+            self.see(net(*self.batch(), *extra))
+
+    def predict(self, net, calls=2):
+        net.eval()
+        for _ in range(calls):
+            self.see(net(self.batch()[0]))
+
+    def log(self):
+        return arrays([self.seen, [everything(net) for net in self.models]])
+
+
+def programs(net):
+    """The model's recorded programs, the most recently used first."""
+    return [step.program for step in net._replayer.recorded]
+
+
+def play(scenario, use_graph, **settings):
+    run = Run(use_graph, **settings)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scenario(run)
+    return run
+
+
+def agree(scenario, tolerance=1e-5, replays=True, **settings):
+    """Unless told otherwise, it also checks that the recorded run did not fall back to eager."""
+    eager, recorded = play(scenario, False, **settings), play(scenario, True, **settings)
+    assert_same(recorded.log(), eager.log(), tolerance)
+    assert any(programs(net) for net in recorded.models) or not replays
+    return recorded
