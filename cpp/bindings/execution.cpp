@@ -108,7 +108,8 @@ void bind_execution(py::module_& module) {
       .def_property_readonly("outputs", [](const Kernel& k) { return k.outputs; })
       .def_property_readonly("is_view", [](const Kernel& k) { return !k.run && !k.fallible; })
       .def_readonly("may_overwrite", &Kernel::may_overwrite)
-      .def_property_readonly("weight_transform", [](const Kernel& k) { return exposed(k.weight_transform); })
+      .def_property_readonly("weight_transform",
+                             [](const Kernel& k) { return exposed(k.weight_transform); })
       .def_readonly("scratch", &Kernel::scratch)
       .def_readonly("flops", &Kernel::flops)
       .def_readonly("fallible", &Kernel::fallible);

@@ -13,7 +13,8 @@ double library_cost(const Conv& c, const Kernel& kernel) {
   const bool data = c.direction == Direction::data;
   const Layout& operand = kernel.inputs[0];
   const double padding = 1.0 * operand.stored() / operand.count();
-  const double filters = padding * c.groups * product(c.window.kernel) * (data ? round_up(in, vector) * out : in * round_up(out, vector));
+  const double filters = padding * c.groups * product(c.window.kernel) *
+                         (data ? round_up(in, vector) * out : in * round_up(out, vector));
   const double speed = c.device.compute_type == Type::bf16 ? 1.6 : 0.8;
   return c.batch * product(c.window.out) * filters / speed;
 }
@@ -23,7 +24,6 @@ template <Direction kDirection>
 Kernel choose(const Problem& p) {
   const Conv conv(p, kDirection);
   const bool insist = p.device.onednn_only || p.op.flag("onednn");
-  if (tune("K_G", 0)) return general_conv(conv);
   if (!insist)
     if (std::optional<Kernel> own = winograd_conv(conv)) return *own;
   const std::optional<Kernel> library = onednn_conv(conv, insist);
@@ -36,7 +36,8 @@ Kernel choose(const Problem& p) {
     if (std::optional<Kernel> own = depthwise_conv(conv)) return *own;
   }
   const double reorders = 2.0 * simd::lanes_of(simd::isa()) * (product(conv.x) + product(conv.y));
-  if (library && 0.9 * library_cost(conv, *library) < general_conv_cost(conv) + reorders) return *library;
+  if (library && 0.9 * library_cost(conv, *library) < general_conv_cost(conv) + reorders)
+    return *library;
   return general_conv(conv);
 }
 

@@ -66,7 +66,8 @@ struct Tiling {
     const int64_t together = ceil_div(taps, ceil_div(taps, std::max<int64_t>(kColumns / in, 1)));
     for (int64_t channel = 0; channel < in; channel += kColumns)
       for (int64_t tap = 0; tap < taps; tap += together) {
-        Columns part{tap, std::min(together, taps - tap), channel, std::min(kColumns, in - channel)};
+        Columns part{tap, std::min(together, taps - tap), channel,
+                     std::min(kColumns, in - channel)};
         Run runs[kColumns], *end = runs;
         for (int64_t t = tap; t < tap + part.taps; ++t)
           end = append(runs, end, {tap_offsets[t], part.channels, false});
@@ -100,7 +101,8 @@ struct Tiling {
         for (int64_t tap = part.tap; tap < part.tap + part.taps; ++tap) {
           bool padding = false;
           for (size_t i = 0; i < rank; ++i)
-            padding |= static_cast<uint64_t>(start[i] + shifts[tap * rank + i]) >= uint64_t(s.in[i]);
+            padding |=
+                static_cast<uint64_t>(start[i] + shifts[tap * rank + i]) >= uint64_t(s.in[i]);
           end = append(runs, end, {base + tap_offsets[tap], part.channels, padding});
         }
         move(tile, image, runs, end - runs);
@@ -117,8 +119,10 @@ void to_map(const Tiling& t, const Call& call, const float* w, const float* bias
   parallel_for(ceil_div(total, kRows) * t.groups, kSerialWork, [&](int64_t task, int thread) {
     const int64_t group = task % t.groups, row = task / t.groups * kRows;
     const int64_t rows = std::min(kRows, total - row);
-    float *tile = call.temporary(0) + thread * kTile, *y = call.out(0) + row * stride + group * t.out;
-    for (int64_t r = 0; bias && r < rows; ++r) std::copy_n(bias + group * t.out, t.out, y + r * stride);
+    float *tile = call.temporary(0) + thread * kTile,
+          *y = call.out(0) + row * stride + group * t.out;
+    for (int64_t r = 0; bias && r < rows; ++r)
+      std::copy_n(bias + group * t.out, t.out, y + r * stride);
     for (const Columns& part : t.columns) {
       t.each_window(tile, call.in(0), row, rows, group, part, loops().gather);
       loops().multiply({tile, w + (group * t.taps * t.in + t.first(part)) * t.out, y, rows, t.out,
@@ -128,12 +132,14 @@ void to_map(const Tiling& t, const Call& call, const float* w, const float* bias
 }
 
 // Windows overlap, so a task owns whole images of one group.
-void to_image(const Tiling& t, const Call& call, const float* w, const float* bias, int64_t threads) {
+void to_image(const Tiling& t, const Call& call, const float* w, const float* bias,
+              int64_t threads) {
   const int64_t stride = t.groups * t.out, depth = t.taps * t.in, channels = t.groups * t.in;
   const int64_t shares = std::min(t.batch, threads), cells = t.batch * product(t.s.in);
   float* image = call.out(0);
   if (bias)
-    parallel_for(cells, channels, [&](int64_t i, int) { std::copy_n(bias, channels, image + i * channels); });
+    parallel_for(cells, channels,
+                 [&](int64_t i, int) { std::copy_n(bias, channels, image + i * channels); });
   else
     zero_bytes(image, cells * channels * sizeof(float));
   parallel_for(shares * t.groups, kSerialWork, [&](int64_t task, int thread) {
@@ -144,15 +150,16 @@ void to_image(const Tiling& t, const Call& call, const float* w, const float* bi
       for (const Columns& part : t.columns) {
         const int64_t rows = std::min(kRows, end - row);
         loops().multiply({call.in(0) + row * stride + group * t.out,
-                          w + group * t.out * depth + t.first(part), tile, rows, part.width(), t.out,
-                          stride, 1, depth, part.width(), false});
+                          w + group * t.out * depth + t.first(part), tile, rows, part.width(),
+                          t.out, stride, 1, depth, part.width(), false});
         t.each_window(tile, image, row, rows, group, part, loops().scatter);
       }
   });
 }
 
 // Each share of the positions sums into its own copy of the gradient.
-void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int64_t shares, size_t copies) {
+void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int64_t shares,
+                size_t copies) {
   const int64_t total = t.batch * t.positions, stride = t.groups * t.out, depth = t.taps * t.in;
   const int64_t parts = t.columns.size();
   float* sums = shares == 1 ? dw : call.temporary(copies);
@@ -165,8 +172,8 @@ void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int6
       const int64_t rows = std::min(kRows, end - row);
       t.each_window(tile, call.in(image), row, rows, group, part, loops().gather);
       loops().multiply({call.in(1 - image) + row * stride + group * t.out, tile,
-                        sums + (share * stride + group * t.out) * depth + t.first(part), t.out, part.width(),
-                        rows, 1, stride, part.width(), depth, row > begin});
+                        sums + (share * stride + group * t.out) * depth + t.first(part), t.out,
+                        part.width(), rows, 1, stride, part.width(), depth, row > begin});
     }
   });
   if (shares > 1) sum_parts(dw, sums, shares, stride * depth);
@@ -179,13 +186,16 @@ double cost(const Conv& c, bool mirrored) {
   const int64_t out = (mirrored ? c.in_channels : c.out_channels) / c.groups;
   const bool gives_map = c.direction == (mirrored ? Direction::data : Direction::forward);
   const bool adjacent = c.groups == 1 && c.window.dilation.back() == 1;
-  const double products = gives_map ? taps * in * round_up(out, vector) : round_up(taps * in, vector) * out;
+  const double products =
+      gives_map ? taps * in * round_up(out, vector) : round_up(taps * in, vector) * out;
   const double runs = 5 + (adjacent ? taps / c.window.kernel.back() : taps);
   return c.batch * c.groups * product(mirrored ? c.window.in : c.window.out) *
          (1.15 * products + vector * (taps * in + 24 * runs));
 }
 
-bool mirrors(const Conv& c) { return product(c.window.stride) == 1 && cost(c, true) < 0.8 * cost(c, false); }
+bool mirrors(const Conv& c) {
+  return product(c.window.stride) == 1 && cost(c, true) < 0.8 * cost(c, false);
+}
 
 }  // namespace
 
@@ -206,7 +216,8 @@ Kernel general_conv(const Conv& c) {
   const int64_t threads = c.device.threads;
   kernel.reserve(threads * kTile);
   const size_t flipped = kernel.reserve(mirrored ? product(c.w) : 0);
-  const auto flip = [count = product(c.w), taps = t.taps, run = strides[3]](float* to, const float* from) {
+  const auto flip = [count = product(c.w), taps = t.taps, run = strides[3]](float* to,
+                                                                            const float* from) {
     parallel_for(count / run, run, [=](int64_t i, int) {
       std::copy_n(from + i * run, run, to + (i + taps - 1 - 2 * (i % taps)) * run);
     });
@@ -216,7 +227,7 @@ Kernel general_conv(const Conv& c) {
     kernel.run = [=, biased = c.biased](const Call& call) {
       const float* bias = biased ? call.in(2) : nullptr;
       const float* w = mirrored ? flip(call.temporary(flipped), call.in(1)) : call.in(1);
- gives_map ? to_map(t, call, w, bias) : to_image(t, call, w, bias, threads);
+      gives_map ? to_map(t, call, w, bias) : to_image(t, call, w, bias, threads);
     };
     return kernel;
   }
@@ -224,10 +235,10 @@ Kernel general_conv(const Conv& c) {
   const int64_t shares = tasks >= 16 * threads ? 1 : std::min(ceil_div(total, kRows), threads);
   const size_t copies = kernel.reserve(shares > 1 ? shares * product(c.w) : 0);
   kernel.run = [=](const Call& call) {
- float* dw = mirrored ? call.temporary(flipped) : call.out(0);
- to_weights(t, call, dw, mirrored, shares, copies);
- if (mirrored) flip(call.out(0), dw);
-};
+    float* dw = mirrored ? call.temporary(flipped) : call.out(0);
+    to_weights(t, call, dw, mirrored, shares, copies);
+    if (mirrored) flip(call.out(0), dw);
+  };
   return kernel;
 }
 

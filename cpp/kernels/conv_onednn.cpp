@@ -100,7 +100,8 @@ bool trusted(const Conv& c, const Candidate& candidate) {
   const size_t scratch = candidate.descriptor.scratchpad_desc().get_size();
   if (largest > kMostBytes || scratch > (4 * largest + (32 << 20)) * c.device.threads) return false;
   // The weight gradient is wrong for a map narrower than the stride, at least in bfloat16.
-  if (c.direction == Direction::weights && c.window.in.back() < c.window.stride.back()) return false;
+  if (c.direction == Direction::weights && c.window.in.back() < c.window.stride.back())
+    return false;
   // The strided 1x1 weight gradient is wrong, or hangs, on channels-last input with a ragged block.
   return !(c.direction == Direction::weights && product(c.window.kernel) == 1 &&
            product(c.window.stride) > 1 && c.in_channels % 8 && !candidate.x.padded());

@@ -24,7 +24,8 @@ struct Matrices {
         point(round_up(rows * row, 32) + 16),
         size(points * point) {}
   Points at(const void* memory, int64_t copy, int64_t first_row = 0, int64_t column = 0) const {
-    const auto* start = reinterpret_cast<const float*>(static_cast<const std::byte*>(memory) + offset);
+    const auto* start =
+        reinterpret_cast<const float*>(static_cast<const std::byte*>(memory) + offset);
     return {const_cast<float*>(start) + copy * size + first_row * row + column, row, point};
   }
   Matrices& reserve(Kernel& kernel, int64_t copies) {
@@ -36,7 +37,8 @@ struct Matrices {
 // `source` and `target` are x and y, except that the input's gradient goes from dy to dx.
 struct Winograd {
   Winograd(const Conv& c, int side, Format format)
-      : loops(side == 2 ? simd::loops<simd::WinogradLoops>().two : simd::loops<simd::WinogradLoops>().four),
+      : loops(side == 2 ? simd::loops<simd::WinogradLoops>().two
+                        : simd::loops<simd::WinogradLoops>().four),
         multiply(simd::loops<simd::ProductLoops>().multiply),
         vector(simd::lanes_of(simd::isa())),
         panel(simd::panel_of(simd::isa())),
@@ -47,11 +49,20 @@ struct Winograd {
     const auto images = [&](const Shape& shape, int64_t top, int64_t left) -> simd::TiledImages {
       const Planes view = planes(shape, format);
       const int64_t block = view.positions * view.lanes;
-      return {shape[2], shape[3], shape[1], view.lanes, block, block * view.blocks,
-              ceil_div(to[2], side), ceil_div(to[3], side), top, left};
+      return {shape[2],
+              shape[3],
+              shape[1],
+              view.lanes,
+              block,
+              block * view.blocks,
+              ceil_div(to[2], side),
+              ceil_div(to[3], side),
+              top,
+              left};
     };
     const Shape& before = c.window.before;
-    source = transposed ? images(from, before[0] - 2, before[1] - 2) : images(from, -before[0], -before[1]);
+    source = transposed ? images(from, before[0] - 2, before[1] - 2)
+                        : images(from, -before[0], -before[1]);
     target = images(to, 0, 0);
     tiles = c.batch * target.down * target.across;
     in = round_up(from[1], vector);
@@ -75,13 +86,15 @@ struct Winograd {
 
   // Transforms every tile, a panel of channels at a time, into to(first tile, panel).
   template <class To>
-  void transform_all(auto transform, const float* data, const simd::TiledImages& images, To to) const {
+  void transform_all(auto transform, const float* data, const simd::TiledImages& images,
+                     To to) const {
     const int64_t channels = round_up(images.channels, vector), across = ceil_div(channels, panel);
     parallel_for(ceil_div(tiles, 16) * across, kSerialWork, [&](int64_t task, int) {
       const int64_t tile = task / across * 16, channel = task % across * panel;
-      transform(data, images,
-                {tile, std::min<int64_t>(16, tiles - tile), channel, std::min(panel, channels - channel)},
-                to(tile, task % across));
+      transform(
+          data, images,
+          {tile, std::min<int64_t>(16, tiles - tile), channel, std::min(panel, channels - channel)},
+          to(tile, task % across));
     });
   }
 
@@ -111,14 +124,16 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
   const bool own_tiles = !own_filters && blocks >= g.threads;
   const int64_t rows = ceil_div(g.tiles, blocks), width = std::min(g.panel, g.out);
 
-  Matrices u(g.points, g.in, width), v(g.points, own_tiles ? rows : g.tiles, g.in), m(g.points, rows, width);
+  Matrices u(g.points, g.in, width), v(g.points, own_tiles ? rows : g.tiles, g.in),
+      m(g.points, rows, width);
   v.reserve(kernel, own_tiles ? g.threads : 1);
   m.reserve(kernel, g.threads);
   if (ready) {
     const Layout transformed({g.panels * u.size});
     kernel.weight_transform = std::make_shared<const Kernel>(
-        Kernel{kernel.implementation, {kernel.inputs[1]}, {transformed},
-               [g, u](const Call& call) { g.transform_filters(call.in(0), u, call.out(0)); }});
+        Kernel{kernel.implementation, {kernel.inputs[1]}, {transformed}, [g, u](const Call& call) {
+                 g.transform_filters(call.in(0), u, call.out(0));
+               }});
   } else {
     u.reserve(kernel, own_filters ? g.threads : g.panels);
   }
@@ -126,16 +141,20 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
   const bool clips = !c.activation.empty();
   const float low = clips ? c.a : -INFINITY, high = clips ? c.b : INFINITY;
   kernel.run = [=, biased = c.biased, adds = c.adds, y = kernel.outputs[0]](const Call& call) {
-    const simd::Epilogue epilogue{biased ? call.in(2) : nullptr, adds ? call.in(2 + biased) : nullptr, low, high};
+    const simd::Epilogue epilogue{biased ? call.in(2) : nullptr,
+                                  adds ? call.in(2 + biased) : nullptr, low, high};
     const void* filters = ready ? call.inputs[1] : call.scratch;
-    const auto finish = [&](int64_t tile, int64_t count, int64_t index, Points left, Points right, int thread) {
+    const auto finish = [&](int64_t tile, int64_t count, int64_t index, Points left, Points right,
+                            int thread) {
       const Points sums = m.at(call.scratch, thread);
       for (int64_t i = 0; i < g.points; ++i) {
         const float* b = right.data + i * right.point;
-        g.multiply({left.data + i * left.point, b, sums.data + i * sums.point, count, g.width(index), g.in,
-                    left.row, 1, right.row, sums.row, false, b + right.point, right.point});
+        g.multiply({left.data + i * left.point, b, sums.data + i * sums.point, count,
+                    g.width(index), g.in, left.row, 1, right.row, sums.row, false, b + right.point,
+                    right.point});
       }
-      g.loops.outputs(sums, {tile, count, index * g.panel, g.width(index)}, g.target, epilogue, call.out(0));
+      g.loops.outputs(sums, {tile, count, index * g.panel, g.width(index)}, g.target, epilogue,
+                      call.out(0));
     };
     if (!ready && !own_filters) g.transform_filters(call.in(1), u, filters);
     if (own_tiles) {
@@ -143,18 +162,21 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
         const auto [tile, count] = g.block(task, blocks);
         const Points left = v.at(call.scratch, thread);
         g.loops.inputs(call.in(0), g.source, {tile, count, 0, g.in}, left);
-        for (int64_t i = 0; i < g.panels; ++i) finish(tile, count, i, left, u.at(filters, i), thread);
+        for (int64_t i = 0; i < g.panels; ++i)
+          finish(tile, count, i, left, u.at(filters, i), thread);
       });
     } else {
-      g.transform_all(g.loops.inputs, call.in(0), g.source,
-                      [&](int64_t tile, int64_t i) { return v.at(call.scratch, 0, tile, i * g.panel); });
+      g.transform_all(g.loops.inputs, call.in(0), g.source, [&](int64_t tile, int64_t i) {
+        return v.at(call.scratch, 0, tile, i * g.panel);
+      });
       parallel_ranges(g.panels * blocks, kSerialWork, [&](int64_t begin, int64_t end, int thread) {
         for (int64_t task = begin; task < end; ++task) {
           const int64_t i = task / blocks;
           const auto [tile, count] = g.block(task % blocks, blocks);
           const Points right = u.at(filters, own_filters ? thread : i);
           if (own_filters && (task == begin || task % blocks == 0))
-            g.loops.filters(call.in(1), {g.filter_vectors, 0, g.in, i * g.panel, g.width(i)}, g.transposed, right);
+            g.loops.filters(call.in(1), {g.filter_vectors, 0, g.in, i * g.panel, g.width(i)},
+                            g.transposed, right);
           finish(tile, count, i, v.at(call.scratch, 0, tile), right, thread);
         }
       });
@@ -168,8 +190,8 @@ void correlate(const Winograd& g, Points x, Points dy, Points sums, int64_t chan
                int64_t tiles, bool accumulate) {
   for (int64_t i = 0; i < g.points; ++i) {
     const float* b = dy.data + i * dy.point;
-    g.multiply({x.data + i * x.point, b, sums.data + i * sums.point, channels, width, tiles, 1, x.row,
-                dy.row, sums.row, accumulate, b + dy.point, dy.point});
+    g.multiply({x.data + i * x.point, b, sums.data + i * sums.point, channels, width, tiles, 1,
+                x.row, dy.row, sums.row, accumulate, b + dy.point, dy.point});
   }
 }
 
@@ -186,10 +208,13 @@ void plan_gradient_by_filters(const Winograd& g, Kernel& kernel) {
     g.transform_all(g.loops.output_gradients, call.in(1), g.target,
                     [&](int64_t tile, int64_t i) { return m.at(call.scratch, i, tile); });
     parallel_for(g.panels * groups, kSerialWork, [&](int64_t task, int thread) {
-      const int64_t i = task / groups, row = task % groups * g.panel, rows = std::min(g.panel, g.in - row);
+      const int64_t i = task / groups, row = task % groups * g.panel,
+                    rows = std::min(g.panel, g.in - row);
       const Points sums = u.at(call.scratch, thread);
-      correlate(g, v.at(call.scratch, task % groups), m.at(call.scratch, i), sums, rows, g.width(i), g.tiles, false);
-      g.loops.filter_gradients(sums, 1, 0, {g.filter_vectors, row, rows, i * g.panel, g.width(i)}, call.out(0));
+      correlate(g, v.at(call.scratch, task % groups), m.at(call.scratch, i), sums, rows, g.width(i),
+                g.tiles, false);
+      g.loops.filter_gradients(sums, 1, 0, {g.filter_vectors, row, rows, i * g.panel, g.width(i)},
+                               call.out(0));
     });
   };
 }
@@ -211,8 +236,10 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
         const auto [tile, count] = g.block(index, blocks);
         g.loops.inputs(call.in(0), g.source, {tile, count, 0, g.in}, x);
         for (int64_t i = 0; i < g.panels; ++i) {
-          g.loops.output_gradients(call.in(1), g.target, {tile, count, i * g.panel, g.width(i)}, dy);
-          correlate(g, x, dy, u.at(call.scratch, share * g.panels + i), g.in, g.width(i), count, index > first);
+          g.loops.output_gradients(call.in(1), g.target, {tile, count, i * g.panel, g.width(i)},
+                                   dy);
+          correlate(g, x, dy, u.at(call.scratch, share * g.panels + i), g.in, g.width(i), count,
+                    index > first);
         }
       }
     });
@@ -220,7 +247,8 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
     parallel_for(g.panels * groups, kSerialWork, [&](int64_t task, int) {
       const int64_t i = task / groups, row = task % groups * g.vector;
       g.loops.filter_gradients(u.at(call.scratch, i, row), shares, g.panels * u.size,
-                               {g.filter_vectors, row, g.vector, i * g.panel, g.width(i)}, call.out(0));
+                               {g.filter_vectors, row, g.vector, i * g.panel, g.width(i)},
+                               call.out(0));
     });
   };
 }
@@ -242,11 +270,12 @@ double cost(const Conv& c, int side) {
 
 std::optional<Kernel> winograd_conv(const Conv& c) {
   const Sliding& s = c.window;
-  if (s.kernel != Shape{3, 3} || s.stride != Shape{1, 1} || s.dilation != Shape{1, 1} || c.groups != 1 ||
-      c.device.compute_type != Type::f32 || simd::isa() == simd::Isa::baseline)
+  if (s.kernel != Shape{3, 3} || s.stride != Shape{1, 1} || s.dilation != Shape{1, 1} ||
+      c.groups != 1 || c.device.compute_type != Type::f32 || simd::isa() == simd::Isa::baseline)
     return std::nullopt;
-  const int side = tune("K_S", cost(c, 2) < cost(c, 4) ? 2 : 4);
-  if (std::min(c.in_channels, c.out_channels) < 8 || (cost(c, side) > 0.85 * cost(c, 1) && !tune("K_S", 0))) return std::nullopt;
+  const int side = cost(c, 2) < cost(c, 4) ? 2 : 4;
+  if (std::min(c.in_channels, c.out_channels) < 8 || cost(c, side) > 0.85 * cost(c, 1))
+    return std::nullopt;
   if (!c.activation.empty() && c.activation != "clip")
     fail<Unsupported>("conv: Winograd's output transform has no ", c.activation);
 

@@ -91,7 +91,7 @@ void sum_parts(float* to, const float* from, int64_t parts, int64_t count) {
   const auto sum = simd::loops<simd::ElementwiseLoops>().sum;
   parallel_for(ceil_div(count, 256), 256 * parts, [&](int64_t task, int) {
     const int64_t at = task * 256;
-    sum({from + at, to + at, parts, count, std::min<int64_t>(256, count - at), 1, false, false});
+    sum({from + at, to + at, parts, count, std::min<int64_t>(256, count - at), 1, false});
   });
 }
 

@@ -12,7 +12,6 @@
 
 namespace kancil {
 
-inline int tune(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }
 // An op as Python asks for it: its family's name, its attributes, and its outputs' plain layouts.
 class Request {
  public:

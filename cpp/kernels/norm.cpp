@@ -139,10 +139,10 @@ struct Forward : Pass {
              [&](const Unit& u) { set_coefficients(call, u); },
              [&](const Task& t) {
                if (!applies) return;
-               loops().apply(
-                   t.piece,
-                   {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr, low, high, grid.streams},
-                   call.temporary(tables) + t.table);
+               loops().apply(t.piece,
+                             {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr,
+                              low, high, grid.streams},
+                             call.temporary(tables) + t.table);
              });
     if (applies && (low > 0 || high < 0)) layout.clear_padding(call.out(0));
   }

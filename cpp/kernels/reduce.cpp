@@ -23,7 +23,7 @@ struct Stage {
       const int64_t row = part % parts() * chunk, start = (part / parts() * rows + row) * inner;
       sum({advance(whole.x, start + column, whole.half), whole.out + part * inner + column,
            std::min(chunk, rows - row), inner, std::min(width, inner - column), whole.scale,
-           whole.half, whole.square});
+           whole.half, whole.term});
     });
   }
 };
@@ -68,12 +68,17 @@ Kernel sum(const Problem& p) {
       stage.scratch = kernel.reserve(stage.outer * stage.parts() * stage.inner);
 
   const float scale = p.op.number("scale");
-  kernel.run = [stages, scale, half = x.half(), square = p.op.flag("square")](const Call& call) {
+  const std::string& name = p.op.text("term");
+  const auto term = name == "square" ? simd::Term::square
+                    : name == "abs"  ? simd::Term::abs
+                                     : simd::Term::identity;
+  kernel.run = [stages, scale, half = x.half(), term](const Call& call) {
     const void* from = call.in(0);
     for (const Stage& stage : stages) {
       const bool first = &stage == &stages.front(), last = &stage == &stages.back();
       float* to = last ? call.out(0) : call.temporary(stage.scratch);
-      stage.run({from, to, 0, 0, 0, last ? scale : 1, first && half, first && square});
+      stage.run({from, to, 0, 0, 0, last ? scale : 1, first && half,
+                 first ? term : simd::Term::identity});
       from = to;
     }
   };

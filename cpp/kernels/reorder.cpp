@@ -18,7 +18,8 @@ Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
     const Desc source = from.desc_as(guide.desc().get_dims());
     const Desc target = to.desc_as(guide.desc().get_dims());
     if (!source || !target) continue;
-    if (from.padded() && to.padded() && source.get_padded_dims() != target.get_padded_dims()) continue;
+    if (from.padded() && to.padded() && source.get_padded_dims() != target.get_padded_dims())
+      continue;
     const dnnl::reorder::primitive_desc descriptor(device.engine, source, device.engine, target,
                                                    primitive_attributes(), true);
     if (!descriptor) continue;
@@ -39,32 +40,6 @@ Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
   };
   return kernel;
 }
-
-// Transposing float data is a reorder from a descriptor with permuted dims.
-Kernel transpose(const Problem& p) {
-  const Shape order = p.op.integers("order");
-  std::vector<int> destination(order.size());
-  for (size_t i = 0; i < order.size(); ++i) destination[order[i]] = i;
-  Layout source = p.inputs[0];
-  if (!source.desc_as(source.shape())) source = Layout(source.shape(), source.type());
-  const Layout turned(p.result(), source.desc_as(source.shape()).permute_axes(destination));
-  if (turned.format()) return {"kancil:view", {source}, {turned}};
-  Kernel kernel = *reorder(p.device, turned, Layout(p.result(), source.type()));
-  kernel.inputs = {source};
-  return kernel;
-}
-
-// Only a reshape that keeps the batch and channel axes can keep a layout other than plain.
-Kernel reshape(const Problem& p) {
-  const Layout& x = p.inputs[0];
-  const Shape &from = x.shape(), &to = p.result();
-  if (from == to ||
-      (x.format() && from.size() > 2 && to.size() > 2 && from[0] == to[0] && from[1] == to[1]))
-    return {"kancil:view", {x}, {Layout(to, x.desc())}};
-  return {"kancil:view", {Layout(from, x.type())}, {Layout(to, x.type())}};
-}
-
-const Family kTranspose("transpose", 1, transpose), kReshape("reshape", 1, reshape);
 
 }  // namespace
 

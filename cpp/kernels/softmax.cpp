@@ -80,53 +80,34 @@ struct CrossEntropy {
     return total;
   }
 
-  // Calls visit(class, weight * q) for the terms of one distribution's target.
-  template <class Visit>
-  void each_target(const Call& call, int64_t at, int64_t index, Visit visit) const {
-    const float even = smoothing / extents.classes;
-    if (indexed) {
-      const double c = label(call, index);
-      if (c == ignored) return;
-      visit(static_cast<int64_t>(c), (1 - smoothing) * weight(call, c));
-      for (int64_t k = 0; even > 0 && k < extents.classes; ++k) visit(k, even * weight(call, k));
-      return;
-    }
-    double sum = 0;
-    for (int64_t c = 0; c < extents.classes; ++c) sum += label(call, at + c * extents.inner);
-    const double share = sum == 0 ? 0 : (1 - smoothing) / sum;
-    for (int64_t c = 0; c < extents.classes; ++c)
-      visit(c, (share * label(call, at + c * extents.inner) + even) * weight(call, c));
-  }
-
   void operator()(const Call& call) const {
     const double divisor = norm(call);
     const float share = divisor == 0 ? 0 : 1 / divisor;
     double* parts = call.temporary<double>(losses);
     extents.each([&](const simd::Distributions& d, int64_t at, int64_t index, int64_t task) {
-      float peak[kRun], log_sum[kRun], mass[kRun];
+      float peak[kRun], log_sum[kRun], counted[kRun], on_label[kRun], loss[kRun];
       const float* x = call.in(0) + at;
       float* dx = call.out(1) + at;
-      loops().forward(d, x, dx, peak, log_sum);
-      double loss = 0;
       for (int64_t i = 0; i < d.count; ++i) {
-        double total = 0;
-        each_target(call, at + i, index + i, [&](int64_t c, float q) {
-          if (q != 0) loss += q * (log_sum[i] - (x[c * d.step + i] - peak[i]));
-          total += q;
-        });
-        // A NaN spoils the gradient even where the label is ignored, so it must show in the loss.
-        if (std::isnan(log_sum[i])) loss = log_sum[i];
-        mass[i] = share * total;
+        counted[i] = !indexed || label(call, index + i) != ignored;
+        on_label[i] =
+            indexed && counted[i] ? (1 - smoothing) * weight(call, label(call, index + i)) : 0;
       }
-      if (d.step == 1)
-        for (int64_t c = 0; c < d.classes; ++c) dx[c] *= mass[0];
-      else
-        for (int64_t c = 0; c < d.classes; ++c)
-          for (int64_t i = 0; i < d.count; ++i) dx[c * d.step + i] *= mass[i];
-      for (int64_t i = 0; i < d.count; ++i)
-        each_target(call, at + i, index + i,
-                    [&](int64_t c, float q) { dx[c * d.step + i] -= share * q; });
-      parts[task] = loss;
+      loops().forward(d, x, dx, peak, log_sum);
+      loops().cross_entropy(d,
+                            {indexed ? nullptr : call.in(1) + at, weighted ? call.in(2) : nullptr,
+                             smoothing, share, counted, on_label, peak, log_sum},
+                            x, dx, loss);
+      double total = 0;
+      for (int64_t i = 0; i < d.count; ++i) {
+        // A NaN spoils the gradient even where the label is ignored, so it must show in the loss.
+        total += std::isnan(log_sum[i]) ? log_sum[i] : loss[i];
+        if (on_label[i] == 0) continue;
+        const int64_t cell = static_cast<int64_t>(label(call, index + i)) * d.step + i;
+        total += on_label[i] * (log_sum[i] - (x[cell] - peak[i]));
+        dx[cell] -= share * on_label[i];
+      }
+      parts[task] = total;
     });
     *call.out(0) = share * std::accumulate(parts, parts + extents.tasks(), 0.0);
   }

@@ -106,7 +106,9 @@ Kernel windowed(const Problem& p, const char* name, const Tables& t, Row row) {
   kernel.run = [=, half = x.half()](const Call& call) {
     const int64_t rows = t[0].size() * t[1].size(), width = t[2].size();
     const int64_t work = std::max<int64_t>(width, t[2].taps.size()) * in.lanes * 2;
-    parallel_for(in.batch * in.blocks * rows, work, [&](int64_t task, int thread) {
+    const int64_t count = in.batch * in.blocks, together = in.lanes > 16 ? 1 : simd::kMostPlanes;
+    const int64_t in_plane = in.positions * in.lanes, out_plane = rows * width * in.lanes;
+    parallel_for(ceil_div(count, together) * rows, work * together, [&](int64_t task, int thread) {
       const int64_t d = task % rows / t[1].size(), h = task % t[1].size();
       Tap *list = call.temporary<Tap>(lists) + most * thread, *end = list;
       for (int64_t i = t[0].starts[d]; i < t[0].starts[d + 1]; ++i)
@@ -114,10 +116,12 @@ Kernel windowed(const Problem& p, const char* name, const Tables& t, Row row) {
           *end++ =
               Tap((t[0].taps[i].position * t[1].sources + t[1].taps[j].position) * t[2].sources,
                   t[0].taps[i].weight * t[1].taps[j].weight);
-      const int64_t from = task / rows * in.positions * in.lanes, to = task * width * in.lanes;
+      const int64_t plane = task / rows * together, from = plane * in_plane;
+      const int64_t to = plane * out_plane + task % rows * width * in.lanes;
       row(call,
           {advance(call.in(0), from, half), advance(call.out(0), to, half), list, t[2].taps.data(),
-           t[2].starts.data(), end - list, width, in.lanes, half},
+           t[2].starts.data(), end - list, width, in.lanes, std::min(together, count - plane),
+           in_plane, out_plane, half},
           from, to, task % rows * width);
     });
   };

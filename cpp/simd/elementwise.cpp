@@ -13,12 +13,15 @@ template <auto kValue, auto kGradient>
     const Vec a = splat(span.a), b = splat(span.b);
     if (dy)
       each_vector(span.count, [=](int64_t i, int n) {
+        fetch_ahead(x + i, dy + i, out + i);
         const Vec saved = load(x + i, n);
         store(out + i, kGradient(load(dy + i, n), saved, saved, a, b), n);
       });
     else
-      each_vector(span.count,
-                  [=](int64_t i, int n) { store(out + i, kValue(load(x + i, n), a, b), n); });
+      each_vector(span.count, [=](int64_t i, int n) {
+        fetch_ahead(x + i, out + i);
+        store(out + i, kValue(load(x + i, n), a, b), n);
+      });
   });
 }
 
@@ -121,6 +124,7 @@ const Row<ElementwiseLoops::Binary> kBinary[] = {
     BINARY("equal", truth(a == b)),
     BINARY("not_equal", truth(a != b)),
     BINARY("mul_or_zero", b == 0 ? Vec{} : a * b),
+    BINARY("sign_times", (sign(a) * b)),
     BINARY("bce", softplus(a) - a * b),
     BINARY("bce_slope", sigmoid(a) - b),
 };
@@ -145,10 +149,11 @@ KANCIL_INLINE Vec add_terms(int64_t count, Term term) {
 
 [[gnu::flatten]] void sum(const SumRows& s) {
   with_type(s.half, [&]<class T>(T) {
-    with_flag(s.square, [&](auto square) {
-      const auto term = [x = static_cast<const T*>(s.x), square](int64_t i, int n) {
+    with_count<3>(static_cast<int>(s.term) + 1, [&](auto kind) {
+      const auto term = [x = static_cast<const T*>(s.x)](int64_t i, int n) {
         const Vec v = load(x + i, n);
-        return square ? v * v : v;
+        constexpr Term kTerm = Term(decltype(kind)::value - 1);
+        return kTerm == Term::square ? v * v : kTerm == Term::abs ? abs(v) : v;
       };
       if (s.step == 1) {
         const Vec body = add_terms(s.rows / W, [&](int64_t i) { return term(i * W, W); });

@@ -29,13 +29,16 @@ struct BinaryRows {
   bool half;
 };
 
-// out[i] = scale * the sum over rows of x[row * step + i], or of its square.
+enum class Term { identity, abs, square };
+
+// out[i] = scale * the sum over rows of term(x[row * step + i]).
 struct SumRows {
   const void* x;
   float* out;
   int64_t rows, step, count;
   float scale;
-  bool half, square;
+  bool half;
+  Term term = Term::identity;
 };
 
 struct ElementwiseLoops {

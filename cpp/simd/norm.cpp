@@ -78,7 +78,10 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
         Vec v = (load(x + i, n) - mean) * gain + bias;
         if (residual) v += load(residual + i, n);
         if (mask) mask[word] = inside(v, low, high);
-        if (streams && n == W) stream(y + i, clip(v, low, high)); else store(y + i, clip(v, low, high), n);
+        if (streams && n == W)
+          stream(y + i, clip(v, low, high));
+        else
+          store(y + i, clip(v, low, high), n);
       });
     });
   });

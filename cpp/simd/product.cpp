@@ -62,8 +62,9 @@ void multiply(const Product& p) {
   for (int64_t column = 0; column < p.n && p.m > 0; column += kVectors * W) {
     const int width = least(kVectors * W, p.n - column);
     with_count<kVectors>((width + W - 1) / W, [&](auto wide) {
-      with_flag(width % W == 0,
-                [&](auto whole) { panel<wide.value, decltype(whole){}>(p, column, width % W, fetched); });
+      with_flag(width % W == 0, [&](auto whole) {
+        panel<wide.value, decltype(whole){}>(p, column, width % W, fetched);
+      });
     });
   }
 }

@@ -50,7 +50,9 @@ KANCIL_INLINE void store(Half* p, Vec v, int n = W) {
 }
 // An aligned store that goes past the cache, and so need not read the line first.
 KANCIL_INLINE void stream(float* p, Vec v) { _mm512_stream_ps(p, v); }
-KANCIL_INLINE void stream(Half* p, Vec v) { _mm256_stream_si256(reinterpret_cast<__m256i*>(p), __m256i(_mm512_cvtneps_pbh(v))); }
+KANCIL_INLINE void stream(Half* p, Vec v) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(p), __m256i(_mm512_cvtneps_pbh(v)));
+}
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm512_maskz_sqrt_ps(0xffff, v); }
 // One bit per lane: whether it is NaN or strictly between the bounds.
 KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
@@ -89,6 +91,12 @@ KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
 }
 KANCIL_INLINE Vec keep(Vec v, uint16_t bits) { return (kBit & int32_t{bits}) != 0 ? v : Vec{}; }
 #endif
+
+// The hardware prefetcher stops at each 4 KiB page, which leaves one core short of its bandwidth.
+template <class... T>
+KANCIL_INLINE void fetch_ahead(const T*... streams) {
+  (__builtin_prefetch(reinterpret_cast<const char*>(streams) + 4096, 0, 2), ...);
+}
 
 // Calls body(T{}) with the element type.
 template <class Body>

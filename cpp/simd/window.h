@@ -10,14 +10,17 @@ struct Tap {
   float weight;
 };
 
-// One row of output positions, each of `lanes` elements. Position p reads the input positions
-// row.position + column.position, for each of `rows` and each of columns[starts[p]..starts[p+1]).
+constexpr int kMostPlanes = 4;
+
+// One row of output positions, each of `lanes` elements, in a few planes that lie `in_plane` and
+// `out_plane` apart. Position p reads the input positions row.position + column.position, for each
+// of `rows` and each of columns[starts[p]..starts[p+1]).
 struct WindowRow {
   const void* in;
   void* out;
   const Tap *rows, *columns;
   const int64_t* starts;
-  int64_t row_count, width, lanes;
+  int64_t row_count, width, lanes, planes, in_plane, out_plane;
   bool half;
 };
 

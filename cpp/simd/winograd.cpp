@@ -109,21 +109,30 @@ KANCIL_INLINE unsigned bits_inside(int64_t start, int size, int64_t limit) {
 
 // Calls body(tile, whole), where `whole` is constant and says that nothing needs masking.
 template <int kStep, int kSize, class Body>
-KANCIL_INLINE void each_tile(const TiledImages s, const TileRange range, const Points p, Body body) {
+KANCIL_INLINE void each_tile(const TiledImages s, const TileRange range, const Points p,
+                             Body body) {
   // Channels-last memory is read tile by tile, and blocked memory block by block.
   const int64_t together = s.lanes > 16 ? range.channels : W, row = s.width * s.lanes;
   for (int64_t first = 0; first < range.channels; first += together) {
     int64_t x = range.tile % s.across, y = range.tile / s.across % s.down;
     int64_t image = range.tile / s.across / s.down;
-    const int64_t base = (range.channel + first) / s.lanes * s.block + (range.channel + first) % s.lanes;
+    const int64_t base =
+        (range.channel + first) / s.lanes * s.block + (range.channel + first) % s.lanes;
     for (int64_t t = 0; t < range.tiles; ++t) {
       const int64_t top = y * kStep + s.top, left = x * kStep + s.left;
-      const unsigned rows = bits_inside(top, kSize, s.height), columns = bits_inside(left, kSize, s.width);
+      const unsigned rows = bits_inside(top, kSize, s.height),
+                     columns = bits_inside(left, kSize, s.width);
       for (int64_t c = 0; c < together; c += W) {
         const int64_t channel = range.channel + first + c;
         const Tile tile{base + image * s.image + top * row + left * s.lanes + c,
-                        row, s.lanes, rows, columns, channel, int(least(W, s.channels - channel)),
-                        p.data + t * p.row + first + c, kStep * row};
+                        row,
+                        s.lanes,
+                        rows,
+                        columns,
+                        channel,
+                        int(least(W, s.channels - channel)),
+                        p.data + t * p.row + first + c,
+                        kStep * row};
         with_flag((rows & columns) == (1u << kSize) - 1 && tile.lanes == W,
                   [&](auto whole) { body(tile, whole); });
       }
@@ -137,37 +146,39 @@ KANCIL_INLINE void each_tile(const TiledImages s, const TileRange range, const P
 template <class F, int kSize, auto kTransform>
 [[gnu::flatten]] void to_points(const float* x, const TiledImages& s, const TileRange& range,
                                 const Points& p) {
-  each_tile<F::kOut, kSize>(s, range, p, [x, point = p.point, ahead = p.row](const Tile tile, auto whole) {
-    both_axes<kSize, F::kIn, kTransform>(
-        [&](int i, int j) {
-          if (j < F::kOut) __builtin_prefetch(x + tile.at(i, j) + tile.soon, 0, 2);
-          if (whole) return load(x + tile.at(i, j));
-          return tile.has(i, j) ? load(x + tile.at(i, j), tile.lanes) : Vec{};
-        },
-        [&](int i, int j, Vec v) {
-          float* to = tile.points + (i * F::kIn + j) * point;
-          __builtin_prefetch(to + ahead, 1);
-          store(to, v);
-        });
-  });
+  each_tile<F::kOut, kSize>(
+      s, range, p, [x, point = p.point, ahead = p.row](const Tile tile, auto whole) {
+        both_axes<kSize, F::kIn, kTransform>(
+            [&](int i, int j) {
+              if (j < F::kOut) __builtin_prefetch(x + tile.at(i, j) + tile.soon, 0, 2);
+              if (whole) return load(x + tile.at(i, j));
+              return tile.has(i, j) ? load(x + tile.at(i, j), tile.lanes) : Vec{};
+            },
+            [&](int i, int j, Vec v) {
+              float* to = tile.points + (i * F::kIn + j) * point;
+              __builtin_prefetch(to + ahead, 1);
+              store(to, v);
+            });
+      });
 }
 
 template <class F>
 [[gnu::flatten]] void outputs(const Points& p, const TileRange& range, const TiledImages& s,
                               const Epilogue& epilogue, float* y) {
   const Vec low = splat(epilogue.low), high = splat(epilogue.high);
-  each_tile<F::kOut, F::kOut>(s, range, p, [=, e = epilogue, point = p.point](const Tile tile, auto whole) {
-    const int lanes = whole ? W : tile.lanes;
-    const Vec bias = e.bias ? load(e.bias + tile.channel, lanes) : Vec{};
-    both_axes<F::kIn, F::kOut, F::output>(
-        [&](int i, int j) { return load(tile.points + (i * F::kIn + j) * point); },
-        [&](int i, int j, Vec v) {
-          if (!whole && !tile.has(i, j)) return;
-          __builtin_prefetch(y + tile.at(i, j) + tile.soon, 1, 2);
-          if (e.addend) v += load(e.addend + tile.at(i, j), lanes);
-          store(y + tile.at(i, j), clip(v + bias, low, high), lanes);
-        });
-  });
+  each_tile<F::kOut, F::kOut>(
+      s, range, p, [=, e = epilogue, point = p.point](const Tile tile, auto whole) {
+        const int lanes = whole ? W : tile.lanes;
+        const Vec bias = e.bias ? load(e.bias + tile.channel, lanes) : Vec{};
+        both_axes<F::kIn, F::kOut, F::output>(
+            [&](int i, int j) { return load(tile.points + (i * F::kIn + j) * point); },
+            [&](int i, int j, Vec v) {
+              if (!whole && !tile.has(i, j)) return;
+              __builtin_prefetch(y + tile.at(i, j) + tile.soon, 1, 2);
+              if (e.addend) v += load(e.addend + tile.at(i, j), lanes);
+              store(y + tile.at(i, j), clip(v + bias, low, high), lanes);
+            });
+      });
 }
 
 // Each round interleaves the first half of the rows with the second.
@@ -238,7 +249,8 @@ template <class F>
 
 template <class F>
 constexpr WinogradLoops::Size kSize = {to_points<F, F::kIn, F::input>, outputs<F>, filters<F>,
-                                       to_points<F, F::kOut, F::output_adjoint>, filter_gradients<F>};
+                                       to_points<F, F::kOut, F::output_adjoint>,
+                                       filter_gradients<F>};
 
 }  // namespace
 

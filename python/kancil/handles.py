@@ -14,7 +14,7 @@ from kancil import _checks
 from kancil._dispatch import apply, run
 from kancil._ir import Backward, Shape, Spec, Value
 from kancil._mode import setting
-from kancil._ops.conv import Conv, ConvBackwardData, convolution
+from kancil._ops.conv import Conv, ConvBackwardData, convolution, pack_weight
 from kancil._ops.elementwise import ADD, Unary, channel_sums
 from kancil._ops.norm import Norm, NormBackward
 from kancil._ops.pool import AveragePool, MaxPool, pooling
@@ -161,6 +161,8 @@ def CpuConvForward(x: Tensor, W: Tensor, b: Tensor | None, handle: ConvHandle) -
     name = "CpuConvForward"
     _check(name, handle, ConvHandle, x, W, *[b] if b is not None else [])
     op = handle._op(name, x, W)
+    if W.stores_grad:
+        pack_weight(op, x._value, W._value)
     if b is None or b.is_empty():
         return Tensor._of(run(op, x._value, W._value))
     bias = shaped(name, "b", b.data, x, op.shape[1:2])._value

@@ -143,6 +143,9 @@ class _Lowering:
             self.form(x, layout, node.device).block
             for x, layout in zip(node.inputs, kernel.inputs, strict=True)
         ]
+        if transform := kernel.weight_transform:
+            weights, inputs[1] = inputs[1], Block(transform.outputs[0])
+            self.emit(Step("weight_transform", transform, node.device, [weights], [inputs[1]]))
         outputs = inputs[:1] if kernel.is_view else [Block(layout) for layout in kernel.outputs]
         if not kernel.is_view:
             host = node if isinstance(node.op, Host) else None

@@ -124,23 +124,25 @@ class Expand(Op):
 
 @dataclass(frozen=True)
 class Sum(Op):
-    """scale * the sum of x, or of its square, over `axes`, which stay with length 1."""
+    """scale * the sum of term(x) over `axes`, which stay with length 1."""
 
     kernel = "sum"
     axes: Shape
     scale: float = 1.0
-    square: bool = False
+    term: str = "identity"  # or "abs" or "square"
 
     def infer(self, xs: Specs) -> Specs:
         _checks.floats("sum", xs)
         return (Spec(tuple(1 if i in self.axes else n for i, n in enumerate(xs[0].shape))),)
 
     def keeps(self) -> Kept:
-        return (0,) * self.square, ()
+        return (0,) * (self.term != "identity"), ()
 
     def gradient(self, c: Backward) -> Gradients:
-        dy = scaled(c.dy, self.scale * (1 + self.square))
-        return [run(MUL, c.x[0], dy) if self.square else run(Expand(c.x[0].shape), dy, dy)]
+        dy = scaled(c.dy, self.scale * (2 if self.term == "square" else 1))
+        if self.term == "identity":
+            return [run(Expand(c.x[0].shape), dy, dy)]
+        return [run(MUL if self.term == "square" else Binary("sign_times"), c.x[0], dy)]
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Length(Op):
 
     kernel = "length"
     scale: float = 1.0
-    square: bool = True
+    term: str = "square"
 
     def infer(self, xs: Specs) -> Specs:
         return (Spec((1,)),)

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from kancil import _checks
 from kancil._ir import float32
-from kancil._ops.elementwise import Binary, Sum, Unary
+from kancil._ops.elementwise import Binary, Sum
 from kancil._ops.softmax import CrossEntropy
 from kancil.tensor import Tensor
 from kancil.tensor._base import call, check_tensors
@@ -36,7 +36,8 @@ def softmax_cross_entropy(
     if ignore_index is not None:
         ignored.append(_checks.integer(op, "ignore_index", ignore_index, -(2**31)))
     smoothing = _checks.real(op, "label_smoothing", label_smoothing, 0, 1)
-    others = [_constant(t)]
+    distributions = t.shape == x.shape and t.dtype != float32
+    others = [_constant(t.as_type(float32) if distributions else t)]
     if weight is not None:
         others.append(Tensor((), x.device, float32, weight, requires_grad=False))
     return call(CrossEntropy(tuple(ignored), smoothing), x, *others)
@@ -50,18 +51,18 @@ def _against(op: str, function: str, x: Tensor, t: Tensor) -> Tensor:
     return call(Binary(function), x, _constant(t if t.dtype == float32 else t.as_type(float32)))
 
 
-def _mean(x: Tensor, square: bool = False) -> Tensor:
-    return call(Sum(tuple(range(x.ndim())), 1 / max(x.size(), 1), square), x).reshape(1)
+def _mean(x: Tensor, term: str = "identity") -> Tensor:
+    return call(Sum(tuple(range(x.ndim())), 1 / max(x.size(), 1), term), x).reshape(1)
 
 
 def mse_loss(x: Tensor, t: Tensor) -> Tensor:
     """The mean of (x - t)^2 over all elements."""
-    return _mean(_against("mse_loss", "sub", x, t), square=True)
+    return _mean(_against("mse_loss", "sub", x, t), "square")
 
 
 def l1_loss(x: Tensor, t: Tensor) -> Tensor:
     """The mean of |x - t| over all elements."""
-    return _mean(call(Unary("abs"), _against("l1_loss", "sub", x, t)))
+    return _mean(_against("l1_loss", "sub", x, t), "abs")
 
 
 def bce_with_logits(x: Tensor, t: Tensor) -> Tensor:
