@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from kancil.tensor import to_numpy
 
 from kancil import autograd as ag
 from kancil import layer
+from kancil.tensor import to_numpy
 from ops.calls import KERNELS
 from ops.harness import get_device, place
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kancil.tensor import to_numpy
 
 from kancil import autograd, opt
+from kancil.tensor import to_numpy
 from ops.calls import KERNELS, LAYOUTS
 from ops.draws import SHAPES
 from ops.harness import get_device, place

@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from kancil.tensor import to_numpy
 
 from kancil import _debug, autograd, layer
+from kancil.tensor import to_numpy
 from ops.calls import KERNELS, LAYOUTS, Call, Input
 from ops.harness import Setting, check, get_device, place
 from ops.table import BY_NAME
