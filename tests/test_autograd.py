@@ -127,6 +127,7 @@ def test_data_cuts_the_gradient():
     ("action", "error", "message"),
     [
         (lambda w: autograd.backward(w * 2), ValueError, r"one element.*\(2,\)"),
+        (lambda w: autograd.grad(w * 2, [w], np.ones(2)), TypeError, "from_numpy"),
         (lambda w: autograd.backward(1.0), TypeError, "Tensors"),
         (lambda w: autograd.backward(w[0], w), ValueError, r"dy has shape \(2,\)"),
         (lambda w: autograd.grad(w * 2, [w.as_type("int")]), ValueError, "float32"),
@@ -240,3 +241,78 @@ def test_a_faulty_operator_is_named(forward, backward, error, message):
     (w,) = parameters([1, 2])
     with pytest.raises(error, match=message):
         autograd.grad(operator(forward, backward)(w)[0], [w])
+
+
+IMAGE, MATRIX = (2, 4, 5, 5), (3, 3)
+COMPOSITES = {
+    "multiplier": (lambda *ts: autograd.conv(*ts, group=4), IMAGE, (8, 1, 3, 3), (8,)),
+    "transposed": (autograd.conv_transpose, IMAGE, (4, 3, 2, 2), (3,)),
+    "batch norm": (
+        lambda *ts: autograd.batch_norm(*ts, tensor.zeros((4,)), tensor.ones((4,))),
+        *(IMAGE, (1, 4, 1, 1), (4,)),
+    ),
+    "instance norm": (autograd.instance_norm, IMAGE),
+    "layer norm": (lambda x, bias: autograd.layer_norm(x, None, bias), IMAGE, (5,)),
+    "mse": (lambda x: autograd.mse_loss(x, tensor.ones(IMAGE)), IMAGE),
+    "l1": (lambda x: autograd.l1_loss(x, tensor.ones(IMAGE)), IMAGE),
+    "bce": (lambda x: autograd.bce_with_logits(x, tensor.ones(IMAGE)), IMAGE),
+    "gemm": (lambda *ts: autograd.gemm(*ts, alpha=2, beta=3), MATRIX, MATRIX, (1, 3)),
+    "add_bias": (lambda x, b: autograd.add_bias(x, b, 1), MATRIX, (3,)),
+    "reduction": (lambda x: autograd.reduce_mean(x, [1], 0), IMAGE),
+    "global pool": (layer.GlobalAvgPool(), IMAGE),
+    "dropout": (autograd.dropout, IMAGE),
+    "times a number": (lambda x: 2 * x, MATRIX),
+    "from a number": (lambda x: 2 - x, MATRIX),
+    "into a number": (lambda x: 2 / x, MATRIX),
+    "to a number": (lambda x: x**3, MATRIX),
+}
+
+
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_a_creator_answers_for_the_whole_function(name):
+    function, *shapes = COMPOSITES[name]
+    inputs = [tensor.random(shape) + 1 for shape in shapes]
+    y = function(*inputs)
+    dy = tensor.random(y.shape)
+    gradients = y.creator.backward(dy)
+    expected = autograd.grad(y, inputs, dy)
+    for actual, wanted in zip(gradients if shapes[1:] else [gradients], expected, strict=True):
+        assert_array_equal(np.array(actual), np.array(wanted), strict=True)
+
+
+def test_a_creator_that_saved_nothing_says_so():
+    with autograd.no_grad():
+        y = autograd.relu(tensor.ones((1,)))
+    with pytest.raises(RuntimeError, match="training mode"):
+        y.creator.backward(y)
+
+
+def test_updates_by_hand_in_training_mode_keep_no_old_values():
+    dev = device.create_cpu_device(threads=1)
+    average = tensor.zeros((100_000,), dev)
+    for _ in range(20):
+        average *= 0.9
+        average += 0.1 * tensor.random(average.shape, dev) / 2
+    assert dev._native.pool_usage()[0] < 2 * average.memsize()
+
+
+def test_adding_a_parameter_in_place_to_a_constant_keeps_its_gradient():
+    (w,) = parameters(2)
+    total = tensor.Tensor((1,), requires_grad=False)
+    total += w * 3
+    assert slopes(total + w, w) == [4]
+
+
+def test_a_numpy_bool_is_a_number():
+    (w,) = parameters(2)
+    assert slopes(w * np.True_ + np.False_ * w, w) == [1]
+
+
+def test_a_numpy_float_after_dropouts_input_is_the_ratio():
+    y = autograd.dropout(tensor.ones((1000,)), np.float32(0.75))
+    assert set(np.array(y)) == {0, 4}
+
+
+def test_no_output_padding_is_still_a_transposed_convolution():
+    ones = tensor.ones((1, 1, 2))
+    assert_array_equal(autograd.conv_transpose(ones, ones, output_padding=None), [[[1, 2, 1]]])

@@ -325,3 +325,18 @@ def test_a_model_on_onednn_kernels_executes_onednn_primitives(use_graph):
     assert counts["convolution", "backward_data"] == 19, counts
     assert counts["convolution", "backward_weights"] == 20, counts
     assert counts["batch_normalization", "backward"] == 20, counts
+
+
+def test_two_gradients_cannot_share_a_target():
+    x, scale, bias, mean, var = map(place, batch_norm_values((4, 3)))
+    handle, target = handles.BatchNormHandle(0.9, x), place(np.ones(3))
+    with pytest.raises(ValueError, match="of its own"):
+        handles.CpuBatchNormBackwardx(
+            handle, x, x, x, scale, bias, mean, var, accumulate_into=(None, target, target.data)
+        )
+
+
+def test_no_output_padding_is_still_a_transposed_convolution():
+    x = place(np.ones((1, 1, 2)))
+    handle = handles.ConvHandle(x, 2, 1, 0, 1, 1, False, transposed=True, output_padding=None)
+    assert tensor.to_numpy(handles.CpuConvForward(x, x, None, handle)).tolist() == [[[1, 2, 1]]]

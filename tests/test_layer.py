@@ -253,6 +253,9 @@ def test_dropout_uses_its_ratio_and_a_fresh_mask(training):
     [
         (lambda: layer.Conv2d(2, 3, activation="rleu"), ValueError, "relu6.*rleu"),
         (lambda: layer.Linear(0), ValueError, "out_features"),
+        (lambda: layer.Linear(2, activation="relu"), TypeError, "no activation"),
+        (lambda: layer.BatchNorm2d(0.1), TypeError, "channels.*0.1"),
+        (lambda: layer.Upsample(1e308)(images()), ValueError, "scale"),
         (lambda: layer.Dropout(1.5), ValueError, "ratio"),
         (lambda: layer.Sequential(autograd.relu), TypeError, "Layers"),
         (lambda: layer.Linear(2)(images()), ValueError, r"Linear.*\(2, 3, 6, 6\)"),
@@ -266,3 +269,28 @@ def test_dropout_uses_its_ratio_and_a_fresh_mask(training):
 def test_mistakes_are_named(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+@pytest.mark.parametrize(
+    ("make", "rejected"),
+    [
+        (lambda: layer.GroupNorm(3), (2, 4, 6, 6)),
+        (layer.BatchNorm2d, (1, 5, 1, 1)),
+        (lambda: layer.SeparableConv2d(4, 3), (2, 5, 2, 2)),
+        (lambda: Chain(a=Block(), b=layer.MaxPool2d(4)), (2, 5, 2, 2)),
+    ],
+)
+def test_a_first_call_that_fails_later_sizes_nothing_either(make, rejected, training):
+    net = make()
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"\(\d"):
+            net.forward(tensor.ones(rejected))
+        assert net.get_states() == {}
+    shapes = [{k: t.shape for k, t in called(n).get_states().items()} for n in (net, make())]
+    assert shapes[0] == shapes[1] != {}
+
+
+def test_set_states_tells_a_tall_kernel_from_a_wide_one():
+    conv = called(layer.Conv2d(2, (1, 3), bias=False))
+    with pytest.raises(ValueError, match=r"\(2, 3, 1, 3\), not \(2, 3, 3, 1\)"):
+        conv.set_states({"W": np.ones((2, 3, 3, 1))})

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_allclose, assert_array_equal
 
-from kancil import _debug, autograd, device, tensor
+from kancil import _debug, autograd, device, initializer, tensor
 from kancil.tensor import Tensor, from_numpy, to_numpy
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -252,6 +252,10 @@ def test_random_fills(fill, mean, deviation):
         (lambda t: from_numpy([np.nan]).as_type("int"), ValueError, "int32"),
         (lambda t: t.reshape(5, -1), ValueError, r"reshape.*\(2, 3, 4\)"),
         (lambda t: t.transpose((0, 0, 1)), ValueError, "permutation"),
+        (lambda t: t.transpose(1), ValueError, "permutation"),
+        (lambda t: tensor.zeros_like(GRID), TypeError, "from_numpy"),
+        (lambda t: tensor.gaussian(0, 1, GRID), TypeError, "from_numpy"),
+        (lambda t: initializer.he_normal(t.as_type("int")), TypeError, "float32"),
         (lambda t: t[2], ValueError, r"2 is out of range.*\(2, 3, 4\)"),
         (lambda t: t[[0, 1]], ValueError, "ints, slices"),
         (lambda t: t.item(), ValueError, "one element"),
@@ -270,3 +274,8 @@ def test_bad_input_is_named_and_changes_nothing(action, error, message):
     with pytest.raises(error, match=message):
         action(t)
     assert_array_equal(to_numpy(t), GRID, strict=True)
+
+
+def test_a_tensor_given_as_data_takes_the_dtype_that_is_named():
+    converted = Tensor(data=from_numpy([1, 2]), dtype=tensor.float32)
+    assert_array_equal(to_numpy(converted), np.array([1, 2], np.float32), strict=True)

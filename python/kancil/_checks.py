@@ -86,5 +86,7 @@ def spatial_rank(op: str, shape: Sequence[int], most: int = 3) -> int:
 
 
 def alike(a: Shape, b: Shape) -> bool:
-    """Whether the shapes differ only by axes of length 1."""
+    """Whether the shapes are equal, or differ in rank and only by axes of length 1."""
+    if len(a) == len(b):
+        return a == b
     return [n for n in a if n != 1] == [n for n in b if n != 1]

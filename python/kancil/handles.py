@@ -73,6 +73,7 @@ class ConvHandle(_WindowHandle):
         op = "ConvHandle"
         check_tensors(op, input)
         rank = _checks.spatial_rank(op, input.shape)
+        output_padding = 0 if output_padding is None else output_padding
         if not transposed and any(_checks.per_axis(op, "output_padding", output_padding, rank, 0)):
             raise ValueError(f"{op}: output_padding {output_padding} needs transposed=True")
         self.group = _checks.integer(op, "groups", groups)
@@ -144,6 +145,9 @@ def _check_dy(name: str, dy: Tensor, shape: Shape) -> None:
 def _deliver(name: str, gradients: Sequence[Value], into: Sequence[Tensor | None]) -> list[Tensor]:
     """Wraps each gradient, or adds it to its target. No target changes unless all can."""
     totals = []
+    slots = [target._slot for target in into if isinstance(target, Tensor)]
+    if len(set(slots)) < len(slots):
+        raise ValueError(f"{name}: accumulate_into needs a tensor of its own for each gradient")
     for gradient, target in zip(gradients, into, strict=True):
         if target is not None:
             _check(name, target, Tensor, target)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 
+from kancil import _checks
 from kancil.tensor import Tensor
+from kancil.tensor._base import check_tensors
 
 __all__ = [
     "glorot_normal",
@@ -20,6 +22,8 @@ __all__ = [
 
 
 def _fans(t: Tensor) -> tuple[float, float]:
+    check_tensors("initializer", t)
+    _checks.floats("initializer", (t._slot.value.spec,))
     if t.ndim() == 2:
         return t.shape[0], t.shape[1]
     if 3 <= t.ndim() <= 5:

@@ -108,6 +108,17 @@ ADD, MUL = Binary("add"), Binary("mul")
 
 
 @dataclass(frozen=True)
+class Scale(Binary):
+    """Multiplies or divides by a constant second input, so the first need not be kept."""
+
+    def keeps(self) -> Kept:
+        return (1,), ()
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [run(self, c.dy, c.x[1])]
+
+
+@dataclass(frozen=True)
 class Expand(Op):
     """Broadcasts to `shape`. It takes its input twice, being the function that picks the left."""
 

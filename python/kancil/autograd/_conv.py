@@ -16,7 +16,7 @@ from kancil._ops.conv import Col2im, Conv, Im2col, convolution, pack_weight
 from kancil._ops.elementwise import ADD, Expand
 from kancil._ops.window import slide
 from kancil.tensor import Tensor
-from kancil.tensor._base import call, check_tensors
+from kancil.tensor._base import as_one_op, call, check_tensors
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -42,11 +42,11 @@ def conv(
         batch, channels, *size = x.shape
         single = x.reshape(batch, channels, 1, *size)
         x = call(Expand((batch, channels, multiplier, *size)), single, single)
-        inputs[0] = x = x.reshape(batch, W.shape[0], *size)
+        x = x.reshape(batch, W.shape[0], *size)
         op = Conv(op.shape, op.stride, op.dilation, op.pad_begin, W.shape[0])
     if W.stores_grad:
         pack_weight(op, x._value, W._value)
-    return call(op, *inputs)
+    return as_one_op(call(op, x, *inputs[1:]), *inputs)
 
 
 def conv_transpose(
@@ -64,11 +64,14 @@ def conv_transpose(
     inputs = [x, W] if b is None else [x, W, b]
     check_tensors("conv_transpose", *inputs)
     specs = tuple(t._value.spec for t in inputs)
-    op = convolution("conv_transpose", specs, stride, padding, dilation, group, output_padding)
+    extra = 0 if output_padding is None else output_padding
+    op = convolution("conv_transpose", specs, stride, padding, dilation, group, extra)
     if W.stores_grad:
         pack_weight(op, x._value, W._value)
     y = call(op, x, W)
-    return y if b is None else call(ADD, y, b.reshape(b.size(), *[1] * (x.ndim() - 2)))
+    if b is not None:
+        y = call(ADD, y, b.reshape(b.size(), *[1] * (x.ndim() - 2)))
+    return as_one_op(y, *inputs)
 
 
 def _columns(

@@ -9,7 +9,7 @@ from kancil._ir import float32
 from kancil._ops.elementwise import Binary, Sum
 from kancil._ops.softmax import CrossEntropy
 from kancil.tensor import Tensor
-from kancil.tensor._base import call, check_tensors
+from kancil.tensor._base import as_one_op, call, check_tensors
 
 
 def _constant(t: Tensor) -> Tensor:
@@ -57,14 +57,14 @@ def _mean(x: Tensor, term: str = "identity") -> Tensor:
 
 def mse_loss(x: Tensor, t: Tensor) -> Tensor:
     """The mean of (x - t)^2 over all elements."""
-    return _mean(_against("mse_loss", "sub", x, t), "square")
+    return as_one_op(_mean(_against("mse_loss", "sub", x, t), "square"), x)
 
 
 def l1_loss(x: Tensor, t: Tensor) -> Tensor:
     """The mean of |x - t| over all elements."""
-    return _mean(_against("l1_loss", "sub", x, t), "abs")
+    return as_one_op(_mean(_against("l1_loss", "sub", x, t), "abs"), x)
 
 
 def bce_with_logits(x: Tensor, t: Tensor) -> Tensor:
     """The mean over all elements of the binary cross-entropy between sigmoid(x) and t."""
-    return _mean(_against("bce_with_logits", "bce", x, t))
+    return as_one_op(_mean(_against("bce_with_logits", "bce", x, t)), x)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 
 from kancil import _checks
 from kancil._mode import is_training
 from kancil._ops.create import Random, draw
-from kancil._ops.elementwise import ADD, MUL, Sum, Unary, broadcast_shapes
+from kancil._ops.elementwise import ADD, Scale, Sum, Unary, broadcast_shapes
 from kancil._ops.matmul import Matmul
 from kancil._ops.softmax import Softmax
 from kancil.tensor import Tensor
-from kancil.tensor._base import call, check_tensors
+from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._tensor import combine
 
 
@@ -154,13 +155,14 @@ def dropout(x: Tensor, seed: float = 0, ratio: float = 0.5) -> Tensor:
     A float in the place of `seed` is the ratio. The mask comes from the device's random state.
     """
     check_tensors("dropout", x)
-    ratio = _checks.real("dropout", "ratio", seed if isinstance(seed, float) else ratio, 0, 1)
+    given = ratio if seed is None or isinstance(seed, numbers.Integral) else seed
+    ratio = _checks.real("dropout", "ratio", given, 0, 1)
     if not is_training() or ratio == 0:
         return x.clone()
     survivors = Random(x.shape, "bernoulli", 1 - ratio, 1 / (1 - ratio) if ratio < 1 else 0)
     mask = Tensor._of(draw(survivors, x.device))
     mask.requires_grad = False
-    return call(MUL, x, mask)
+    return call(Scale("mul"), x, mask)
 
 
 def _reduce(op: str, x: Tensor, axes: Sequence[int] | int | None, keepdims: int) -> Tensor:
@@ -171,7 +173,9 @@ def _reduce(op: str, x: Tensor, axes: Sequence[int] | int | None, keepdims: int)
         raise ValueError(f"{op}: axes {axes} name an axis of shape {x.shape} twice")
     count = math.prod(x.shape[i] for i in chosen) if op == "reduce_mean" else 1
     y = call(Sum(chosen, 1 / max(count, 1)), x)
-    return y if keepdims else y.reshape([n for i, n in enumerate(x.shape) if i not in chosen])
+    if not keepdims:
+        y = y.reshape([n for i, n in enumerate(x.shape) if i not in chosen])
+    return as_one_op(y, x)
 
 
 def reduce_sum(x: Tensor, axes: Sequence[int] | int | None = None, keepdims: int = 1) -> Tensor:
@@ -200,6 +204,7 @@ def gemm(
 ) -> Tensor:
     """alpha * A @ B + beta * C, for matrices that may each be transposed first."""
     check_tensors("gemm", A, B, *[C] * (C is not None))
+    alpha, beta = _checks.real("gemm", "alpha", alpha), _checks.real("gemm", "beta", beta)
     if A.ndim() != 2 or B.ndim() != 2 or A.shape[not transA] != B.shape[bool(transB)]:
         raise ValueError(
             f"gemm: needs two matrices whose inner sizes agree, not shapes {A.shape} and "
@@ -214,7 +219,7 @@ def gemm(
     y = call(op, A, B) if alpha == 1 else call(op, A, B) * alpha
     if C:
         y += C if beta == 1 else C * beta
-    return y
+    return as_one_op(y, A, B, C)
 
 
 def add_bias(x: Tensor, b: Tensor, axis: int = 0) -> Tensor:
@@ -225,4 +230,4 @@ def add_bias(x: Tensor, b: Tensor, axis: int = 0) -> Tensor:
             f"add_bias: needs a matrix, and a vector as long as its rows (axis 0) or its columns "
             f"(axis 1), not shapes {x.shape} and {b.shape} with axis {axis}"
         )
-    return call(ADD, x, b.reshape(b.size(), 1) if axis else b)
+    return as_one_op(call(ADD, x, b.reshape(b.size(), 1) if axis else b), x, b)

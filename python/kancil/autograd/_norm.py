@@ -11,7 +11,7 @@ from kancil._ops.create import filled
 from kancil._ops.norm import LayerNorm, Norm, RunningStatistics
 from kancil._ops.shape import reshape
 from kancil.tensor import Tensor
-from kancil.tensor._base import call, call_all, check_tensors
+from kancil.tensor._base import as_one_op, call, call_all, check_tensors
 
 
 def check_input(op: str, x: Tensor, least: int = 2, most: int = _checks.MOST_AXES) -> None:
@@ -84,14 +84,18 @@ def batch_norm(
     name = "batch_norm"
     op = Norm(0, _checks.real(name, "eps", eps, 0), bool(frozen) or not is_training())
     momentum = _checks.real(name, "momentum", momentum, 0, 1)
-    return batch_statistics_norm(name, op, x, [scale, bias, running_mean, running_var], momentum)[0]
+    y = batch_statistics_norm(name, op, x, [scale, bias, running_mean, running_var], momentum)[0]
+    as_given = all(t is not None and t.ndim() == 1 for t in (scale, bias))
+    return y if as_given else as_one_op(y, x, scale, bias)
 
 
 def _per_sample(
     op: str, x: Tensor, groups: int, scale: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     vectors = [shaped(op, n, t, x, x.shape[1:2]) for n, t in (("scale", scale), ("bias", bias))]
-    return call(Norm(groups, _checks.real(op, "eps", eps, 0)), x, *vectors)
+    return as_one_op(
+        call(Norm(groups, _checks.real(op, "eps", eps, 0)), x, *vectors), x, scale, bias
+    )
 
 
 def instance_norm(
@@ -134,4 +138,4 @@ def layer_norm(
     check_input(op, x, 1)
     shape = x.shape[_checks.axis(op, axis, x.shape) :]
     vectors = [shaped(op, n, t, x, shape) for n, t in (("scale", scale), ("bias", bias))]
-    return call(LayerNorm(_checks.real(op, "eps", eps, 0)), x, *vectors)
+    return as_one_op(call(LayerNorm(_checks.real(op, "eps", eps, 0)), x, *vectors), x, scale, bias)

@@ -66,7 +66,7 @@ def resize(
         steps = [m / n for m, n in zip(old, new, strict=True)]
     else:
         given = scale if _checks.is_sequence(scale) else [scale] * rank
-        scales = [_checks.real(op, "scale", factor, 0) for factor in given]  # type: ignore[union-attr]
+        scales = [_checks.real(op, "scale", factor, 0, _checks.LARGEST) for factor in given]  # type: ignore[union-attr]
         if len(scales) != rank:
             raise ValueError(f"{op}: scale {scale} must have a value for each of {rank} axes")
         new = tuple(math.floor(m * factor) for m, factor in zip(old, scales, strict=True))

@@ -31,6 +31,8 @@ class Batches:
         mean: ArrayLike = 0.0,
         std: ArrayLike = 1.0,
     ) -> None:
+        if not isinstance(dataset, ArrayDataset):
+            raise TypeError(f"Batches: needs an ArrayDataset, got {type(dataset).__name__}")
         _check_integer("batch_size", batch_size, least=1)
         _check_integer("seed", seed, least=0)
         self._mean = _per_channel("mean", mean, dataset.image_shape)

@@ -6,6 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -24,12 +25,31 @@ Method = Callable[..., Any]
 def _lazy(forward: Method) -> Method:
     @functools.wraps(forward)
     def wrapper(self: Layer, *args: Any, **kwargs: Any) -> Any:
-        if not self._initialized:
+        if self._initialized:
+            current.scope.watch(self)
+            return forward(self, *args, **kwargs)
+        with _unsized_on_error(self):
             self.initialize(*args, **kwargs)
-        current.scope.watch(self)
-        return forward(self, *args, **kwargs)
+            current.scope.watch(self)
+            return forward(self, *args, **kwargs)
 
     return wrapper
+
+
+@contextmanager
+def _unsized_on_error(root: Layer) -> Iterator[None]:
+    """A first call that fails must not leave parameters that are sized for its input."""
+    fresh = [layer for layer in root._descendants() if not layer._initialized]
+    unsized = [(layer, dict(vars(layer))) for layer in fresh if layer._awaits_input()]
+    try:
+        yield
+    except BaseException:
+        for layer, attributes in unsized:
+            vars(layer).clear()
+            vars(layer).update(attributes)
+        for layer in fresh:
+            layer._initialized = False
+        raise
 
 
 def _initializing(initialize: Method) -> Method:

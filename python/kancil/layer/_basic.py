@@ -19,6 +19,9 @@ class Linear(Layer):
     def __init__(self, out_features: int, *args: Any, bias: bool = True, **kwargs: Any) -> None:
         if len(args) > 2:
             raise TypeError("Linear: takes at most (in, out, bias) by position")
+        # SINGA ignores other keywords, but without this one the network would be another.
+        if "activation" in kwargs:
+            raise TypeError("Linear: takes no activation; follow it with one, such as ReLU()")
         self.out_features = _checks.integer("Linear", "out_features", (*args, out_features)[0])
         self.bias = bool(args[1] if args[1:] else bias)
 

@@ -47,6 +47,8 @@ class _BatchNorm(_Norm):
         op = type(self).__name__
         if len(args) > 2:
             raise TypeError(f"{op}: takes at most (channels, momentum) by position")
+        if args:
+            _checks.integer(op, "the number of channels", args[0])
         self.momentum = _checks.real(op, "momentum", args[1] if args[1:] else momentum, 0, 1)
         self.activation, self.frozen = activation, bool(frozen)
         activation_function(op, activation)

@@ -11,6 +11,7 @@ from kancil.autograd._pool import resize
 from kancil.layer._base import Layer, check_rank
 from kancil.layer._conv import layer_padding
 from kancil.tensor import Tensor
+from kancil.tensor._base import as_one_op
 
 
 class _Pooling(Layer):
@@ -102,7 +103,7 @@ class GlobalAvgPool(Layer):
     """The mean over the spatial axes: (N, C)."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.globalaveragepool(x).reshape(x.shape[:2])
+        return as_one_op(autograd.globalaveragepool(x).reshape(x.shape[:2]), x)
 
 
 class Upsample(Layer):

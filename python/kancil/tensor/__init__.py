@@ -78,22 +78,27 @@ def random(shape: Sequence[int], device: Device | None = None) -> Tensor:
 
 
 def zeros_like(t: Tensor) -> Tensor:
+    check_tensors("zeros_like", t)
     return Tensor(t.shape, t.device, t.dtype)
 
 
 def ones_like(t: Tensor) -> Tensor:
+    check_tensors("ones_like", t)
     return zeros_like(t).set_value(1)
 
 
 def bernoulli(p: float, t: Tensor) -> Tensor:
+    check_tensors("bernoulli", t)
     return t.bernoulli(p)
 
 
 def gaussian(mean: float, std: float, t: Tensor) -> Tensor:
+    check_tensors("gaussian", t)
     return t.gaussian(mean, std)
 
 
 def uniform(low: float, high: float, t: Tensor) -> Tensor:
+    check_tensors("uniform", t)
     return t.uniform(low, high)
 
 

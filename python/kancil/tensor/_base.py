@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+import numbers
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 from kancil._ir import Backward, Gradients, Op, Shape, Slot, Value, float32
 from kancil._mode import current, saves_gradients
@@ -18,6 +19,12 @@ _serials = itertools.count()
 
 class Dummy(Node):
     """The creator of a tensor that no op made."""
+
+    def backward(self, *dys: object) -> NoReturn:
+        raise RuntimeError(
+            "backward: no op on the tape made this tensor. Compute it in training mode "
+            "or under autograd.enable_grad()"
+        )
 
 
 class TensorBase:
@@ -99,6 +106,8 @@ T = TypeVar("T", bound=TensorBase)
 class OpNode(Node):
     """An op on the tape, with the values that its gradient rule reads."""
 
+    _arguments: Sequence[Edge | None] | None = None  # see `as_one_op`
+
     def __init__(self, op: Op, xs: Sequence[Value], ys: Sequence[Value], kind: type[TensorBase]):
         self._op, self._kind = op, kind
         inputs, outputs = op.keeps()
@@ -115,10 +124,28 @@ class OpNode(Node):
             gradient_seed(dy, y)
             for dy, y in zip(dys or [1.0], self._values[len(self._edges) :], strict=False)
         ]
-        padding = [None] * (self._output_count - len(given))
-        dxs = self._pull([*given, *padding], [True] * len(self._edges))
-        results = tuple(self._kind._of(alias(dx)) for dx in dxs if dx)
+        dxs: list[Value | None]
+        if self._arguments is None:
+            dxs = [dx for dx in self._pull_all(given) if dx]
+        else:
+            reached = list(self._reach(given, {edge[:2] for edge in self._arguments if edge}))
+            dxs = [reached.pop(0) if edge else None for edge in self._arguments]
+        results = tuple(dx and self._kind._of(alias(dx)) for dx in dxs)
         return results[0] if len(results) == 1 else results
+
+    def _pull_all(self, dys: Sequence[Value]) -> Gradients:
+        padding = [None] * (self._output_count - len(dys))
+        return self._pull([*dys, *padding], [True] * len(self._edges))
+
+    def _reach(self, dys: Sequence[Value], ends: Container[object]) -> Iterator[Value]:
+        """The gradients at `ends`, from left to right in the tree of ops behind this one."""
+        self._check()
+        for edge, dx in zip(self._edges, self._pull_all(dys), strict=False):
+            if edge and dx:
+                if edge[:2] in ends:
+                    yield dx
+                else:
+                    yield from cast(OpNode, edge.node)._reach([dx], ends)
 
     def _pull(self, dys: Sequence[Value | None], needs: Sequence[bool]) -> Gradients:
         values = [
@@ -137,6 +164,7 @@ class OpNode(Node):
 
 def gradient_seed(dy: TensorBase | float, y: Value, op: str = "backward") -> Value:
     if not isinstance(dy, TensorBase):
+        check_tensors(op, *[dy] * (not isinstance(dy, numbers.Real)))
         return filled(y.spec, float(dy), y.device)
     if dy.dtype != float32:
         raise TypeError(f"{op}: dy must have dtype float32, not int32")
@@ -183,3 +211,15 @@ def call_all(op: Op, *inputs: T) -> list[T]:
 
 def call(op: Op, *inputs: T) -> T:
     return call_all(op, *inputs)[0]
+
+
+def as_one_op(y: T, *arguments: T | None) -> T:
+    """Makes `y.creator.backward` answer for a whole function that is built of several ops.
+
+    The ops form a tree that takes `arguments` in order, and otherwise only constants. An argument
+    without `requires_grad` is not on the tape, so its gradient is None.
+    """
+    if isinstance(y._creator, OpNode):
+        edges = [x._edge() for x in arguments if x is not None]
+        y._creator._arguments = None if edges == y._creator._edges else edges
+    return y

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from kancil import _checks
@@ -27,7 +28,8 @@ def transposition(x: Spec, axes: Any) -> Op:
     rank = len(x.shape)
     order = tuple(reversed(range(rank)))
     if axes is not None:
-        order = tuple(_checks.axis("transpose", axis, x.shape) for axis in axes)
+        given = axes if isinstance(axes, Iterable) else [axes]
+        order = tuple(_checks.axis("transpose", axis, x.shape) for axis in given)
     if sorted(order) != list(range(rank)):
         raise ValueError(f"transpose: axes {axes} are not a permutation for shape {x.shape}")
     if order == tuple(range(rank)):

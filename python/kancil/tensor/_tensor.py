@@ -16,13 +16,13 @@ from kancil._dispatch import immediately, run, upload
 from kancil._ir import Spec, Value, float32
 from kancil._mode import current
 from kancil._ops import create
-from kancil._ops.elementwise import Binary, Cast, Unary
+from kancil._ops.elementwise import Binary, Cast, Scale, Unary
 from kancil._ops.matmul import Matmul
 from kancil._ops.shape import Reshape, alias
 from kancil._tape import Node
 from kancil.device import Device, get_default_device
 from kancil.tensor import _rearrange
-from kancil.tensor._base import TensorBase, call, check_tensors
+from kancil.tensor._base import TensorBase, as_one_op, call, check_tensors
 from kancil.tensor._convert import by_value, dtype_code
 
 
@@ -37,8 +37,8 @@ def device_or_default(op: str, device: object) -> Device:
 class Tensor(TensorBase):
     """An array of float32 or int32 on a device.
 
-    It is zero-filled unless given `data`: an ndarray, which is copied and gives the dtype unless
-    one is named, or a Tensor, whose storage is shared. `shape` is always logical. Operators
+    It is zero-filled unless given `data`: an ndarray, which is copied, or a Tensor, whose storage
+    is shared. Either is converted if another `dtype` is named. `shape` is always logical. Operators
     broadcast as NumPy's do, and are differentiated.
     """
 
@@ -59,7 +59,7 @@ class Tensor(TensorBase):
         dtype = None if dtype is None else dtype_code("Tensor", dtype)
         device = device_or_default("Tensor", device)
         if isinstance(data, Tensor):
-            self._slot = data._slot
+            self._slot = (data if dtype in (None, data.dtype) else data.as_type(dtype))._slot
         elif data is not None:
             self._slot = current.scope.new_slot(upload(by_value("Tensor", data, dtype), device))
         else:
@@ -197,8 +197,11 @@ class Tensor(TensorBase):
             self._move_on_tape(None)
         return self
 
+    def _aliases(self) -> list[Tensor]:
+        return list(self._copies.values()) if self._copies else [self]
+
     def _move_on_tape(self, creator: Node | None) -> None:
-        for t in self._copies.values() if self._copies else [self]:
+        for t in self._aliases():
             current.scope.assign(self._slot, t, "_creator", creator)
             current.scope.assign(self._slot, t, "_output", 0)
 
@@ -277,7 +280,7 @@ class Tensor(TensorBase):
         self._overwrite(create.filled(t._slot.value.spec, 0, t.device)).to_device(t.device)
 
     def _combine(self, function: str, other: object, reflected: bool = False) -> Tensor:
-        if not isinstance(other, Tensor | numbers.Real):
+        if not isinstance(other, Tensor | numbers.Real | np.bool_):
             if isinstance(other, np.ndarray):
                 check_tensors(function, other)
             return cast(Tensor, NotImplemented)
@@ -304,6 +307,9 @@ class Tensor(TensorBase):
             return self._overwrite(result._value)
         current.scope.write(self._slot, result._value)
         self._move_on_tape(result._creator)
+        if result._follows_parameters() and not self.requires_grad:
+            for t in self._aliases():
+                current.scope.assign(self._slot, t, "requires_grad", True)
         return self
 
     def __add__(self, other: Tensor | float) -> Tensor:
@@ -389,7 +395,10 @@ def _require_inplace(op: str, inplace: bool) -> None:
 def combine(function: str, a: Any, b: Any) -> Tensor:
     """A function of two tensors, or of a tensor and a number."""
     device = (a if isinstance(a, Tensor) else b).device
-    op = Binary(function)
+    if function == "mul" and not isinstance(a, Tensor):
+        a, b = b, a
+    scales = function in ("mul", "div") and not isinstance(b, Tensor)
+    op = (Scale if scales else Binary)(function)
     if function == "pow" and not isinstance(b, Tensor) and b == 2 and a.dtype == float32:
         return call(Unary("square"), cast(Tensor, a))
     operands: list[Tensor] = []
@@ -400,4 +409,12 @@ def combine(function: str, a: Any, b: Any) -> Tensor:
         operands.append(x)
     if operands[0].dtype != operands[1].dtype or not op.closed_on_integers():
         operands = [x if x.dtype == float32 else x.as_type(float32) for x in operands]
-    return call(op, *operands)
+    y = call(op, *operands)
+    if isinstance(a, Tensor) == isinstance(b, Tensor) or function not in (
+        "add",
+        "sub",
+        "div",
+        "pow",
+    ):
+        return y
+    return as_one_op(y, operands[isinstance(b, Tensor)])
