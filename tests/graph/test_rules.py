@@ -279,3 +279,20 @@ def test_several_threads_may_call_one_model(kind):
     with ThreadPoolExecutor(len(inputs)) as pool:
         list(pool.map(serve, inputs, expected))
     assert len(programs(net)) == 4
+
+
+def test_threads_that_sample_from_one_model_never_get_the_same_noise():
+    class Sampler(Net):
+        def forward(self, x):
+            noise = tensor.zeros((256, 256), x.device)
+            noise.gaussian(0, 1)
+            return autograd.reduce_sum(noise * noise, keepdims=0)
+
+    def draws(threads):
+        run = Run(True)
+        net, x = run.compile(Sampler()), run.batch()[0]
+        net.eval()
+        with ThreadPoolExecutor(threads) as pool:
+            return sorted(pool.map(lambda _: net(x).item(), range(100)))
+
+    assert draws(4) == draws(1)

@@ -1,6 +1,7 @@
 """Ways of using a model, in which a careless replay would silently differ from eager mode."""
 
 import copy
+from collections import namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -282,3 +283,48 @@ def test_a_step_may_not_reshape_what_outlives_it():
     with pytest.raises(RuntimeError, match="cannot change the shape"):
         net(run.normal(7))
     assert net.fc.b.shape == (CLASSES,) and not programs(net)
+
+
+def test_a_shallow_copy_is_not_served_by_the_originals_recording():
+    def scenario(run):
+        net = run.compile(Indirect())
+        run.predict(net)
+        twin = copy.copy(net)
+        twin.extra = [layer.Sigmoid()]
+        run.predict(twin)
+        run.predict(net)
+
+    agree(scenario)
+
+
+def test_an_attribute_assigned_in_training_reaches_the_eval_recording():
+    class Annealed(Net):
+        temperature = 1.0
+
+        def features(self, x):
+            return super().features(x) / self.temperature
+
+        def train_one_batch(self, x, y, temperature):
+            self.temperature = temperature
+            return super().train_one_batch(x, y)
+
+    def scenario(run):
+        net = run.compile(Annealed())
+        for temperature in (4.0, 2.0):
+            run.train(net, 2, temperature)
+            run.predict(net)
+
+    agree(scenario)
+
+
+def test_named_tuples_with_other_fields_are_other_arguments():
+    class Shifted(Net):
+        def train_one_batch(self, x, y, by):
+            return super().train_one_batch(x * by.gain + by.offset, y)
+
+    def scenario(run):
+        net = run.compile(Shifted())
+        for fields in ("gain offset", "offset gain"):
+            run.train(net, 1, namedtuple("By", fields)(1.0, 2.0))
+
+    agree(scenario)

@@ -22,15 +22,23 @@ def _identities(members: Any) -> list[int]:
     return list(map(id, members.values() if isinstance(members, dict) else members))
 
 
+def _public(holder: object) -> dict[str, object]:
+    return {name: value for name, value in vars(holder).items() if name[0] != "_"}
+
+
 class Guards:
     def __init__(self) -> None:
+        self.body_assigned = False  # whether it gave a public attribute another value
+        self._before: list[tuple[object, dict[str, object]]] = []
         self._objects: dict[int, Any] = {}
         self._tensors: dict[int, Any] = {}
         self._answers: list[tuple[Callable[[], object], object]] = []
         self._members: list[object] = []  # held, so that no other object takes their ids
 
     def watch(self, holder: object) -> None:
-        self._objects[id(holder)] = holder
+        if id(holder) not in self._objects:
+            self._objects[id(holder)] = holder
+            self._before.append((holder, _public(holder)))
 
     def watch_tensor(self, tensor: object) -> None:
         self._tensors[id(tensor)] = tensor
@@ -62,6 +70,10 @@ class Guards:
         containers: list[Any] = []
         for holder in list(self._objects.values()):
             self._explore(tuple(vars(holder).values()), containers)
+        self.body_assigned = any(
+            _identities(_public(holder)) != _identities(old) for holder, old in self._before
+        )
+        self._before.clear()
         objects, tensors = list(self._objects.values()), list(self._tensors.values())
         models = [holder for holder in objects if hasattr(holder, "_training")]
         self._members = [container.copy() for container in containers]

@@ -11,7 +11,7 @@ from kancil._dispatch import transaction
 from kancil._graph.graph import Host
 from kancil._graph.program import Program
 from kancil._graph.record import Recording
-from kancil._graph.structure import map_leaves, put_tensors, take_tensors
+from kancil._graph.structure import map_leaves, put_tensors, signature, take_tensors
 from kancil._ir import Slot, Value
 from kancil._mode import current, setting
 from kancil._tape import Edge, Replayed
@@ -29,7 +29,7 @@ class _Recorded:
     def __init__(
         self, key: object, body: Any, call: Any, tensors: list[Tensor], training: bool
     ) -> None:
-        self.key = key
+        self.key, self.training = key, training
         self.escaped: list[Slot] = []
         self._result: Any = None
         self._changed: list[int] = []
@@ -77,7 +77,8 @@ class _Recorded:
         scope.guards.seal(list(graph.sources.values()))
         self.guards, self._refreshers = scope.guards, list(scope.refreshers)
         self.ahead = scope.ahead
-        self.calls_host = any(isinstance(node.op, Host) for node in graph.nodes)
+        # An Operator keeps the values of one call, and state must pass from one call to the next.
+        self.serial = bool(scope.writes) or any(isinstance(node.op, Host) for node in graph.nodes)
         # An argument among these would be changed under one name and read under another.
         self.reserved = scope.used if self._changed else set(scope.writes)
         device = graph.nodes[0].device if graph.nodes else get_default_device()
@@ -130,9 +131,10 @@ class Replayer:
         if not plain or differentiated or aliased or self._escapes[training] >= _MOST_ESCAPES:
             return eagerly()
         key = (
+            body,  # a shallow copy of the model shares this object
             training,
             current.gradients,
-            map_leaves(call, lambda leaf: (type(leaf), leaf)),
+            signature(call),
             [(t._slot.value.memory().layout, t.device, t.requires_grad) for t in tensors],
         )
         with self._lock:
@@ -145,13 +147,15 @@ class Replayer:
             if step is None:
                 step = _Recorded(key, body, call, tensors, training)
                 self._count_escape(training, bool(step.escaped))
+                # Steps of the other mode may have baked in what this body has just assigned.
+                if step.guards.body_assigned:
+                    self.recorded = [r for r in self.recorded if r.training == training]
             if not step.escaped:
                 self.recorded = [step, *(r for r in self.recorded if r is not step)][:CAPACITY]
-            # An Operator keeps the values of one call, so its step serves one thread at a time.
             try:
                 if not slots.isdisjoint(step.reserved):
                     return eagerly()
-                if step.calls_host:
+                if step.serial:
                     return step.replay(tensors)
             finally:
                 step.ahead.clear()

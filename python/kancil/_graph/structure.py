@@ -43,6 +43,13 @@ def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
     return function(tree)
 
 
+def signature(tree: Any) -> object:
+    """Equal for two trees only if their containers and leaves have the same types too."""
+    if isinstance(tree, dict):
+        return type(tree), signature(list(tree.items()))
+    return type(tree), list(map(signature, tree)) if isinstance(tree, tuple | list) else tree
+
+
 @dataclass(frozen=True)
 class Hole:
     index: int
