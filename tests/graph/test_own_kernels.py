@@ -1,0 +1,100 @@
+"""Shapes that are sure to reach Winograd and the depthwise loops, alone and fused."""
+
+import numpy as np
+import pytest
+
+from graph.twins import Net, Run, agree
+from kancil import autograd, device, layer, profiler
+from ops.calls import Call, Input
+from ops.harness import Setting, check
+from ops.table import BY_NAME
+
+pytestmark = pytest.mark.sweep
+needs_avx2 = pytest.mark.skipif(
+    device.get_default_device().isa == "baseline", reason="Winograd needs AVX2"
+)
+
+
+def implementations(steps):
+    return [step.implementation for step in steps if step.kernel.startswith("conv")]
+
+
+def checked(x, W, threads, **options):
+    call = Call((Input(x), Input(W), Input(W[:1])), options)
+    setting = Setting(threads=threads, precision="float32", consume=True)
+    return implementations(check(BY_NAME["conv"], call, setting))
+
+
+@needs_avx2
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(
+    ("x", "filters", "padding", "side"),
+    [
+        ((3, 47, 27, 22), 61, ((2, 0), (1, 3)), 4),
+        ((2, 140, 11, 12), 157, 1, 4),
+        ((40, 125, 2, 2), 143, 1, 2),
+    ],
+    ids=["many tiles", "many filters", "small maps"],
+)
+def test_winograd_in_all_directions(x, filters, padding, side, threads, training):
+    ran = checked(x, (filters, x[1], 3, 3), threads, padding=padding)
+    assert ran == [f"kancil:winograd_{side}x{side}"] * 3
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("x", "kernel", "options"),
+    [
+        ((2, 21, 45, 37), (7, 7), {"padding": 3}),
+        ((2, 9, 33, 30), (5, 5), {"padding": 4, "dilation": 2, "stride": (2, 3)}),
+        ((1, 19, 2100), (15,), {"padding": ((14, 0),)}),
+    ],
+    ids=["7x7", "dilated and strided", "1-D"],
+)
+def test_depthwise_in_all_directions(x, kernel, options, threads, training):
+    ran = checked(x, (x[1], 1, *kernel), threads, group=x[1], **options)
+    assert ran == ["kancil:depthwise"] * 3
+
+
+SHAPE = (45, 15, 14)
+
+
+class Residual(Net):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = layer.Conv2d(SHAPE[0], 3, padding=1), layer.BatchNorm2d()
+
+    def features(self, x):
+        return autograd.flatten(autograd.relu(self.bn(self.conv(x)) + x))
+
+
+@needs_avx2
+def test_winograd_inference_takes_in_the_norm_the_sum_and_the_clip():
+    def scenario(run):
+        net = run.compile(Residual(), shape=SHAPE)
+        net.eval()
+        for _ in range(2):
+            for state in net.bn.get_states().values():
+                state.copy_from_numpy(run.rng.uniform(0.5, 2, state.shape))
+            run.see(net(run.batch(4, SHAPE)[0]))
+
+    run = agree(scenario, threads=2)
+    x = run.batch(4, SHAPE)[0]
+    with profiler.profile() as profile:
+        run.models[0](x)
+    assert implementations(profile.steps) == ["kancil:winograd_4x4"]
+    assert not {"norm", "unary", "binary"} & {step.kernel for step in profile.steps}
+
+
+@needs_avx2
+@pytest.mark.parametrize("use_graph", [False, True])
+def test_a_nan_passes_through_winograd_to_the_loss(use_graph):
+    run = Run(use_graph)
+    net, (x, y) = run.compile(Residual(), shape=SHAPE), run.batch(4, SHAPE)
+    values = np.array(x)
+    values[-1, -1, -1, -1] = np.nan
+    x.copy_from_numpy(values)
+    with profiler.profile() as profile:
+        loss = net(x, y)[1]
+    assert implementations(profile.steps)[0] == "kancil:winograd_4x4"
+    assert np.isnan(loss.item()) and np.isnan(np.array(net.bn.running_mean)).all()
