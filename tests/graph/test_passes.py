@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from graph.twins import Net, Run, without
+from graph.twins import Net, Run, agree, without
 from kancil import _debug, autograd, layer
 
 
@@ -51,6 +51,31 @@ def test_a_norm_takes_in_the_sum_and_the_activation_both_ways(norm, high):
     assert (apart["unary"], apart["unary_backward"]) == (2, 2)
     assert (fused["unary"], fused["unary_backward"]) == (0, 0)
     assert fused["binary"] < apart["binary"]
+
+
+def test_a_clip_moves_behind_the_max_pool_that_reads_it():
+    class Pooled(Net):
+        def features(self, x):
+            return autograd.flatten(autograd.max_pool(autograd.clip(self.conv(x), -0.2, 0.4), 2))
+
+    large, small = (kernels(Pooled(), shape=(4, 4, n, n)) for n in (5, 2))
+    assert (large["unary"], large["unary_backward"]) == (0, 0)
+    assert (small["unary"], small["unary_backward"]) == (1, 1)
+    agree(lambda run: run.train(run.compile(Pooled())))
+
+
+class Wide(Net):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.wide = layer.BatchNorm2d(activation="relu"), layer.Conv2d(64, 3, padding=1)
+
+    def features(self, x):
+        return autograd.flatten(self.wide(self.bn(self.conv(x))))
+
+
+def test_the_input_of_a_costly_convolution_is_recomputed_rather_than_kept():
+    assert (kernels(Wide())["norm"], kernels(Wide(), "recompute")["norm"]) == (2, 1)
+    agree(lambda run: run.train(run.compile(Wide())))
 
 
 def test_inference_leaves_only_the_convolutions():

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-PASSES = ("dead_nodes", "fusion", "inference", "constants", "shared_reorders", "in_place", "reuse")
+PASSES = (
+    "dead_nodes",
+    "fusion",
+    "recompute",
+    "inference",
+    "constants",
+    "shared_reorders",
+    "in_place",
+    "reuse",
+)
 
 disabled: set[str] = set()
 

@@ -12,6 +12,8 @@ from kancil._graph.fuse_conv import fuse_convolutions
 from kancil._graph.fuse_norm import fuse_norms
 from kancil._graph.graph import Graph, Host
 from kancil._graph.lower import Block, Form, Step, lower
+from kancil._graph.pool_first import pool_before_clipping
+from kancil._graph.recompute import recompute_norms
 from kancil._graph.rewrite import drop_dead_nodes
 from kancil._ir import Slot, Value
 from kancil.device import Device
@@ -109,6 +111,9 @@ class Program:
             fuse_convolutions(graph)
         if options.enabled("fusion"):
             fuse_norms(graph)
+            pool_before_clipping(graph)
+        if options.enabled("recompute"):
+            recompute_norms(graph)
         lowered = lower(graph, arguments)
         steps, written = lowered.steps, lowered.written
         hoisted = []

@@ -1,0 +1,42 @@
+"""Saves memory by normalizing again in the backward pass, where that is cheap beside its use."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kancil._graph.graph import Graph, Node
+from kancil._graph.rewrite import Rewriter
+from kancil._ops.conv import Conv, ConvBackwardWeights
+from kancil._ops.norm import Norm, NormBackward
+
+# Multiply-adds for each input of a convolution, from which one more pass over that input costs a
+# few percent of the convolution's three directions.
+_COSTLY = 512
+
+
+def _recompute(edit: Rewriter, node: Node, op: Norm) -> None:
+    x, y = node.inputs[0], node.outputs[0]
+    if len(edit.readers[y]) != 2:
+        return
+    conv, back = edit.readers[y]
+    if not (conv and back and isinstance(conv.op, Conv)):
+        return
+    if not isinstance(back.op, ConvBackwardWeights) or back.inputs[0] is not y:
+        return
+    work = conv.outputs[0].spec.size * conv.inputs[1].spec.size // conv.inputs[1].shape[0]
+    kept_anyway = any(r and isinstance(r.op, NormBackward) for r in edit.readers[x])
+    if not kept_anyway or work < _COSTLY * y.spec.size:
+        return
+    inputs = node.inputs if op.frozen else node.inputs + node.outputs[1:3]
+    again = Node.of(replace(op, frozen=True, masks=False), inputs, node.device)
+    gradient = Node(back.op, [again.outputs[0], back.inputs[1]], back.outputs, back.device)
+    edit.replace(back, [], again, gradient)
+
+
+def recompute_norms(graph: Graph) -> None:
+    """A batch norm's input is kept for its own gradient, so its output need not be kept too."""
+    edit = Rewriter(graph)
+    for node in graph.nodes:
+        if isinstance(node.op, Norm) and not node.op.groups and not node.op.adds:
+            _recompute(edit, node, node.op)
+    edit.finish()
