@@ -70,8 +70,11 @@ Conv::Conv(const Problem& p, Direction direction)
   b = p.op.number("b");
 }
 
+// oneDNN lays out inference channels-last, but on AVX2 its blocked kernels are the faster ones.
+bool Conv::prefers_channels_last() const { return inference && simd::isa() == simd::Isa::avx512; }
+
 Format Conv::own_format() const {
-  if (inference) return Format::channels_last;
+  if (prefers_channels_last()) return Format::channels_last;
   const Format format = device.preferred(x);
   const bool half_vectors = format == Format::blocked8 && simd::isa() == simd::Isa::avx512;
   return half_vectors ? Format::blocked16 : format;

@@ -17,6 +17,7 @@ struct Conv {
   bool depthwise() const { return groups == in_channels && groups == out_channels; }
   // The Format for our own kernels, which is the one that oneDNN's around them will use.
   Format own_format() const;
+  bool prefers_channels_last() const;
   bool fused() const { return adds || !activation.empty(); }
 
   Device& device;

@@ -7,7 +7,7 @@ namespace {
 
 using simd::Run;
 constexpr int64_t kRows = 96, kColumns = 256;  // positions and (tap, channel) pairs in a tile
-constexpr int64_t kTile = kRows * kColumns;
+constexpr int64_t kTile = kRows * (kColumns + 16);
 constexpr size_t kMostAxes = 10;
 
 const simd::ProductLoops& loops() { return simd::loops<simd::ProductLoops>(); }
@@ -28,6 +28,9 @@ struct Columns {
   int64_t tap, taps, channel, channels;
   std::vector<Run> runs = {};  // of a window that touches no padding
   int64_t width() const { return taps * channels; }
+  // An odd number of cache lines between rows spreads a column over all the cache's sets, and
+  // leaves room for the vector that gathering writes past a row.
+  int64_t pitch() const { return (ceil_div(width() + 15, 16) | 1) * 16; }
 };
 
 // The windows slide over an "image", and each gives one position of a "map". Those are x and y,
@@ -78,7 +81,7 @@ struct Tiling {
 
   int64_t first(const Columns& part) const { return part.tap * in + part.channel; }
 
-  // Calls move(tile row, window's start in the image, runs, their count) for each row of a tile.
+  // Calls move(tile row, first window's start in the image, windows) over the rows of a tile.
   // Rows count positions through the whole batch.
   template <class Image, class Move>
   void each_window(float* tile, Image* image, int64_t row, int64_t rows, int64_t group,
@@ -86,16 +89,23 @@ struct Tiling {
     const size_t rank = s.rank();
     int64_t at[kMostAxes], start[kMostAxes], sample = row;
     for (size_t i = rank; i-- > 0; sample /= s.out[i]) at[i] = sample % s.out[i];
-    for (; rows > 0; --rows, tile += part.width()) {
+    const size_t last = rank - 1;
+    for (int64_t count; rows > 0; rows -= count, tile += count * part.pitch()) {
       int64_t base = sample * s.in[0] * steps[0] + group * in + part.channel;
-      bool whole = true;
+      bool whole = true, inside = true;
       for (size_t i = 0; i < rank; ++i) {
         start[i] = at[i] * s.stride[i] - s.before[i];
-        whole &= start[i] >= 0 && start[i] + s.reach(i) <= s.in[i];
+        inside = start[i] >= 0 && start[i] + s.reach(i) <= s.in[i];
+        whole &= inside;
         base += start[i] * steps[i];
       }
+      // The windows that follow along the last axis have the same runs, until they meet padding.
+      const int64_t room = s.in[last] - s.reach(last) - start[last];
+      count = inside ? std::min({rows, s.out[last] - at[last], room / s.stride[last] + 1}) : 1;
+      const int64_t step = s.stride[last] * steps[last];
       if (whole) {
-        move(tile, image + base, part.runs.data(), part.runs.size());
+        const Run* runs = part.runs.data();
+        move(tile, image + base, {count, part.pitch(), step, runs, runs + part.runs.size()});
       } else {
         Run runs[kColumns], *end = runs;
         for (int64_t tap = part.tap; tap < part.tap + part.taps; ++tap) {
@@ -105,8 +115,9 @@ struct Tiling {
                 static_cast<uint64_t>(start[i] + shifts[tap * rank + i]) >= uint64_t(s.in[i]);
           end = append(runs, end, {base + tap_offsets[tap], part.channels, padding});
         }
-        move(tile, image, runs, end - runs);
+        move(tile, image, {count, part.pitch(), step, runs, end});
       }
+      at[last] += count - 1;
       size_t i = rank;
       while (i-- > 0 && ++at[i] == s.out[i]) at[i] = 0;
       sample += i == SIZE_MAX;
@@ -126,7 +137,7 @@ void to_map(const Tiling& t, const Call& call, const float* w, const float* bias
     for (const Columns& part : t.columns) {
       t.each_window(tile, call.in(0), row, rows, group, part, loops().gather);
       loops().multiply({tile, w + (group * t.taps * t.in + t.first(part)) * t.out, y, rows, t.out,
-                        part.width(), part.width(), 1, t.out, stride, bias || t.first(part) > 0});
+                        part.width(), part.pitch(), 1, t.out, stride, bias || t.first(part) > 0});
     }
   });
 }
@@ -151,7 +162,7 @@ void to_image(const Tiling& t, const Call& call, const float* w, const float* bi
         const int64_t rows = std::min(kRows, end - row);
         loops().multiply({call.in(0) + row * stride + group * t.out,
                           w + group * t.out * depth + t.first(part), tile, rows, part.width(),
-                          t.out, stride, 1, depth, part.width(), false});
+                          t.out, stride, 1, depth, part.pitch(), false});
         t.each_window(tile, image, row, rows, group, part, loops().scatter);
       }
   });
@@ -173,7 +184,7 @@ void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int6
       t.each_window(tile, call.in(image), row, rows, group, part, loops().gather);
       loops().multiply({call.in(1 - image) + row * stride + group * t.out, tile,
                         sums + (share * stride + group * t.out) * depth + t.first(part), t.out,
-                        part.width(), rows, 1, stride, part.width(), depth, row > begin});
+                        part.width(), rows, 1, stride, part.pitch(), depth, row > begin});
     }
   });
   if (shares > 1) sum_parts(dw, sums, shares, stride * depth);

@@ -39,15 +39,36 @@ struct Candidate {
   Layout x, w, y;
 };
 
+Tag tag_of(std::optional<Format> format, bool flat) {
+  if (format == Format::channels_last) return flat ? Tag::nhwc : Tag::ndhwc;
+  if (format == Format::blocked8) return flat ? Tag::nChw8c : Tag::nCdhw8c;
+  if (format == Format::blocked16) return flat ? Tag::nChw16c : Tag::nCdhw16c;
+  return Tag::any;
+}
+
+// The Formats to ask for, best first. An empty one leaves the choice to oneDNN.
+std::vector<std::optional<Format>> formats(const Conv& c) {
+  if (c.groups == 1 && c.direction == Direction::data) {
+    // Blocks would pad the few channels that the kernel sums over.
+    if (c.out_channels < 8) return {Format::channels_last, {}};
+    // oneDNN's own choice would be channels-last, with a reorder on each side.
+    if (product(c.window.kernel) == 1 && product(c.window.stride) > 1 &&
+        c.device.compute_type == Type::f32)
+      return {c.own_format(), {}, Format::channels_last};
+  }
+  return {{}, Format::channels_last};
+}
+
 // 1-D is described as 2-D, which has more fast kernels.
-std::optional<Candidate> describe(const Conv& c, bool channels_last, const dnnl::post_ops& chain) {
+std::optional<Candidate> describe(const Conv& c, std::optional<Format> format,
+                                  const dnnl::post_ops& chain) {
   const Sliding s = c.window.widened(2);
   const auto dims = [](Shape leading, const Shape& spatial) {
     leading.insert(leading.end(), spatial.begin(), spatial.end());
     return leading;
   };
   const Type type = c.device.compute_type;
-  const Tag tag = !channels_last ? Tag::any : s.rank() == 2 ? Tag::nhwc : Tag::ndhwc;
+  const Tag tag = tag_of(format, s.rank() == 2);
   const Desc x(dims({c.batch, c.in_channels}, s.in), type, tag);
   const Desc y(dims({c.batch, c.out_channels}, s.out), type, tag);
   Shape weights = dims({c.out_channels / c.groups, c.in_channels / c.groups}, s.kernel), gaps,
@@ -64,8 +85,8 @@ std::optional<Candidate> describe(const Conv& c, bool channels_last, const dnnl:
   dnnl::primitive_attr attributes = primitive_attributes();
   attributes.set_post_ops(chain);
 
-  const auto kind =
-      c.inference ? dnnl::prop_kind::forward_inference : dnnl::prop_kind::forward_training;
+  const auto kind = c.prefers_channels_last() ? dnnl::prop_kind::forward_inference
+                                              : dnnl::prop_kind::forward_training;
   const dnnl::convolution_forward::primitive_desc forward(
       engine, kind, direct, x, w, bias, y, s.stride, gaps, s.before, after, attributes, true);
   if (!forward) return std::nullopt;
@@ -116,12 +137,9 @@ bool is_slow(const std::string& name) {
 std::optional<Kernel> onednn_conv(const Conv& c, bool even_slow) {
   const std::optional<dnnl::post_ops> chain = post_ops(c);
   if (!chain || !within_limits(c)) return std::nullopt;
-  // Blocks would pad the few channels that the kernel sums over, and only a first layer's forward
-  // and weights kernels avoid that by themselves.
-  const bool few_inputs = c.groups == 1 && c.direction == Direction::data && c.out_channels < 8;
   std::optional<Candidate> chosen;
-  for (bool channels_last : {few_inputs, !few_inputs}) {
-    const std::optional<Candidate> candidate = describe(c, channels_last, *chain);
+  for (std::optional<Format> format : formats(c)) {
+    const std::optional<Candidate> candidate = describe(c, format, *chain);
     if (!candidate || !trusted(c, *candidate)) continue;
     const std::string name = candidate->descriptor.impl_info_str();
     if (!is_slow(name) && candidate->x.format() && candidate->y.format()) {

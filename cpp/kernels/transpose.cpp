@@ -53,16 +53,17 @@ std::optional<Kernel> shuffle(const Problem& p, const Shape& order) {
     pick->from[c % width] = source % width;
   }
   const auto run = [=, half = origin->half()](const Call& call) {
-    // Short runs of positions keep each input vector in cache for all that pick from it.
-    const int64_t runs = ceil_div(view.positions, 256);
-    parallel_for(view.batch * runs, 256 * view.blocks * view.lanes, [&](int64_t task, int) {
-      const int64_t first = task % runs * 256,
+    // Runs of positions keep each input vector in cache for all that pick from it.
+    constexpr int64_t kRun = 1024;
+    const int64_t runs = ceil_div(view.positions, kRun);
+    parallel_for(view.batch * runs, kRun * view.blocks * view.lanes, [&](int64_t task, int) {
+      const int64_t first = task % runs * kRun,
                     start = task / runs * view.blocks * plane + first * view.lanes;
       for (size_t i = 0; i < vectors.size(); ++i)
-        simd::loops<simd::ShuffleLoops>().pick(
-            advance(call.in(0), start, half), advance(call.out(0), start + place(i * width), half),
-            std::min<int64_t>(256, view.positions - first), view.lanes, vectors[i].data(),
-            vectors[i].size(), half);
+        simd::loops<simd::ShuffleLoops>().pick(advance(call.in(0), start, half),
+                                               advance(call.out(0), start + place(i * width), half),
+                                               std::min(kRun, view.positions - first), view.lanes,
+                                               vectors[i].data(), vectors[i].size(), half);
     });
   };
   return Kernel{"kancil:shuffle", p.inputs, {Layout(p.result(), origin->desc())}, run};

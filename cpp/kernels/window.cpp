@@ -101,7 +101,7 @@ Kernel windowed(const Problem& p, const char* name, const Tables& t, Row row) {
   const Layout x(p.shape(0), p.inputs[0].type(), format);
   Kernel kernel{name, {x}, {Layout(p.result(), x.type(), format)}};
   const Planes in = planes(x.shape(), format);
-  const int64_t most = round_up(t[0].widest() * t[1].widest(), 8);
+  const int64_t most = round_up(t[0].widest() * t[1].widest(), 16) + 16;
   const size_t lists = kernel.reserve<Tap>(most * p.device.threads);
   kernel.run = [=, half = x.half()](const Call& call) {
     const int64_t rows = t[0].size() * t[1].size(), width = t[2].size();

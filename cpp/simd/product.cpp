@@ -20,6 +20,7 @@ template <int kRows, int kWide, bool kWhole>
     sums[i / kWide][i % kWide] = Vec{};
     __builtin_prefetch(c + i / kWide * c_row + i % kWide * W, 1);
   }
+#pragma GCC unroll 2
   for (int64_t k = p.k; k > 0; --k, a += a_column, b += b_row, next += next_step) {
     Vec right[kWide];
     __builtin_prefetch(next, 0, 2);
@@ -69,18 +70,36 @@ void multiply(const Product& p) {
   }
 }
 
-[[gnu::flatten]] void gather(float* row, const float* image, const Run* runs, int64_t count) {
-  for (const Run* run = runs; run != runs + count; row += run++->length)
-    each_vector(run->length, [=, r = *run](int64_t i, int n) {
-      store(row + i, r.padding ? Vec{} : load(image + r.offset + i, n), n);
-    });
+// Calls move(cell of the tile, cell of the image, lanes, padding) for each vector of each run.
+template <class Move>
+KANCIL_INLINE void each_run(const Windows w, Move move) {
+  int64_t column = 0;
+  for (const Run* run = w.runs; run != w.end; column += run++->length) {
+    const Run r = *run;
+    if (r.length < 4 * W) {
+      each_vector(r.length, [&](int64_t i, int n) {
+        for (int64_t k = 0; k < w.count; ++k)
+          move(column + i + k * w.pitch, r.offset + i + k * w.step, n, r.padding);
+      });
+      continue;
+    }
+    for (int64_t k = 0; k < w.count; ++k)
+      each_vector(r.length, [&](int64_t i, int n) {
+        move(column + i + k * w.pitch, r.offset + i + k * w.step, n, r.padding);
+      });
+  }
 }
 
-[[gnu::flatten]] void scatter(const float* row, float* image, const Run* runs, int64_t count) {
-  for (const Run* run = runs; run != runs + count; row += run++->length)
-    each_vector(run->padding ? 0 : run->length, [=, to = image + run->offset](int64_t i, int n) {
-      store(to + i, load(to + i, n) + load(row + i, n), n);
-    });
+[[gnu::flatten]] void gather(float* rows, const float* image, const Windows& windows) {
+  each_run(windows, [=](int64_t cell, int64_t at, int n, bool padding) {
+    store(rows + cell, padding ? Vec{} : load(image + at, n));
+  });
+}
+
+[[gnu::flatten]] void scatter(const float* rows, float* image, const Windows& windows) {
+  each_run(windows, [=](int64_t cell, int64_t at, int n, bool padding) {
+    if (!padding) store(image + at, load(image + at, n) + load(rows + cell, n), n);
+  });
 }
 
 }  // namespace

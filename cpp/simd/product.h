@@ -25,11 +25,18 @@ struct Run {
   bool padding;
 };
 
+// Rows of a tile, `pitch` apart, whose windows in the image are `step` apart and have the same
+// runs.
+struct Windows {
+  int64_t count, pitch, step;
+  const Run *runs, *end;
+};
+
 struct ProductLoops {
   void (*multiply)(const Product&);
-  // Fills a row from its runs, or adds it to them.
-  void (*gather)(float* row, const float* image, const Run* runs, int64_t count);
-  void (*scatter)(const float* row, float* image, const Run* runs, int64_t count);
+  // Fills rows from their runs, or adds them to those. Filling may spoil a vector past each row.
+  void (*gather)(float* rows, const float* image, const Windows&);
+  void (*scatter)(const float* rows, float* image, const Windows&);
 };
 
 }  // namespace kancil::simd

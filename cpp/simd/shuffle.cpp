@@ -5,19 +5,29 @@
 namespace kancil::simd {
 namespace {
 
-void pick(const void* from, void* to, int64_t positions, int64_t step, const Pick* picks,
-          int64_t count, bool half) {
+[[gnu::flatten]] void pick(const void* from, void* to, int64_t positions, int64_t step,
+                           const Pick* picks, int64_t count, bool half) {
   with_type(half, [&]<class T>(T) {
     const T* in = static_cast<const T*>(from);
     T* out = static_cast<T*>(to);
-    for (; positions > 0; --positions, in += step, out += step) {
-      Vec v{};
-      for (const Pick* p = picks; p != picks + count; ++p) {
-        const Ints lanes = Ints(load(reinterpret_cast<const float*>(p->from)));
-        v = lanes < 0 ? v : __builtin_shuffle(load(in + p->offset), lanes);
-      }
-      store(out, v);
-    }
+    // Up to four picks stay in registers; any more are merged in further passes.
+    for (int64_t first = 0; first == 0 || first < count; first += 4)
+      with_count<5>(count - first + 1, [&](auto held) {
+        constexpr int kCount = held.value - 1;
+        Ints lanes[4];
+        const T* sources[4];
+        for (int k = 0; k < kCount; ++k) {
+          lanes[k] = Ints(load(reinterpret_cast<const float*>(picks[first + k].from)));
+          sources[k] = in + picks[first + k].offset;
+        }
+        for (int64_t i = 0; i < positions * step; i += step) {
+          Vec v = first ? load(out + i) : Vec{};
+#pragma GCC unroll 4
+          for (int k = 0; k < kCount; ++k)
+            v = lanes[k] < 0 ? v : __builtin_shuffle(load(sources[k] + i), lanes[k]);
+          store(out + i, v);
+        }
+      });
   });
 }
 

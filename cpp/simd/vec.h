@@ -65,8 +65,13 @@ constexpr Ints kLane = {0, 1, 2, 3, 4, 5, 6, 7}, kBit = {1, 2, 4, 8, 16, 32, 64,
 KANCIL_INLINE Vec load(const float* p, int n = W) {
   return n == W ? _mm256_loadu_ps(p) : _mm256_maskload_ps(p, __m256i(kLane < n));
 }
+// In pieces, since AMD's processors take tens of cycles over AVX2's masked store.
 KANCIL_INLINE void store(float* p, Vec v, int n = W) {
-  n == W ? _mm256_storeu_ps(p, v) : _mm256_maskstore_ps(p, __m256i(kLane < n), v);
+  if (n == W) return _mm256_storeu_ps(p, v);
+  __m128 rest = _mm256_castps256_ps128(v);
+  if (n & 4) _mm_storeu_ps(p, rest), rest = _mm256_extractf128_ps(v, 1), p += 4;
+  if (n & 2) _mm_storeu_si64(p, __m128i(rest)), rest = _mm_movehl_ps(rest, rest), p += 2;
+  if (n & 1) *p = rest[0];
 }
 KANCIL_INLINE void stream(float* p, Vec v) { _mm256_stream_ps(p, v); }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm256_sqrt_ps(v); }
