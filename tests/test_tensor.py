@@ -279,3 +279,21 @@ def test_bad_input_is_named_and_changes_nothing(action, error, message):
 def test_a_tensor_given_as_data_takes_the_dtype_that_is_named():
     converted = Tensor(data=from_numpy([1, 2]), dtype=tensor.float32)
     assert_array_equal(to_numpy(converted), np.array([1, 2], np.float32), strict=True)
+
+
+def test_a_comparison_is_as_true_as_its_answer():
+    zero, one = tensor.zeros((1,)), tensor.ones((1,))
+    assert [bool(t) for t in (zero < one, one < zero, one <= 0.5, one == 1, zero)] == [
+        1,
+        0,
+        0,
+        1,
+        1,
+    ]
+    with pytest.raises(ValueError, match=r"shape \(2,\) has no single answer"):
+        bool(tensor.zeros((2,)) < 1)
+
+
+def test_uniform_spans_the_widest_range():
+    values = tensor.to_numpy(tensor.Tensor((100,)).uniform(-3e38, 3e38))
+    assert values.min() < -1e38 < 1e38 < values.max() < 3e38

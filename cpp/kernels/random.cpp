@@ -42,7 +42,7 @@ Kernel random(const Problem& p) {
     return draw(p, [=](uint64_t bits) { return b * (unit(bits) < a); });
   if (distribution == "uniform")
     return draw(p, [=, top = std::nextafter(b, a)](uint64_t bits) {
-      return std::min(a + (b - a) * unit(bits), top);
+      return std::min<float>(a + (double{b} - a) * unit(bits), top);
     });
   return draw(p, [=](uint64_t bits) {
     const float radius = std::sqrt(-2 * std::log(1 - unit(bits)));

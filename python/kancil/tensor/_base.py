@@ -32,6 +32,7 @@ class TensorBase:
     requires_grad = True
     _stores_grad = False
     _is_parameter = False  # stays set when a parameter is frozen
+    _is_comparison = False
     _creator: Node | None = None
     _output = 0
     _name: str | Callable[[], str] | None = None

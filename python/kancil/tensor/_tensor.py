@@ -131,8 +131,12 @@ class Tensor(TensorBase):
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
-        """Always true, since SINGA's scripts write `if self.b:` to test for None."""
-        return True
+        """A comparison gives its answer. Any other tensor is true, as in SINGA's `if self.b:`."""
+        if not self._is_comparison:
+            return True
+        if self.size() != 1:
+            raise ValueError(f"bool: a comparison of shape {self.shape} has no single answer")
+        return bool(self.item())
 
     def __repr__(self) -> str:
         try:
@@ -286,6 +290,12 @@ class Tensor(TensorBase):
             return cast(Tensor, NotImplemented)
         return combine(function, other, self) if reflected else combine(function, self, other)
 
+    def _compare(self, function: str, other: object, reflected: bool = False) -> Tensor:
+        result = self._combine(function, other, reflected)
+        if result is not NotImplemented:
+            result._is_comparison = True
+        return result
+
     def _update(self, function: str, other: object) -> Tensor:
         if isinstance(other, Tensor) and self._is_parameter:
             other = other.data
@@ -355,22 +365,22 @@ class Tensor(TensorBase):
         return self._combine("pow", other, reflected=True)
 
     def __lt__(self, other: Tensor | float) -> Tensor:
-        return self._combine("less", other)
+        return self._compare("less", other)
 
     def __le__(self, other: Tensor | float) -> Tensor:
-        return self._combine("less_equal", other)
+        return self._compare("less_equal", other)
 
     def __gt__(self, other: Tensor | float) -> Tensor:
-        return self._combine("less", other, reflected=True)
+        return self._compare("less", other, reflected=True)
 
     def __ge__(self, other: Tensor | float) -> Tensor:
-        return self._combine("less_equal", other, reflected=True)
+        return self._compare("less_equal", other, reflected=True)
 
     def __eq__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
-        return self._combine("equal", other)
+        return self._compare("equal", other)
 
     def __ne__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
-        return self._combine("not_equal", other)
+        return self._compare("not_equal", other)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         check_tensors("matmul", other)
