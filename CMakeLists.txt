@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(kancil LANGUAGES C CXX)
 
 option(KANCIL_WERROR "Treat compiler warnings as errors" OFF)
+option(KANCIL_SANITIZE "Build with ASan and UBSan, for tools/sanitize" OFF)
 set(KANCIL_ONEDNN_ROOT "" CACHE PATH
     "Prefix of an OpenMP build of oneDNN 3.2 or later, to link instead of the bundled one")
 
@@ -22,6 +23,11 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(cmake/onednn.cmake)
 
 add_compile_options(-Wall -Wextra -fno-math-errno $<$<BOOL:${KANCIL_WERROR}>:-Werror>)
+if(KANCIL_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+  add_link_options(${sanitizers})
+endif()
 include_directories(cpp)
 
 file(GLOB sources CONFIGURE_DEPENDS cpp/core/*.cpp cpp/kernels/*.cpp cpp/runtime/*.cpp

@@ -2,10 +2,15 @@
 
 #include <sys/mman.h>
 
+#include <cstdlib>
 #include <fstream>
 
 #include "core/error.h"
 #include "core/layout.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace kancil {
 namespace {
@@ -31,6 +36,24 @@ Pool::~Pool() {
   for (const auto& [start, segment] : segments_) munmap(start, segment.size);
 }
 
+#ifdef __SANITIZE_ADDRESS__
+// ASan sees no borders inside a pool, so each buffer comes from its own heap. The slack is out of
+// bounds for our code; oneDNN's is not checked.
+Buffer Pool::take(size_t wanted) {
+  const size_t bytes = round_up(wanted, 64) + kSlack;
+  if (bytes > 16 * kMiB) require_available(bytes, bytes);
+  auto* start = static_cast<std::byte*>(std::aligned_alloc(64, bytes));
+  ASAN_POISON_MEMORY_REGION(start + wanted, bytes - wanted);
+  std::lock_guard lock(mutex_);
+  usage_.live_bytes += bytes;
+  ++usage_.allocations;
+  return Buffer(start, [pool = shared_from_this(), bytes](std::byte* p) {
+    std::free(p);
+    std::lock_guard lock(pool->mutex_);
+    pool->usage_.live_bytes -= bytes;
+  });
+}
+#else
 Buffer Pool::take(size_t bytes) {
   bytes = round_up(bytes, 64) + kSlack;
   std::unique_lock lock(mutex_);
@@ -51,6 +74,7 @@ Buffer Pool::take(size_t bytes) {
   return Buffer(start,
                 [pool = shared_from_this(), bytes](std::byte* p) { pool->release(p, bytes); });
 }
+#endif
 
 void Pool::grow(size_t bytes) {
   require_available(bytes, bytes);
