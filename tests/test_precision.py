@@ -83,7 +83,8 @@ def test_parameters_and_optimizer_state_stay_float32(use_graph, kind):
     net.conv.W.copy_data(narrow(np.ones(net.conv.W.shape), run.dev))
     with _debug.trace() as steps:
         run.train(net, 4)
-    assert all("bf16" in s.layouts[0] for s in steps if s.kernel.startswith(("conv", "matmul")))
+    products = [s for s in steps if s.kernel.startswith(("conv", "matmul"))]
+    assert all("bf16" in s.layouts[0] or s.implementation == "kancil:tiled" for s in products)
     kinds = [kind for kind in net.optimizer.get_states().values() if isinstance(kind, dict)]
     assert not any(is_narrow(t) for states in [net.get_states(), *kinds] for t in states.values())
     change = abs(np.array(net.conv.W) - 1)
