@@ -48,16 +48,54 @@ std::pair<Layout, Shape> broadcast(const Layout& operand, const Shape& result, F
   return {Layout(operand.shape(), aligned.desc()), steps};
 }
 
-void integer_rows(char function, const simd::BinaryRows& r) {
-  const auto read = [](const simd::Operand& o, int64_t row, int64_t i) {
-    return static_cast<const uint32_t*>(o.data)[row * o.row_step + (o.per_element ? i : 0)];
+using RowsLoop = std::function<void(const simd::BinaryRows&)>;
+
+template <class Left, class Right, class Out, class Function>
+RowsLoop scalar_rows(Function function) {
+  return [=](const simd::BinaryRows& r) {
+    const auto read = []<class T>(T, const simd::Operand& o, int64_t row, int64_t i) {
+      return static_cast<const T*>(o.data)[row * o.row_step + (o.per_element ? i : 0)];
+    };
+    Out* out = static_cast<Out*>(r.out);
+    for (int64_t row = 0; row < r.rows; ++row)
+      for (int64_t i = 0; i < r.count; ++i)
+        *out++ = function(read(Left{}, r.left, row, i), read(Right{}, r.right, row, i));
   };
-  uint32_t* out = static_cast<uint32_t*>(r.out);  // unsigned, so that overflow wraps
-  for (int64_t row = 0; row < r.rows; ++row)
-    for (int64_t i = 0; i < r.count; ++i) {
-      const uint32_t a = read(r.left, row, i), b = read(r.right, row, i);
-      *out++ = function == 'a' ? a + b : function == 's' ? a - b : function == 'm' ? a * b : a;
-    }
+}
+
+// In 64 bits, and then wrapped to 32.
+RowsLoop integer_arithmetic(const std::string& name) {
+  using Wide = int64_t;
+  const auto rows = [](auto function) { return scalar_rows<int32_t, int32_t, int32_t>(function); };
+  if (name == "add") return rows(std::plus<Wide>());
+  if (name == "sub") return rows(std::minus<Wide>());
+  if (name == "mul" || name == "mul_or_zero") return rows(std::multiplies<Wide>());
+  if (name == "max") return rows([](Wide a, Wide b) { return std::max(a, b); });
+  if (name == "min") return rows([](Wide a, Wide b) { return std::min(a, b); });
+  if (name == "left") return rows([](Wide a, Wide) { return a; });
+  if (name != "floor_div") return nullptr;
+  return rows([](Wide a, Wide b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; });
+}
+
+// In double, which holds every int32 and every float32.
+template <class Left, class Right>
+RowsLoop exact_comparison(const std::string& name) {
+  const auto rows = [](auto function) { return scalar_rows<Left, Right, float>(function); };
+  if (name == "less") return rows(std::less<double>());
+  if (name == "less_equal") return rows(std::less_equal<double>());
+  if (name == "equal") return rows(std::equal_to<double>());
+  return name == "not_equal" ? rows(std::not_equal_to<double>()) : nullptr;
+}
+
+bool is_integer(const Layout& layout) { return layout.type() == Type::s32; }
+
+RowsLoop binary_loop(const Problem& p, const std::string& name) {
+  const bool left = is_integer(p.inputs[0]), right = is_integer(p.inputs[1]);
+  if (is_integer(p.op.outputs[0])) return integer_arithmetic(name);
+  if (left && right) return exact_comparison<int32_t, int32_t>(name);
+  if (left) return exact_comparison<int32_t, float>(name);
+  if (right) return exact_comparison<float, int32_t>(name);
+  return loops().binary(name.c_str());
 }
 
 // The result follows a full-size operand, one that is not plain if there is a choice. It is
@@ -74,27 +112,30 @@ Layout binary_result(const Problem& p) {
   return half || !chosen->half() ? *chosen : chosen->with(Type::f32);
 }
 
-Kernel binary(const Problem& p) {
+Kernel binary(const Problem& given) {
+  Problem p = given;
+  const bool integers = std::ranges::any_of(p.inputs, is_integer);
+  if (integers)
+    for (Layout& x : p.inputs) x = Layout(x.shape(), x.half() ? Type::f32 : x.type());
   const std::string& name = p.op.text("function");
-  std::function<void(const simd::BinaryRows&)> loop = loops().binary(name.c_str());
+  const RowsLoop loop = binary_loop(p, name);
   if (!loop) fail("no function of two elements is called ", name);
-  if (p.op.outputs[0].type() == Type::s32) loop = std::bind_front(integer_rows, name[0]);
 
   const auto full = [&](size_t i) { return p.shape(i) == p.result(); };
   const bool keeps_zeros = full(0) && full(1) && (name == "add" || name == "sub" || name == "mul");
   const bool flat = (full(0) || p.inputs[0].count() == 1) && (full(1) || p.inputs[1].count() == 1);
-  Layout result = binary_result(p);
+  Layout result = integers ? p.op.outputs[0] : binary_result(p);
   if (!keeps_zeros) result = flat ? workable(result) : unpacked(result);
 
   Kernel kernel{"kancil:" + name, {}, {result}};
   Odometer<2> outer;
   if (flat) {
     for (size_t i : {0, 1}) {
-      const Layout& given = p.inputs[i];
+      const Layout& x = p.inputs[i];
       if (!full(i))
-        kernel.inputs.emplace_back(given.shape(), given.type());
+        kernel.inputs.emplace_back(x.shape(), x.type());
       else
-        kernel.inputs.push_back(result.format() ? result.with(given.type()) : result);
+        kernel.inputs.push_back(result.format() ? result.with(x.type()) : result);
     }
     outer.push(result.stored(), {full(0), full(1)});
   } else {

@@ -36,6 +36,13 @@ KANCIL_INLINE Vec mish_slope(Vec x) {
   return gate + x * (1 - gate * gate) * sigmoid(x);
 }
 
+// The C library's function, a lane at a time, for those that networks seldom spend time in.
+#define BY_LANE(function, x)                                          \
+  [](Vec v) __attribute__((noinline)) {                               \
+    for (int i = 0; i < W; ++i) v[i] = __builtin_##function##f(v[i]); \
+    return v;                                                         \
+  }(x)
+
 template <class Loop>
 struct Row {
   const char* name;
@@ -44,10 +51,10 @@ struct Row {
 
 // A gradient that reads the output calls it y.
 #define MAY_READ [[maybe_unused]] Vec
-#define UNARY(name, value, gradient)                                              \
-  {name, unary_span<([](Vec x, MAY_READ a, MAY_READ b) { return (value); }),      \
-                    ([](Vec dy, MAY_READ x, MAY_READ y, MAY_READ a, MAY_READ b) { \
-                      return (gradient);                                          \
+#define UNARY(name, value, gradient)                                                   \
+  {name, unary_span<([](Vec x, MAY_READ a, MAY_READ b) { return (value); }),           \
+                    ([](MAY_READ dy, MAY_READ x, MAY_READ y, MAY_READ a, MAY_READ b) { \
+                      return (gradient);                                               \
                     })>}
 
 const Row<ElementwiseLoops::Unary> kUnary[] = {
@@ -70,10 +77,29 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
     UNARY("exp", exp(x), (dy * y)),
     UNARY("log", log(x), dy / x),
     UNARY("sqrt", sqrt(x), dy / (2 * y)),
-    UNARY("square", (x * x), (2 * x * dy)),
+    UNARY("square", square(x), (2 * x * dy)),
     UNARY("reciprocal", 1 / x, (-dy * y * y)),
     UNARY("abs", abs(x), (dy * sign(x))),
     UNARY("sign", sign(x), (0 * dy)),
+    UNARY("softsign", abs(x) == kInf ? sign(x) : x / (1 + abs(x)), dy / square(1 + abs(x))),
+    UNARY("selu", (b * (x > 0 ? x : a * expm1(x))), (b * (x > 0 ? dy : dy * a * exp(x)))),
+    UNARY("hardsigmoid", clip((a * x + b), Vec{}, splat(1)),
+          keep((a * dy), inside((a * x + b), Vec{}, splat(1)))),
+    UNARY("ceil", BY_LANE(ceil, x), Vec{}),
+    UNARY("floor", BY_LANE(floor, x), Vec{}),
+    UNARY("round", BY_LANE(round, x), Vec{}),
+    UNARY("rounde", BY_LANE(nearbyint, x), Vec{}),
+    UNARY("sin", BY_LANE(sin, x), (dy * BY_LANE(cos, x))),
+    UNARY("cos", BY_LANE(cos, x), (-dy * BY_LANE(sin, x))),
+    UNARY("tan", BY_LANE(tan, x), dy / square(BY_LANE(cos, x))),
+    UNARY("asin", BY_LANE(asin, x), dy / sqrt((1 - x) * (1 + x))),
+    UNARY("acos", BY_LANE(acos, x), -dy / sqrt((1 - x) * (1 + x))),
+    UNARY("atan", BY_LANE(atan, x), dy / (1 + square(x))),
+    UNARY("sinh", BY_LANE(sinh, x), (dy * BY_LANE(cosh, x))),
+    UNARY("cosh", BY_LANE(cosh, x), (dy * BY_LANE(sinh, x))),
+    UNARY("asinh", BY_LANE(asinh, x), dy / (abs(x) > 1e9f ? abs(x) : sqrt(1 + square(x)))),
+    UNARY("acosh", BY_LANE(acosh, x), dy / (sqrt(x - 1) * sqrt(x + 1))),
+    UNARY("atanh", BY_LANE(atanh, x), dy / ((1 - x) * (1 + x))),
 };
 
 // Calls body(read), where read(row, offset, lanes) gives the operand's vector there.
@@ -108,6 +134,12 @@ template <auto kValue>
   return a;
 }
 
+// In double, so that a quotient just under a whole number does not round up to it.
+[[gnu::noinline]] Vec floor_quotient(Vec a, Vec b) {
+  for (int i = 0; i < W; ++i) a[i] = __builtin_floor(double{a[i]} / b[i]);
+  return a;
+}
+
 KANCIL_INLINE Vec truth(Ints test) { return test ? splat(1) : Vec{}; }
 
 #define BINARY(name, value) {name, binary_rows<([](Vec a, MAY_READ b) { return (value); })>}
@@ -119,6 +151,11 @@ const Row<ElementwiseLoops::Binary> kBinary[] = {
     BINARY("mul", (a * b)),
     BINARY("div", a / b),
     BINARY("pow", power(a, b)),
+    BINARY("floor_div", floor_quotient(a, b)),
+    BINARY("max", (a >= b) | (a != a) ? a : b),
+    BINARY("min", (a <= b) | (a != a) ? a : b),
+    BINARY("prelu", a > 0 ? a : a * b),
+    BINARY("prelu_slope", a > 0 ? splat(1) : b),
     BINARY("less", truth(a < b)),
     BINARY("less_equal", truth(a <= b)),
     BINARY("equal", truth(a == b)),

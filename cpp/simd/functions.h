@@ -15,6 +15,7 @@ KANCIL_INLINE Vec polynomial([[maybe_unused]] Vec x, float c0, Rest... rest) {
     return c0 + x * polynomial(x, rest...);
 }
 
+KANCIL_INLINE Vec square(Vec x) { return x * x; }
 KANCIL_INLINE Vec abs(Vec x) { return Vec(Ints(x) & INT32_MAX); }
 KANCIL_INLINE Vec with_sign_of(Vec size, Vec x) { return Vec(Ints(size) | (Ints(x) & INT32_MIN)); }
 KANCIL_INLINE Vec sign(Vec x) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x; }

@@ -20,6 +20,7 @@ EPS = st.sampled_from([1e-5, 1e-3, 0.5])
 WIDE = ("normal", 0.0, 3.0)
 POSITIVE = ("uniform", 0.2, 3.0)
 NONZERO = ("nonzero",)
+PROBABILITY = ("uniform", 0.02, 0.98)
 
 
 def pick(draw, *choices):
@@ -248,5 +249,80 @@ def softmax_cross_entropy(draw):
     return Call((Input(shape, WIDE), t, weight), options)
 
 
-def elementwise_loss(target=WIDE):
-    return SHAPES.map(lambda s: Call((Input(s, WIDE), Input(s, target, differentiable=False))))
+def elementwise_loss(target=WIDE, fill=WIDE):
+    return SHAPES.map(lambda s: Call((Input(s, fill), Input(s, target, differentiable=False))))
+
+
+def pair(shapes=SHAPES, fill=WIDE, **options):
+    return shapes.map(lambda shape: Call((Input(shape, fill), Input(shape, fill)), options))
+
+
+@st.composite
+def where(draw):
+    shape = draw(SHAPES)
+    x, y, test = (draw(st.just(shape) | _broadcastable(shape)) for _ in range(3))
+    fill = pick(draw, ("ties",), ("indices", 2))
+    return Call((Input(x), Input(y), Input(test, fill, differentiable=False)))
+
+
+SMALL_SHAPES = maps(st.integers(0, 3), limit=3000) | st.tuples(st.integers(1, 300))
+
+
+@st.composite
+def slice_axes(draw):
+    shape = draw(SHAPES)
+    axes = draw(st.lists(st.integers(-len(shape), -1), min_size=1, unique=True))
+    starts = [draw(st.integers(-shape[axis], shape[axis] - 1)) for axis in axes]
+    steps = [pick(draw, 1, 2, -1, -3) for _ in axes]
+    ends = [
+        pick(draw, step * 2**63, step * 2**63, start + 2)
+        for start, step in zip(starts, steps, strict=True)
+    ]
+    return Call((Input(shape), starts, ends, axes, steps))
+
+
+@st.composite
+def gather(draw):
+    shape = draw(SMALL_SHAPES)
+    axis, picks = axis_of(draw, shape), tuple(draw(st.lists(st.integers(1, 6), max_size=2)))
+    return Call((Input(shape), Input(picks, ("indices", shape[axis]), differentiable=False), axis))
+
+
+@st.composite
+def elements(draw, scatter=False):
+    shape = draw(ANY_MAPS)
+    axis, picks = axis_of(draw, shape), [pick(draw, n, n, (n + 1) // 2) for n in shape]
+    picks[axis] = draw(st.integers(1, 6))
+    arguments = Input(shape), Input(tuple(picks), ("indices", shape[axis]), differentiable=False)
+    if not scatter:
+        return Call((*arguments, axis))
+    return Call((*arguments, Input(tuple(picks)), axis), {"reduction": pick(draw, "none", "add")})
+
+
+@st.composite
+def pad(draw):
+    shape = draw(SMALL_SHAPES)
+    pads = [pick(draw, 0, 0, 1, 2, 5) for _ in shape * 2]
+    mode = pick(draw, "constant", "reflect", "edge", "wrap")
+    return Call((Input(shape), mode, pads, pick(draw, 0.0, -1.5)))
+
+
+@st.composite
+def tile(draw):
+    repeats = draw(st.lists(st.integers(1, 3), min_size=1, max_size=4))
+    return Call((Input(draw(SMALL_SHAPES)), repeats))
+
+
+@st.composite
+def repeat(draw):
+    shape = draw(SMALL_SHAPES)
+    axis = axis_of(draw, shape)
+    each = [(i + 1) % 3 for i in range(shape[axis])]
+    return Call((Input(shape), *pick(draw, (2, axis), (3, None), (each, axis))))
+
+
+@st.composite
+def blocks(draw, deep):
+    (n, c, h, w), size = draw(maps(st.just(2), limit=5000)), pick(draw, 2, 3, 1)
+    shape = (n, c * size**2, h, w) if deep else (n, c, h * size, w * size)
+    return Call((Input(shape), size, pick(draw, "DCR", "CRD")))

@@ -134,6 +134,53 @@ def softmax_cross_entropy(x, t, weight, label_smoothing, ignore_index=None):
     ]
 
 
+def slice_axes(x, starts, ends, axes, steps):
+    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
+        x = gather(x, torch.tensor(range(x.shape[axis])[slice(*bounds)]), axis)
+    return x
+
+
+def gather(x, indices, axis):
+    return x[(slice(None),) * (axis % x.ndim) + (indices.long(),)]
+
+
+def scatter_elements(x, indices, updates, axis, reduction):
+    """One update at a time, since PyTorch gives a gradient even to those that are replaced."""
+    write = torch.scatter_add if reduction == "add" else torch.scatter
+    places = indices.long() % x.shape[axis]
+    for place, update in zip(places.split(1, axis), updates.split(1, axis), strict=True):
+        x = write(x, axis, place, update)
+    return x
+
+
+def pad(x, mode, pads, constant):
+    pairs = list(zip(pads[: x.ndim], pads[x.ndim :], strict=True))
+    if mode == "constant":
+        return _pad(x, pairs, constant)
+    for axis, ((begin, end), n) in enumerate(zip(pairs, x.shape, strict=True)):
+        i = torch.arange(-begin, n + end)
+        mirrored = n - 1 - (i % max(2 * n - 2, 1) - (n - 1)).abs()
+        x = gather(x, {"edge": i.clamp(0, n - 1), "wrap": i % n, "reflect": mirrored}[mode], axis)
+    return x
+
+
+def _swap_channel_parts(x, parts):
+    return x.unflatten(1, parts).transpose(1, 2).flatten(1, 2)
+
+
+def depth_to_space(x, size, mode):
+    return F.pixel_shuffle(_swap_channel_parts(x, (size**2, -1)) if mode == "DCR" else x, size)
+
+
+def space_to_depth(x, size, mode):
+    y = F.pixel_unshuffle(x, size)
+    return _swap_channel_parts(y, (-1, size**2)) if mode == "DCR" else y
+
+
+def binary_cross_entropy(x, t):
+    return -(t * (x + 1e-4).log() + (1 - t) * (1.0001 - x).log()).sum()[None] / len(x)
+
+
 _ACTIVATIONS = {
     "relu6": F.relu6,
     "leaky": partial(F.leaky_relu, negative_slope=0.1),
@@ -153,6 +200,29 @@ PEERS = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "pow", "matmul"]},
     **{f.__name__: f for f in [conv, conv_transpose, im2col, col2im, batch_norm, group_norm]},
     **{f.__name__: f for f in [upsample, globalaveragepool, split, index, gemm, softmax]},
+    **{f.__name__: f for f in [slice_axes, gather, scatter_elements, pad, binary_cross_entropy]},
+    **{f.__name__: f for f in [depth_to_space, space_to_depth, torch.sign, torch.reciprocal]},
+    **{name: getattr(torch, name) for name in ["ceil", "floor", "sin", "cos", "tan", "sinh"]},
+    **{name: getattr(torch, name) for name in ["cosh", "asin", "acos", "atan", "asinh", "acosh"]},
+    "atanh": torch.atanh,
+    "round": lambda x: x.sign() * (x.abs() + 0.5).floor(),
+    "rounde": torch.round,
+    "softsign": F.softsign,
+    "selu": lambda x, alpha=1.67326, gamma=1.0507: gamma * F.elu(x, alpha),
+    "hardsigmoid": lambda x, alpha=0.2, gamma=0.5: (alpha * x + gamma).clamp(0, 1),
+    "prelu": lambda x, slope: F.relu(x) - slope * F.relu(-x),
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "mean": lambda a, b: (a + b) / 2,
+    "where": lambda x, y, condition: torch.where(condition != 0, x, y),
+    "cossim": F.cosine_similarity,
+    "gather_elements": lambda x, indices, axis: x.gather(axis, indices.long() % x.shape[axis]),
+    "tile": lambda x, repeats: x.tile([*repeats, *[1] * (x.ndim - len(repeats))]),
+    "repeat": lambda x, repeats, axis: x.repeat_interleave(torch.tensor(repeats), axis),
+    "reduce_max": lambda x, axes, keepdims: x.amax(axes or (), bool(keepdims)),
+    "reduce_min": lambda x, axes, keepdims: x.amin(axes or (), bool(keepdims)),
+    "cross_entropy": lambda x, t: -torch.xlogy(t, x).sum()[None] / len(x),
+    "ranking_loss": lambda pos, neg, M: F.relu(M - pos + neg).sum()[None] / len(pos),
     "conv_layer": _activated(conv),
     "conv_transpose_layer": _activated(conv_transpose),
     "batch_norm_layer": _activated(batch_norm),

@@ -7,12 +7,12 @@ from functools import partial
 
 from hypothesis import strategies as st
 
-from kancil import autograd, layer
+from kancil import autograd, layer, tensor
 from oracle import arithmetic, convolution, elementwise, losses, movement, normalization, pooling
 from oracle.elementwise import activated
 
 from . import draws, window_draws
-from .draws import NONZERO, POSITIVE, WIDE
+from .draws import NONZERO, POSITIVE, PROBABILITY, WIDE
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,13 @@ _BATCH_NORM_LAYER_CALLS = draws.batch_norm(
     draws.maps(), activation=window_draws.ACTIVATION_NAMES, frozen=st.sampled_from([False, True])
 )
 
+_DOMAINS = {
+    **dict.fromkeys(["asin", "acos", "atanh"], ("uniform", -0.98, 0.98)),
+    **dict.fromkeys(["sign", "ceil", "floor", "round", "rounde"], ("quarters",)),
+    "acosh": ("uniform", 1.05, 9.0),
+    "reciprocal": NONZERO,
+}
+
 ROWS = [
     op(convolution.conv, window_draws.conv(), share=24),
     op(convolution.conv, window_draws.conv_3x3(), share=8, name="conv_3x3"),
@@ -150,6 +157,23 @@ ROWS = [
     op(movement.flatten, draws.flatten()),
     op(movement.transpose, draws.transpose(), share=2),
     Row("index", lambda x, key: x[key], movement.index, draws.index(), share=2),
+    Row("slice", autograd.slice, movement.slice_axes, draws.slice_axes()),
+    Row("gather", lambda x, i, axis: autograd.gather(x, axis, i), movement.gather, draws.gather()),
+    op(movement.gather_elements, draws.elements()),
+    op(movement.scatter_elements, draws.elements(scatter=True), share=2),
+    op(movement.pad, draws.pad(), share=2),
+    op(movement.tile, draws.tile()),
+    Row("repeat", tensor.repeat, movement.repeat, draws.repeat()),
+    op(movement.depth_to_space, draws.blocks(deep=True)),
+    op(movement.space_to_depth, draws.blocks(deep=False)),
+    op(movement.reduce_max, draws.reduction()),
+    op(movement.reduce_min, draws.reduction()),
+    op(arithmetic.where, draws.where()),
+    op(arithmetic.max, draws.binary()),
+    op(arithmetic.min, draws.binary()),
+    op(arithmetic.mean, draws.binary()),
+    op(arithmetic.prelu, draws.binary()),
+    op(arithmetic.cossim, draws.pair(st.tuples(draws.BATCHES, draws.CHANNELS), NONZERO)),
     op(arithmetic.matmul, draws.matmul(), share=3),
     Row("matmul_operator", operator.matmul, arithmetic.matmul, draws.matmul()),
     op(arithmetic.gemm, draws.gemm(), share=3),
@@ -180,6 +204,9 @@ ROWS = [
     op(elementwise.hardswish, draws.unary()),
     op(elementwise.mish, draws.unary()),
     op(elementwise.gelu, draws.unary()),
+    op(elementwise.selu, draws.unary(alpha=st.just(0.5), gamma=st.just(2.0))),
+    op(elementwise.hardsigmoid, draws.unary(alpha=st.just(-0.5), gamma=st.just(0.25))),
+    *(op(elementwise.plain(f), draws.unary(_DOMAINS.get(f, WIDE))) for f in elementwise.PLAIN),
     op(losses.softmax, draws.softmax(), share=3),
     Row(
         "softmax_cross_entropy",
@@ -189,6 +216,9 @@ ROWS = [
         share=6,
     ),
     op(losses.bce_with_logits, draws.elementwise_loss(("uniform", 0.0, 1.0))),
+    op(losses.cross_entropy, draws.elementwise_loss(PROBABILITY, PROBABILITY)),
+    op(losses.binary_cross_entropy, draws.elementwise_loss(PROBABILITY, PROBABILITY)),
+    op(losses.ranking_loss, draws.pair(fill=("quarters",), M=0.625)),
     op(losses.l1_loss, draws.elementwise_loss()),
     op(losses.mse_loss, draws.elementwise_loss()),
 ]

@@ -34,6 +34,39 @@ def pow(a, b):
         return _binary(a**b, a, b, b * a ** (b - 1), a**b * np.log(a))
 
 
+def max(a, b):
+    return _binary(np.maximum(a, b), a, b, a >= b, a < b)
+
+
+def min(a, b):
+    return _binary(np.minimum(a, b), a, b, a <= b, a > b)
+
+
+def mean(a, b):
+    return _binary((terms(a) + b) / 2, a, b, 0.5, 0.5)
+
+
+def prelu(x, slope):
+    slopes = np.where(x > 0, 1, slope)
+    return _binary(x * slopes, x, slope, slopes, np.minimum(x, 0))
+
+
+def where(x, y, condition):
+    return _binary(np.where(condition, x, y), x, y, condition != 0, condition == 0)
+
+
+def cossim(a, b):
+    lengths = [np.linalg.norm(x, axis=1, keepdims=True) for x in (a, b)]
+    u, v = a / lengths[0], b / lengths[1]
+    y = terms(u * v).sum(1)
+
+    def pullback(dy):
+        dy = dy.reshape((-1, 1))
+        return [dy * (v - y * u) / lengths[0], dy * (u - y * v) / lengths[1]]
+
+    return Result(y.reshape(-1), pullback)
+
+
 def _reduce(x, axes, keepdims, average):
     axes = None if axes is None else tuple(axes)
     total = terms(x).sum(axes)

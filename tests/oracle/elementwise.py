@@ -102,6 +102,51 @@ def gelu(x):
     return _unary(x, gate * x, gate + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
 
 
+def selu(x, alpha=1.67326, gamma=1.0507):
+    inner = elu(x, alpha)
+    return replace(
+        inner, output=inner.output * gamma, pullback=lambda dy: inner.pullback(dy * gamma)
+    )
+
+
+def hardsigmoid(x, alpha=0.2, gamma=0.5):
+    line = terms(alpha * x) + gamma
+    inside = (line.value > 0) & (line.value < 1)
+    kinks = [-gamma / alpha, (1 - gamma) / alpha]
+    return _unary(x, _where(inside, line, line.value >= 1), alpha * inside, kinks)
+
+
+#: Functions that need no more than a value and a slope.
+PLAIN = {
+    "softsign": (lambda x: x / (1 + np.abs(x)), lambda x: (1 + np.abs(x)) ** -2),
+    "reciprocal": (np.reciprocal, lambda x: -(x**-2)),
+    "sign": (np.sign, np.zeros_like),
+    "ceil": (np.ceil, np.zeros_like),
+    "floor": (np.floor, np.zeros_like),
+    "round": (lambda x: np.trunc(x + np.copysign(0.5, x)), np.zeros_like),
+    "rounde": (np.rint, np.zeros_like),
+    "sin": (np.sin, np.cos),
+    "cos": (np.cos, lambda x: -np.sin(x)),
+    "tan": (np.tan, lambda x: 1 + np.tan(x) ** 2),
+    "asin": (np.arcsin, lambda x: (1 - x * x) ** -0.5),
+    "acos": (np.arccos, lambda x: -((1 - x * x) ** -0.5)),
+    "atan": (np.arctan, lambda x: 1 / (1 + x * x)),
+    "sinh": (np.sinh, np.cosh),
+    "cosh": (np.cosh, np.sinh),
+    "asinh": (np.arcsinh, lambda x: (x * x + 1) ** -0.5),
+    "acosh": (np.arccosh, lambda x: (x * x - 1) ** -0.5),
+    "atanh": (np.arctanh, lambda x: 1 / (1 - x * x)),
+}
+
+
+def plain(name):
+    def reference(x):
+        return _unary(x, *(function(x) for function in PLAIN[name]))
+
+    reference.__name__ = name
+    return reference
+
+
 ACTIVATIONS = {
     "relu": relu,
     "relu6": partial(clip, min=0, max=6),

@@ -45,6 +45,23 @@ def bce_with_logits(x, t):
     return _loss(terms(np.logaddexp(0, x)) - x * t, sigmoid(x).output - t, x.size)
 
 
+def cross_entropy(x, t):
+    return _loss(-t * np.log(x), -t / x, len(x))
+
+
+def binary_cross_entropy(x, t):
+    yes, no = x + 1e-4, 1.0001 - x
+    parts = -t * np.log(yes) - (1 - t) * np.log(no)
+    return _loss(parts, terms((1 - t) / no) - t / yes, len(x))
+
+
+def ranking_loss(pos, neg, M=0.2):
+    excess = terms(neg) - pos + M
+    active = excess.value > 0
+    loss = _loss(excess * active, active, len(pos))
+    return Result(loss.output, lambda dy: [-loss.pullback(dy)[0], *loss.pullback(dy)])
+
+
 def l1_loss(x, t):
     return _loss(np.abs(x - t), np.sign(x - t), x.size)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from kancil._graph.graph import Graph, Node
 from kancil._ir import Op, Value
 from kancil._ops.elementwise import ADD, Cast
+from kancil._ops.index import Gather
 from kancil._ops.softmax import CrossEntropy
 
 
@@ -14,7 +15,7 @@ def drop_dead_nodes(graph: Graph) -> None:
     """Nodes with effects stay, and so do those that check values, since eager mode would raise."""
     live, kept = set(graph.results), []
     for node in reversed(graph.nodes):
-        pure = isinstance(node.op, Op) and not isinstance(node.op, CrossEntropy | Cast)
+        pure = isinstance(node.op, Op) and not isinstance(node.op, CrossEntropy | Cast | Gather)
         if not pure or not live.isdisjoint(node.outputs):
             live.update(node.inputs)
             kept.append(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from kancil import _checks
@@ -11,8 +12,9 @@ from kancil._ops.shape import reshape
 
 # Their slope follows from the output, so the input need not be kept.
 _FROM_OUTPUT = frozenset(["clip", "sigmoid", "tanh", "exp", "sqrt", "reciprocal"])
-_ON_INTEGERS = frozenset(["add", "sub", "mul", "left"])
-_COMPARISONS = frozenset(["less", "less_equal", "equal", "not_equal"])
+_ON_INTEGERS = frozenset(["add", "sub", "mul", "mul_or_zero", "floor_div", "max", "min", "left"])
+COMPARISONS = frozenset(["less", "less_equal", "equal", "not_equal"])
+_STEPWISE = COMPARISONS | {"floor_div"}
 
 
 @dataclass(frozen=True)
@@ -66,16 +68,19 @@ class Binary(Op):
         return self.function in _ON_INTEGERS
 
     def infer(self, xs: Specs) -> Specs:
-        if not (self.closed_on_integers() and xs[0].dtype == xs[1].dtype):
+        shape = broadcast_shapes(self.function, xs[0].shape, xs[1].shape)
+        if self.closed_on_integers() and xs[0].dtype == xs[1].dtype:
+            return (Spec(shape, xs[0].dtype),)
+        if self.function not in COMPARISONS:  # which take any mix of dtypes, exactly
             _checks.floats(self.function, xs)
-        return (Spec(broadcast_shapes(self.function, xs[0].shape, xs[1].shape), xs[0].dtype),)
+        return (Spec(shape),)
 
     def keeps(self) -> Kept:
-        reads = self.function not in _COMPARISONS | {"add", "sub"}
+        reads = self.function not in _STEPWISE | {"add", "sub"}
         return (0, 1) * reads, (0,) * (self.function in ("div", "pow"))
 
     def gradient(self, c: Backward) -> Gradients:
-        if self.function in _COMPARISONS:
+        if self.function in _STEPWISE:
             return ()
         return [
             sum_to(slope(c), x.shape) if needed else None
@@ -89,8 +94,10 @@ class Binary(Op):
         if self.function == "pow":
             lower = run(Binary("pow"), a, run(Unary("affine", 1, -1), b))
             return run(MUL, run(Binary("mul_or_zero"), lower, b), c.dy)
-        if self.function == "bce":
-            return run(MUL, run(Binary("bce_slope"), a, b), c.dy)
+        if self.function in ("bce", "prelu"):
+            return run(MUL, run(Binary(f"{self.function}_slope"), a, b), c.dy)
+        if self.function in ("max", "min"):  # a tie goes to the left
+            return run(MASK, c.dy, run(Binary("less_equal"), *self._if_left_wins(a, b)))
         return run(self, c.dy, b)
 
     def _right(self, c: Backward) -> Value:
@@ -101,7 +108,15 @@ class Binary(Op):
             return run(MUL, run(Binary("mul_or_zero"), run(Unary("log"), a), c.y[0]), c.dy)
         if self.function == "div":
             return scaled(run(self, run(MUL, c.dy, c.y[0]), b), -1)
+        if self.function in ("max", "min"):
+            return run(MASK, c.dy, run(Binary("less"), *self._if_left_wins(b, a)))
+        if self.function == "prelu":
+            a = run(Unary("clip", -math.inf, 0), a)
         return run(MUL, c.dy, a)
+
+    def _if_left_wins(self, a: Value, b: Value) -> tuple[Value, Value]:
+        """The two in rising order."""
+        return (b, a) if self.function == "max" else (a, b)
 
 
 ADD, MUL = Binary("add"), Binary("mul")
@@ -115,7 +130,11 @@ class Scale(Binary):
         return (1,), ()
 
     def gradient(self, c: Backward) -> Gradients:
-        return [run(self, c.dy, c.x[1])]
+        return [sum_to(run(self, c.dy, c.x[1]), c.x[0].shape)]
+
+
+# The first input where the second is 1, and 0 where it is 0, even against NaN.
+MASK = Scale("mul_or_zero")
 
 
 @dataclass(frozen=True)

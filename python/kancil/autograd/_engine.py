@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
+
+from numpy.typing import NDArray
 
 from kancil._ir import Value
 from kancil._mode import setting
 from kancil._ops.create import filled
+from kancil._ops.elementwise import broadcast_shapes
 from kancil._ops.shape import alias
-from kancil._tape import Edge, walk
-from kancil.tensor import Tensor
+from kancil._tape import Edge, Node, walk
+from kancil.tensor import Tensor, to_numpy
 from kancil.tensor._base import check_tensors, gradient_seed
+from kancil.tensor._math import summed
 
 
 def enable_grad() -> AbstractContextManager[None]:
@@ -77,3 +83,34 @@ def grad(
         Tensor._of(alias(found[key]) if key in found else filled(x._value.spec, 0, x.device))
         for key, x in zip(keys, inputs, strict=True)
     ]
+
+
+def infer_dependency(op: Node) -> tuple[Counter[Node], Counter[int]]:
+    """How often the ops behind `op` use each creator, and each tensor, which is given by its id."""
+    creators: Counter[Node] = Counter()
+    tensors: Counter[int] = Counter()
+    waiting = [op]
+    while waiting:
+        for creator, key, _, _ in getattr(waiting.pop(), "src", ()):
+            if creator not in creators:
+                waiting.append(creator)
+            creators[creator] += 1
+            tensors[key] += 1
+    return creators, tensors
+
+
+def ctensor2numpy(x: Tensor) -> NDArray[Any]:
+    return to_numpy(x)
+
+
+def axis_helper(y_shape: Sequence[int], x_shape: Sequence[int]) -> tuple[int, ...]:
+    """The axes of `y_shape` along which `x_shape` is broadcast."""
+    y, x = tuple(y_shape), tuple(x_shape)
+    if broadcast_shapes("axis_helper", y, x) != y:
+        raise ValueError(f"axis_helper: shape {x} does not broadcast to {y}")
+    return tuple(i for i, n in enumerate((None,) * (len(y) - len(x)) + x) if n != y[i])
+
+
+def back_broadcast(y_shape: Sequence[int], x_shape: Sequence[int], x: Tensor) -> Tensor:
+    """Sums a gradient `x` of `y_shape` to `x_shape`."""
+    return summed("back_broadcast", x, axis_helper(y_shape, x_shape), True).reshape(x_shape)

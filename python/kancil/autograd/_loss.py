@@ -8,6 +8,7 @@ from kancil import _checks
 from kancil._ir import float32
 from kancil._ops.elementwise import Binary, Sum
 from kancil._ops.softmax import CrossEntropy
+from kancil.autograd._elementwise import log, relu
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors
 
@@ -43,16 +44,28 @@ def softmax_cross_entropy(
     return call(CrossEntropy(tuple(ignored), smoothing), x, *others)
 
 
-def _against(op: str, function: str, x: Tensor, t: Tensor) -> Tensor:
+def _target(op: str, x: Tensor, t: Tensor) -> Tensor:
     check_tensors(op, x, t)
     if x.shape != t.shape:
         raise ValueError(f"{op}: input {x.shape} and target {t.shape} must have the same shape")
     _checks.floats(op, (x._value.spec,))
-    return call(Binary(function), x, _constant(t if t.dtype == float32 else t.as_type(float32)))
+    return _constant(t if t.dtype == float32 else t.as_type(float32))
+
+
+def _against(op: str, function: str, x: Tensor, t: Tensor) -> Tensor:
+    return call(Binary(function), x, _target(op, x, t))
+
+
+def _total(x: Tensor, scale: float, term: str = "identity") -> Tensor:
+    return call(Sum(tuple(range(x.ndim())), scale, term), x).reshape(1)
 
 
 def _mean(x: Tensor, term: str = "identity") -> Tensor:
-    return call(Sum(tuple(range(x.ndim())), 1 / max(x.size(), 1), term), x).reshape(1)
+    return _total(x, 1 / max(x.size(), 1), term)
+
+
+def _per_sample(x: Tensor, sign: int) -> Tensor:
+    return _total(x, sign / max(x.shape[0] if x.shape else 1, 1))
 
 
 def mse_loss(x: Tensor, t: Tensor) -> Tensor:
@@ -68,3 +81,27 @@ def l1_loss(x: Tensor, t: Tensor) -> Tensor:
 def bce_with_logits(x: Tensor, t: Tensor) -> Tensor:
     """The mean over all elements of the binary cross-entropy between sigmoid(x) and t."""
     return as_one_op(_mean(_against("bce_with_logits", "bce", x, t)), x)
+
+
+def cross_entropy(x: Tensor, t: Tensor) -> Tensor:
+    """-sum(t * log(x)) / N, for probabilities `x`. Where `t` is 0, `x` may be too."""
+    t = _target("cross_entropy", x, t)
+    return as_one_op(_per_sample(t * log(x + (t == 0)), -1), x)
+
+
+def binary_cross_entropy(x: Tensor, t: Tensor) -> Tensor:
+    """-sum(t * log(x + 1e-4) + (1 - t) * log(1 - x + 1e-4)) / N, for probabilities `x`."""
+    check_tensors("binary_cross_entropy", x, t)
+    t = _target(
+        "binary_cross_entropy", x, t.reshape(x.shape) if _checks.alike(x.shape, t.shape) else t
+    )
+    return as_one_op(_per_sample(t * log(x + 1e-4) + (1 - t) * log(1 - x + 1e-4), -1), x)
+
+
+def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:
+    """sum(max(0, M - pos + neg)) / N. Both scores get gradients."""
+    check_tensors("ranking_loss", pos, neg)
+    if pos.shape != neg.shape:
+        raise ValueError(f"ranking_loss: pos {pos.shape} and neg {neg.shape} must have one shape")
+    excess = relu(neg - pos + _checks.real("ranking_loss", "M", M))
+    return as_one_op(_per_sample(excess, 1), pos, neg)

@@ -13,12 +13,10 @@ from kancil._ops.create import filled
 from kancil._ops.shape import alias
 from kancil._tape import Node
 from kancil.tensor import Tensor
-from kancil.tensor._base import check_tensors, track
-
-_serials = itertools.count()
+from kancil.tensor._base import Creator, check_tensors, track
 
 
-class Operator(Node):
+class Operator(Creator):
     """Subclass it with `forward(self, *xs)` and `backward(self, *dys)`, on untracked Tensors.
 
     Each returns a Tensor or a tuple; `backward` has a gradient, or None, for each input. Calling
@@ -29,7 +27,8 @@ class Operator(Node):
     requires_grad = False
 
     def __init__(self, name: str | None = None) -> None:
-        self.name = name or f"{type(self).__name__}#{next(_serials)}"
+        if name:
+            self.name = name
 
     def forward(self, *xs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")

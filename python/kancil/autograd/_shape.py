@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 
 from kancil import _checks
+from kancil._ir import Shape
 from kancil._ops.elementwise import Expand
 from kancil._ops.shape import Split
 from kancil.tensor import Tensor, concatenate
-from kancil.tensor._base import call, call_all, check_tensors
-from kancil.tensor._rearrange import reshaping
+from kancil.tensor._base import as_one_op, call, call_all, check_tensors
+from kancil.tensor._math import chosen_axes, without_axes
+from kancil.tensor._rearrange import duplicated, reshaping
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -52,3 +54,63 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x` broadcast against `shape`."""
     check_tensors("expand", x)
     return call(Expand(_checks.integers("expand", "each extent", shape)), x, x)
+
+
+def squeeze(x: Tensor, axis: Sequence[int] | int | None = ()) -> Tensor:
+    """Drops the given axes of length 1, or all such axes if none is given."""
+    chosen = chosen_axes("squeeze", x, () if axis is None else axis)
+    if any(x.shape[i] != 1 for i in chosen):
+        raise ValueError(f"squeeze: axis {axis} of shape {x.shape} must have length 1")
+    return without_axes(x, chosen or tuple(i for i, n in enumerate(x.shape) if n == 1))
+
+
+def unsqueeze(x: Tensor, axis: Sequence[int] | int = -1) -> Tensor:
+    """Adds axes of length 1, numbered as in the result."""
+    check_tensors("unsqueeze", x)
+    given = _checks.integers("unsqueeze", "axis", axis, -math.inf)
+    rank = x.ndim() + len(given)
+    added = {i % rank for i in _checks.integers("unsqueeze", "axis", given, -rank, rank - 1)}
+    if len(added) < len(given):
+        raise ValueError(f"unsqueeze: axis {axis} names an axis twice, for shape {x.shape}")
+    extents = iter(x.shape)
+    return x.reshape([1 if i in added else next(extents) for i in range(rank)])
+
+
+def tile(x: Tensor, repeats: Sequence[int] | int) -> Tensor:
+    """NumPy's `tile`, except that too few `repeats` apply to the leading axes."""
+    check_tensors("tile", x)
+    counts = _checks.integers("tile", "each of repeats", repeats)
+    y = x.reshape((1,) * (len(counts) - x.ndim()) + x.shape)
+    for axis, count in enumerate(counts):
+        if count != 1:
+            y = duplicated(y, axis, count, whole=True)
+    return as_one_op(y, x)
+
+
+def _block_order(op: str, x: Tensor, blocksize: int, mode: str) -> tuple[int, Shape]:
+    """The block's size, and where each axis of (N, C, H, row, W, column) is in the deep form."""
+    check_tensors(op, x)
+    size = _checks.integer(op, "blocksize", blocksize)
+    deep = op == "depth_to_space"
+    if x.ndim() != 4 or (x.shape[1] % size**2 if deep else x.shape[2] % size or x.shape[3] % size):
+        rule = f"C a multiple of {size**2}" if deep else f"H and W multiples of {size}"
+        raise ValueError(f"{op}: blocksize {size} needs (N, C, H, W) with {rule}, not {x.shape}")
+    depth_last = _checks.choice(op, "mode", mode, ("dcr", "crd")) == "dcr"
+    return size, (0, 3, 4, 1, 5, 2) if depth_last else (0, 1, 4, 2, 5, 3)
+
+
+def depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    """Spreads channels over blocks of pixels. Mode "CRD" is PyTorch's pixel shuffle."""
+    size, order = _block_order("depth_to_space", x, blocksize, mode)
+    n, c, h, w = x.shape
+    parts = (n, c // size**2, h, size, w, size)
+    y = x.reshape([parts[order.index(i)] for i in range(6)]).transpose(order)
+    return as_one_op(y.reshape(n, parts[1], h * size, w * size), x)
+
+
+def space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    """The inverse of `depth_to_space`."""
+    size, order = _block_order("space_to_depth", x, blocksize, mode)
+    n, c, h, w = x.shape
+    y = x.reshape(n, c, h // size, size, w // size, size).transpose([*map(order.index, range(6))])
+    return as_one_op(y.reshape(n, c * size**2, h // size, w // size), x)

@@ -16,35 +16,49 @@ from kancil._ops.shape import Concat
 from kancil.device import Device
 from kancil.tensor._base import call, check_tensors
 from kancil.tensor._convert import by_value
+from kancil.tensor._math import (
+    abs,
+    add,
+    add_column,
+    add_row,
+    average,
+    axpy,
+    ceil,
+    div,
+    eltwise_mult,
+    eq,
+    exp,
+    ge,
+    gt,
+    le,
+    log,
+    lt,
+    mult,
+    pow,
+    sigmoid,
+    sign,
+    softmax,
+    sqrt,
+    square,
+    sub,
+    sum,
+    sum_columns,
+    sum_rows,
+    tanh,
+)
 from kancil.tensor._tensor import Tensor, device_or_default
 
 __all__ = [
-    "PlaceHolder",
-    "Tensor",
-    "axpy",
-    "bernoulli",
-    "concatenate",
-    "einsum",
-    "float16",
-    "float32",
-    "from_dlpack",
-    "from_numpy",
-    "gaussian",
-    "int32",
-    "ones",
-    "ones_like",
-    "product",
-    "random",
-    "reshape",
-    "tensordot",
-    "to_numpy",
-    "transpose",
-    "uniform",
-    "zeros",
-    "zeros_like",
-]
+    "CTensor", "PlaceHolder", "Tensor", "abs", "add", "add_column", "add_row", "average", "axpy",
+    "bernoulli", "ceil", "concatenate", "contiguous", "copy_data_to_from", "copy_from_numpy", "div",
+    "einsum", "eltwise_mult", "eq", "exp", "float16", "float32", "from_dlpack", "from_numpy",
+    "from_raw_tensor", "from_raw_tensors", "gaussian", "ge", "gt", "int32", "le", "log", "lt",
+    "mult", "ones", "ones_like", "pow", "product", "random", "repeat", "reshape", "sigmoid", "sign",
+    "sizeof", "softmax", "sqrt", "square", "sub", "sum", "sum_columns", "sum_rows", "tanh",
+    "tensordot", "to_host", "to_numpy", "transpose", "uniform", "zeros", "zeros_like",
+]  # fmt: skip
 
-PlaceHolder = Tensor
+PlaceHolder = CTensor = Tensor
 
 
 def from_numpy(np_array: ArrayLike, dev: Device | None = None) -> Tensor:
@@ -62,6 +76,34 @@ def to_numpy(t: Tensor) -> NDArray[Any]:
     """A row-major copy."""
     check_tensors("to_numpy", t)
     return t.__array__()
+
+
+def from_raw_tensor(t: Tensor) -> Tensor:
+    """An untracked Tensor on the same storage."""
+    check_tensors("from_raw_tensor", t)
+    return t.data
+
+
+def from_raw_tensors(tt: Sequence[Tensor]) -> list[Tensor]:
+    return [from_raw_tensor(t) for t in tt]
+
+
+def to_host(t: Tensor) -> Tensor:
+    """A clone on the default device."""
+    check_tensors("to_host", t)
+    result = t.clone()
+    result.to_host()
+    return result
+
+
+def copy_from_numpy(data: Tensor, np_array: ArrayLike) -> None:
+    check_tensors("copy_from_numpy", data)
+    data.copy_from_numpy(np_array)
+
+
+def sizeof(dtype: int) -> int:
+    """The bytes in one element."""
+    return 2 if _checks.integer("sizeof", "dtype", dtype, float32, int32) == float16 else 4
 
 
 def zeros(shape: Sequence[int], device: Device | None = None) -> Tensor:
@@ -126,11 +168,27 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return call(Concat(_checks.axis("cat", axis, first.shape)), first, *tensors[1:])
 
 
-def axpy(alpha: float, x: Tensor, y: Tensor) -> Tensor:
-    """y += alpha * x."""
-    check_tensors("axpy", x, y)
-    y += alpha * x
-    return y
+def contiguous(tensor: Tensor) -> Tensor:
+    check_tensors("contiguous", tensor)
+    return tensor.contiguous()
+
+
+def repeat(t: Tensor, repeats: Sequence[int] | int, axis: int | None = None) -> Tensor:
+    check_tensors("repeat", t)
+    return t.repeat(repeats, axis)
+
+
+def copy_data_to_from(
+    dst: Tensor, src: Tensor, size: int, dst_offset: int = 0, src_offset: int = 0
+) -> None:
+    """Copies `size` elements by value, counting them in row-major order."""
+    op = "copy_data_to_from"
+    check_tensors(op, dst, src)
+    size = _checks.integer(op, "size", size, 0, min(dst.size(), src.size()))
+    to = _checks.integer(op, "dst_offset", dst_offset, 0, dst.size() - size)
+    start = _checks.integer(op, "src_offset", src_offset, 0, src.size() - size)
+    old, run = dst.data.reshape(-1), src.data.reshape(-1)[start : start + size]
+    dst.copy_data(concatenate([old[:to], run.as_type(dst.dtype), old[to + size :]], 0))
 
 
 def einsum(ops: str, *args: Tensor) -> NoReturn:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import numbers
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NoReturn, Self, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self, TypeVar
 
+from kancil._dispatch import run
 from kancil._ir import Backward, Gradients, Op, Shape, Slot, Value, float32
 from kancil._mode import current, saves_gradients
 from kancil._ops.create import filled
+from kancil._ops.elementwise import ADD
 from kancil._ops.shape import alias
 from kancil._tape import Changed, Cut, Edge, Node
 from kancil.device import Device
@@ -17,7 +20,42 @@ from kancil.device import Device
 _serials = itertools.count()
 
 
-class Dummy(Node):
+class Creator(Node):
+    """What SINGA shows of a tensor's `creator`. A user's Operator may assign these names."""
+
+    _input_ids: Sequence[int] = ()
+    _output_ids: Sequence[int] = ()
+
+    @functools.cached_property
+    def name(self) -> str:
+        return f"{type(getattr(self, '_op', self)).__name__}#{next(_serials)}"
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(self._edges)
+
+    @functools.cached_property
+    def src(self) -> list[tuple[Node, int, Any, bool]]:
+        """(creator, id, the tensor if it is a parameter, whether it is one) for each input."""
+        edges = [edge or Edge(Dummy(), 0) for edge in self._edges]
+        pairs = zip(edges, self._input_ids, strict=True)
+        return [(e.node, key, e.parameter, e.parameter is not None) for e, key in pairs]
+
+    @functools.cached_property
+    def y_id2idx(self) -> dict[int, int]:
+        return {key: i for i, key in enumerate(self._output_ids)}
+
+    def output_name(self, idx: int) -> str:
+        return f"{self.name}:{idx}"
+
+    def grad_name(self, idx: int) -> str:
+        return f"{self.output_name(idx)}_g"
+
+    def get_params(self) -> dict[str, Any]:
+        return {}
+
+
+class Dummy(Creator):
     """The creator of a tensor that no op made."""
 
     def backward(self, *dys: object) -> NoReturn:
@@ -42,6 +80,13 @@ class TensorBase:
         """An untracked tensor. No other may hold the same Value."""
         tensor = object.__new__(cls)
         tensor._slot = current.scope.new_slot(value)
+        return tensor
+
+    @classmethod
+    def _constant(cls, value: Value) -> Self:
+        """Like `_of`, and it gets no gradient."""
+        tensor = cls._of(value)
+        tensor.requires_grad = False
         return tensor
 
     @property
@@ -104,7 +149,7 @@ class TensorBase:
 T = TypeVar("T", bound=TensorBase)
 
 
-class OpNode(Node):
+class OpNode(Creator):
     """An op on the tape, with the values that its gradient rule reads."""
 
     _arguments: Sequence[Edge | None] | None = None  # see `as_one_op`
@@ -125,12 +170,11 @@ class OpNode(Node):
             gradient_seed(dy, y)
             for dy, y in zip(dys or [1.0], self._values[len(self._edges) :], strict=False)
         ]
-        dxs: list[Value | None]
+        dxs: Gradients
         if self._arguments is None:
             dxs = [dx for dx in self._pull_all(given) if dx]
         else:
-            reached = list(self._reach(given, {edge[:2] for edge in self._arguments if edge}))
-            dxs = [reached.pop(0) if edge else None for edge in self._arguments]
+            dxs = self._for_arguments(self._arguments, given)
         results = tuple(dx and self._kind._of(alias(dx)) for dx in dxs)
         return results[0] if len(results) == 1 else results
 
@@ -138,15 +182,27 @@ class OpNode(Node):
         padding = [None] * (self._output_count - len(dys))
         return self._pull([*dys, *padding], [True] * len(self._edges))
 
-    def _reach(self, dys: Sequence[Value], ends: Container[object]) -> Iterator[Value]:
-        """The gradients at `ends`, from left to right in the tree of ops behind this one."""
+    def _for_arguments(self, arguments: Sequence[Edge | None], dys: Sequence[Value]) -> Gradients:
+        """Each mention of an argument takes the next gradient to reach it; the last takes all."""
+        keys = [edge and edge[:2] for edge in arguments]
+        reached: dict[object, list[Value]] = {key: [] for key in keys}
+        self._reach(dys, reached)
+        dxs = []
+        for i, key in enumerate(keys):
+            cut = 1 if key in keys[i + 1 :] else len(reached[key])
+            terms, reached[key] = reached[key][:cut], reached[key][cut:]
+            dxs.append(functools.reduce(functools.partial(run, ADD), terms) if terms else None)
+        return dxs
+
+    def _reach(self, dys: Sequence[Value], reached: dict[object, list[Value]]) -> None:
+        """Collects the gradients at `reached`'s keys, along each path back from left to right."""
         self._check()
         for edge, dx in zip(self._edges, self._pull_all(dys), strict=False):
             if edge and dx:
-                if edge[:2] in ends:
-                    yield dx
-                else:
-                    yield from cast(OpNode, edge.node)._reach([dx], ends)
+                if edge[:2] in reached:
+                    reached[edge[:2]].append(dx)
+                elif isinstance(edge.node, OpNode):
+                    edge.node._reach([dx], reached)
 
     def _pull(self, dys: Sequence[Value | None], needs: Sequence[bool]) -> Gradients:
         values = [
@@ -188,6 +244,8 @@ def track(make: Callable[[], Node], inputs: Sequence[T], outputs: Sequence[T]) -
     else:
         return
     node._link(edges, len(outputs))
+    if isinstance(node, Creator):
+        node._input_ids, node._output_ids = [*map(id, inputs)], [*map(id, outputs)]
     for i, y in enumerate(outputs):
         y._creator, y._output = node, i
 
@@ -217,8 +275,8 @@ def call(op: Op, *inputs: T) -> T:
 def as_one_op(y: T, *arguments: T | None) -> T:
     """Makes `y.creator.backward` answer for a whole function that is built of several ops.
 
-    The ops form a tree that takes `arguments` in order, and otherwise only constants. An argument
-    without `requires_grad` is not on the tape, so its gradient is None.
+    The ops take `arguments`, and otherwise only constants. An argument without
+    `requires_grad` is not on the tape, so its gradient is None.
     """
     if isinstance(y._creator, OpNode):
         edges = [x._edge() for x in arguments if x is not None]

@@ -1,4 +1,4 @@
-"""The ops behind reshaping, transposing and indexing, from their arguments."""
+"""The ops behind reshaping, transposing, indexing and repeating, from their arguments."""
 
 from __future__ import annotations
 
@@ -7,9 +7,15 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from kancil import _checks
+from kancil._dispatch import check_size, upload
 from kancil._ir import Op, Shape, Spec, int32
+from kancil._ops.elementwise import Expand
+from kancil._ops.index import Gather
 from kancil._ops.shape import Reshape, Strided, Transpose, row_major_strides
+from kancil.tensor._base import T, call
 
 
 def reshaping(old: Shape, shape: Any, *, zero_keeps: bool = False) -> Reshape:
@@ -63,3 +69,30 @@ def indexing(shape: Shape, key: Any) -> Strided:
         tuple(pick.step * stride if len(pick) > 1 else 0 for pick, stride in steps),
         sum(pick.start * stride for pick, stride in steps),
     )
+
+
+def duplicated(x: T, axis: int, count: int, *, whole: bool) -> T:
+    """Repeats the `whole` of an axis `count` times, or else each of its entries."""
+    shape, cut = x.shape, axis + (not whole)
+    rows, columns = math.prod(shape[:cut]), math.prod(shape[cut:])
+    single = call(Reshape((rows, 1, columns)), x)
+    many = call(Expand((rows, count, columns)), single, single)
+    return call(Reshape((*shape[:axis], shape[axis] * count, *shape[axis + 1 :])), many)
+
+
+def repeated(x: T, repeats: Any, axis: int | None) -> T:
+    """NumPy's `repeat`."""
+    counts = _checks.integers("repeat", "each of repeats", repeats)
+    if axis is None:
+        x, axis = call(Reshape((math.prod(x.shape),)), x), 0
+    axis = _checks.axis("repeat", axis, x.shape)
+    if len(counts) == 1:
+        return duplicated(x, axis, counts[0], whole=False)
+    if len(counts) != x.shape[axis]:
+        raise ValueError(
+            f"repeat: needs one count, or one for each entry of axis {axis} of {x.shape}, "
+            f"not {len(counts)}"
+        )
+    check_size("repeat", Spec((*x.shape[:axis], sum(counts), *x.shape[axis + 1 :])))
+    indices = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return call(Gather(axis), x, x._constant(upload(indices, x.device)))

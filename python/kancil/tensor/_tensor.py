@@ -16,13 +16,14 @@ from kancil._dispatch import immediately, run, upload
 from kancil._ir import Spec, Value, float32
 from kancil._mode import current
 from kancil._ops import create
-from kancil._ops.elementwise import Binary, Cast, Scale, Unary
+from kancil._ops.elementwise import Cast, Unary
 from kancil._ops.matmul import Matmul
 from kancil._ops.shape import Reshape, alias
 from kancil._tape import Node
 from kancil.device import Device, get_default_device
 from kancil.tensor import _rearrange
 from kancil.tensor._base import TensorBase, as_one_op, call, check_tensors
+from kancil.tensor._combine import combine
 from kancil.tensor._convert import by_value, dtype_code
 
 
@@ -190,6 +191,10 @@ class Tensor(TensorBase):
     def T(self) -> Tensor:
         return self.transpose()
 
+    def repeat(self, repeats: Sequence[int] | int, axis: int | None = None) -> Tensor:
+        """Repeats each entry along `axis`, or each element in a vector, as NumPy's does."""
+        return as_one_op(_rearrange.repeated(self, repeats, axis), self)
+
     def __getitem__(self, key: Any) -> Tensor:
         """Takes ints, which keep their axis with length 1, slices and `...`."""
         return call(_rearrange.indexing(self.shape, key), self)
@@ -302,8 +307,10 @@ class Tensor(TensorBase):
         if isinstance(other, numbers.Integral) and self.dtype != float32:
             other = Tensor(device=self.device, data=int(other))
         result = (self.data if self._is_parameter else self)._combine(function, other)
-        if result is NotImplemented:
-            return cast(Tensor, result)
+        return result if result is NotImplemented else self._become(function, result)
+
+    def _become(self, function: str, result: Tensor) -> Tensor:
+        """Takes the value of a fresh `result` and, unless a parameter, its place on the tape."""
         if result.shape != self.shape:
             raise ValueError(
                 f"{function}: in place, shape {self.shape} cannot hold a result of {result.shape}"
@@ -321,6 +328,34 @@ class Tensor(TensorBase):
             for t in self._aliases():
                 current.scope.assign(self._slot, t, "requires_grad", True)
         return self
+
+    def _line(self, op: str, v: Tensor, axis: int) -> Tensor:
+        """`v` as a column (axis 0) or a row (axis 1) of this matrix."""
+        check_tensors(op, v)
+        if self.ndim() != 2 or not _checks.alike(v.shape, (self.shape[axis],)):
+            raise ValueError(
+                f"{op}: needs a matrix and a vector as long as its {('columns', 'rows')[axis]}, "
+                f"not shapes {self.shape} and {v.shape}"
+            )
+        return v.reshape((1, v.size()) if axis else (v.size(), 1))
+
+    def add_row(self, v: Tensor) -> None:
+        self._update("add", self._line("add_row", v, 1))
+
+    def add_column(self, v: Tensor) -> None:
+        self._update("add", self._line("add_column", v, 0))
+
+    def mult_row(self, v: Tensor) -> None:
+        self._update("mul", self._line("mult_row", v, 1))
+
+    def mult_column(self, v: Tensor) -> None:
+        self._update("mul", self._line("mult_column", v, 0))
+
+    def div_row(self, v: Tensor) -> None:
+        self._update("div", self._line("div_row", v, 1))
+
+    def div_column(self, v: Tensor) -> None:
+        self._update("div", self._line("div_column", v, 0))
 
     def __add__(self, other: Tensor | float) -> Tensor:
         return self._combine("add", other)
@@ -358,6 +393,12 @@ class Tensor(TensorBase):
     def __itruediv__(self, other: Tensor | float) -> Tensor:
         return self._update("div", other)
 
+    def __floordiv__(self, other: Tensor | float) -> Tensor:
+        return self._combine("floor_div", other)
+
+    def __rfloordiv__(self, other: Tensor | float) -> Tensor:
+        return self._combine("floor_div", other, reflected=True)
+
     def __pow__(self, other: Tensor | float) -> Tensor:
         return self._combine("pow", other)
 
@@ -392,7 +433,7 @@ class Tensor(TensorBase):
         return call(Unary("affine", -1, -0.0), self)
 
     def __abs__(self) -> Tensor:
-        return call(Unary("abs"), self)
+        return call(Unary("abs"), self) if self.dtype == float32 else combine("max", self, -self)
 
     __hash__ = object.__hash__
 
@@ -400,31 +441,3 @@ class Tensor(TensorBase):
 def _require_inplace(op: str, inplace: bool) -> None:
     if not inplace:
         raise NotImplementedError(f"{op}: works only in place; fill a clone() instead")
-
-
-def combine(function: str, a: Any, b: Any) -> Tensor:
-    """A function of two tensors, or of a tensor and a number."""
-    device = (a if isinstance(a, Tensor) else b).device
-    if function == "mul" and not isinstance(a, Tensor):
-        a, b = b, a
-    scales = function in ("mul", "div") and not isinstance(b, Tensor)
-    op = (Scale if scales else Binary)(function)
-    if function == "pow" and not isinstance(b, Tensor) and b == 2 and a.dtype == float32:
-        return call(Unary("square"), cast(Tensor, a))
-    operands: list[Tensor] = []
-    for x in (a, b):
-        if not isinstance(x, Tensor):
-            x = Tensor._of(create.scalar(float(x), device))
-            x.requires_grad = False
-        operands.append(x)
-    if operands[0].dtype != operands[1].dtype or not op.closed_on_integers():
-        operands = [x if x.dtype == float32 else x.as_type(float32) for x in operands]
-    y = call(op, *operands)
-    if isinstance(a, Tensor) == isinstance(b, Tensor) or function not in (
-        "add",
-        "sub",
-        "div",
-        "pow",
-    ):
-        return y
-    return as_one_op(y, operands[isinstance(b, Tensor)])

@@ -1,0 +1,307 @@
+"""Functions of one element, and of the elements at one place in several tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+
+from kancil import _checks
+from kancil._mode import is_training
+from kancil._ops.create import Random, draw
+from kancil._ops.elementwise import Scale
+from kancil.tensor import Tensor, eq, gt, lt
+from kancil.tensor._base import as_one_op, call, check_tensors
+from kancil.tensor._combine import combine
+from kancil.tensor._math import unary
+
+
+def _binary(function: str, a: Tensor, b: Tensor) -> Tensor:
+    check_tensors(function, a, b)
+    return combine(function, a, b)
+
+
+def relu(x: Tensor) -> Tensor:
+    """max(x, 0). NaN stays NaN."""
+    check_tensors("relu", x)
+    return clip(x, 0)
+
+
+def clip(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+    """x limited to [min, max]. The gradient is 0 at and beyond the bounds."""
+    low, high = -math.inf if min is None else float(min), math.inf if max is None else float(max)
+    if not low <= high:
+        raise ValueError(f"clip: min {min} must not be above max {max}")
+    return unary("clip", x, low, high)
+
+
+def leakyrelu(x: Tensor, a: float = 0.01) -> Tensor:
+    """x where it is positive, else a * x."""
+    return unary("leakyrelu", x, _checks.real("leakyrelu", "a", a))
+
+
+def elu(x: Tensor, alpha: float = 1) -> Tensor:
+    """x where it is positive, else alpha * (exp(x) - 1)."""
+    return unary("elu", x, _checks.real("elu", "alpha", alpha))
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return unary("sigmoid", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return unary("tanh", x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x))."""
+    return unary("softplus", x)
+
+
+def swish(x: Tensor) -> Tensor:
+    """x * sigmoid(x)."""
+    return unary("swish", x)
+
+
+def hardswish(x: Tensor) -> Tensor:
+    """x * clip(x + 3, 0, 6) / 6."""
+    return unary("hardswish", x)
+
+
+def mish(x: Tensor) -> Tensor:
+    """x * tanh(softplus(x))."""
+    return unary("mish", x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """x * (1 + erf(x / sqrt(2))) / 2."""
+    return unary("gelu", x)
+
+
+def erf(x: Tensor) -> Tensor:
+    return unary("erf", x)
+
+
+def exp(x: Tensor) -> Tensor:
+    return unary("exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    return unary("log", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    return unary("sqrt", x)
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    return unary("reciprocal", x)
+
+
+def abs(x: Tensor) -> Tensor:
+    check_tensors("abs", x)
+    return x.__abs__()
+
+
+def sign(x: Tensor) -> Tensor:
+    return unary("sign", x)
+
+
+def selu(x: Tensor, alpha: float = 1.67326, gamma: float = 1.0507) -> Tensor:
+    """gamma * elu(x, alpha)."""
+    return unary(
+        "selu", x, _checks.real("selu", "alpha", alpha), _checks.real("selu", "gamma", gamma)
+    )
+
+
+def hardsigmoid(x: Tensor, alpha: float = 0.2, gamma: float = 0.5) -> Tensor:
+    """clip(alpha * x + gamma, 0, 1)."""
+    op = "hardsigmoid"
+    return unary(op, x, _checks.real(op, "alpha", alpha), _checks.real(op, "gamma", gamma))
+
+
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    """x where it is positive, else slope * x. The two broadcast."""
+    return _binary("prelu", x, slope)
+
+
+def softsign(x: Tensor) -> Tensor:
+    """x / (1 + abs(x))."""
+    return unary("softsign", x)
+
+
+def ceil(x: Tensor) -> Tensor:
+    return unary("ceil", x)
+
+
+def floor(x: Tensor) -> Tensor:
+    return unary("floor", x)
+
+
+def round(x: Tensor) -> Tensor:
+    """To the nearest whole number; halves go away from zero."""
+    return unary("round", x)
+
+
+def rounde(x: Tensor) -> Tensor:
+    """To the nearest whole number; halves go to the even one."""
+    return unary("rounde", x)
+
+
+def sin(x: Tensor) -> Tensor:
+    return unary("sin", x)
+
+
+def cos(x: Tensor) -> Tensor:
+    return unary("cos", x)
+
+
+def tan(x: Tensor) -> Tensor:
+    return unary("tan", x)
+
+
+def asin(x: Tensor) -> Tensor:
+    return unary("asin", x)
+
+
+def acos(x: Tensor) -> Tensor:
+    return unary("acos", x)
+
+
+def atan(x: Tensor) -> Tensor:
+    return unary("atan", x)
+
+
+def sinh(x: Tensor) -> Tensor:
+    return unary("sinh", x)
+
+
+def cosh(x: Tensor) -> Tensor:
+    return unary("cosh", x)
+
+
+def asinh(x: Tensor) -> Tensor:
+    return unary("asinh", x)
+
+
+def acosh(x: Tensor) -> Tensor:
+    return unary("acosh", x)
+
+
+def atanh(x: Tensor) -> Tensor:
+    return unary("atanh", x)
+
+
+def negative(x: Tensor) -> Tensor:
+    check_tensors("negative", x)
+    return -x
+
+
+def identity(x: Tensor) -> Tensor:
+    check_tensors("identity", x)
+    return x.clone()
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return _binary("add", a, b)
+
+
+def sub(a: Tensor, b: Tensor) -> Tensor:
+    return _binary("sub", a, b)
+
+
+def mul(x: Tensor, y: Tensor) -> Tensor:
+    return _binary("mul", x, y)
+
+
+def div(a: Tensor, b: Tensor) -> Tensor:
+    return _binary("div", a, b)
+
+
+def pow(a: Tensor, b: Tensor) -> Tensor:
+    return _binary("pow", a, b)
+
+
+def dropout(x: Tensor, seed: float = 0, ratio: float = 0.5) -> Tensor:
+    """In training, zeroes each element with probability `ratio` and scales the rest up to match.
+
+    A float in the place of `seed` is the ratio. The mask comes from the device's random state.
+    """
+    check_tensors("dropout", x)
+    given = ratio if seed is None or isinstance(seed, numbers.Integral) else seed
+    ratio = _checks.real("dropout", "ratio", given, 0, 1)
+    if not is_training() or ratio == 0:
+        return x.clone()
+    survivors = Random(x.shape, "bernoulli", 1 - ratio, 1 / (1 - ratio) if ratio < 1 else 0)
+    return call(Scale("mul"), x, x._constant(draw(survivors, x.device)))
+
+
+def _across(op: str, function: str, xs: tuple[Tensor, ...]) -> Tensor:
+    check_tensors(op, *xs)
+    if not xs:
+        raise ValueError(f"{op}: needs at least one tensor, but was given none")
+    y = functools.reduce(functools.partial(combine, function), xs) if xs[1:] else xs[0].clone()
+    return as_one_op(y / len(xs) if op == "mean" else y, *xs)
+
+
+def sum(*xs: Tensor) -> Tensor:
+    """The tensors added together. `reduce_sum` sums within one."""
+    return _across("sum", "add", xs)
+
+
+def add_all(*xs: Tensor) -> Tensor:
+    return _across("add_all", "add", xs)
+
+
+def mean(*xs: Tensor) -> Tensor:
+    return _across("mean", "add", xs)
+
+
+def max(*xs: Tensor) -> Tensor:
+    """The largest of the tensors' elements at each place. The first of equals gets the gradient."""
+    return _across("max", "max", xs)
+
+
+def min(*xs: Tensor) -> Tensor:
+    return _across("min", "min", xs)
+
+
+def less(x: Tensor, y: Tensor) -> Tensor:
+    return lt(x, y)
+
+
+def greater(x: Tensor, y: Tensor) -> Tensor:
+    return gt(x, y)
+
+
+def equal(x: Tensor, y: Tensor) -> Tensor:
+    return eq(x, y)
+
+
+def _logical(op: str, function: str, a: Tensor, b: Tensor) -> Tensor:
+    check_tensors(op, a, b)
+    return combine(function, a != 0, b != 0) != 0
+
+
+def _and(a: Tensor, b: Tensor) -> Tensor:
+    """1 where neither is 0, and else 0."""
+    return _logical("_and", "mul", a, b)
+
+
+def _or(a: Tensor, b: Tensor) -> Tensor:
+    return _logical("_or", "add", a, b)
+
+
+def _xor(a: Tensor, b: Tensor) -> Tensor:
+    return _logical("_xor", "sub", a, b)
+
+
+def _not(x: Tensor) -> Tensor:
+    check_tensors("_not", x)
+    return x == 0
+
+
+def cast(x: Tensor, to: int | str) -> Tensor:
+    """Converts by value to tensor.float32 or tensor.int32; floats round toward zero."""
+    check_tensors("cast", x)
+    return x.as_type(to)

@@ -1,0 +1,235 @@
+"""Functions that select elements, or pad with them.
+
+Indices, conditions and the like may be Tensors, ndarrays or lists. Only a Tensor can change from
+one replay of a recorded step to the next.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from kancil import _checks
+from kancil._dispatch import check_size
+from kancil._ir import Spec, float32, int32
+from kancil._ops.create import filled
+from kancil._ops.elementwise import MASK, broadcast_shapes
+from kancil._ops.index import ArgExtreme, Gather, Scatter
+from kancil.tensor import Tensor, concatenate, from_numpy
+from kancil.tensor._base import as_one_op, call, check_tensors
+from kancil.tensor._convert import by_value
+from kancil.tensor._math import Axes, chosen_axes, without_axes
+
+TensorLike: TypeAlias = Tensor | ArrayLike
+
+
+def constant(op: str, values: TensorLike, beside: Tensor) -> Tensor:
+    """`values` as a Tensor that gets no gradient."""
+    data = values if isinstance(values, Tensor) else by_value(op, values)
+    return Tensor(device=beside.device, data=data, requires_grad=False)
+
+
+def slice(
+    x: Tensor,
+    starts: Sequence[int],
+    ends: Sequence[int],
+    axes: Sequence[int] | None = None,
+    steps: Sequence[int] | None = None,
+) -> Tensor:
+    """x[start:end:step] along each of `axes`, which are the first ones by default."""
+    check_tensors("slice", x)
+    starts = _checks.integers("slice", "each start", starts, -math.inf)
+    ends = _checks.integers("slice", "each end", ends, -math.inf)
+    axes = tuple(range(len(starts))) if axes is None else axes
+    axes = _checks.integers("slice", "axis", axes, -math.inf)
+    steps = [1] * len(starts) if steps is None else steps
+    steps = _checks.integers("slice", "each step", steps, -math.inf)
+    if (
+        not len(starts) == len(ends) == len(chosen_axes("slice", x, axes)) == len(steps)
+        or 0 in steps
+    ):
+        raise ValueError(
+            f"slice: starts {starts}, ends {ends}, axes {axes} and steps {steps} must be equally "
+            "many, and no step may be 0"
+        )
+    key = [builtins.slice(None)] * x.ndim()
+    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
+        key[axis] = builtins.slice(*bounds)
+    return x[tuple(key)]
+
+
+def gather(x: Tensor, axis: int, indices: TensorLike) -> Tensor:
+    """NumPy's `take`: the axes of `indices` stand in the place of `axis`."""
+    check_tensors("gather", x)
+    return call(Gather(_checks.axis("gather", axis, x.shape)), x, constant("gather", indices, x))
+
+
+def embedding(x: Tensor, w: Tensor) -> Tensor:
+    """The rows of the matrix `w` that `x` names."""
+    check_tensors("embedding", x, w)
+    if w.ndim() != 2:
+        raise ValueError(f"embedding: w must be a matrix, not of shape {w.shape}")
+    return as_one_op(gather(w, 0, x), constant("embedding", x, w), w)
+
+
+def gather_elements(x: Tensor, indices: TensorLike, axis: int = 0) -> Tensor:
+    """y[i, j] = x[indices[i, j], j] for axis 0, and likewise for any axis and rank."""
+    op = "gather_elements"
+    check_tensors(op, x)
+    return call(Gather(_checks.axis(op, axis, x.shape), True), x, constant(op, indices, x))
+
+
+def scatter_elements(
+    x: Tensor, indices: TensorLike, updates: TensorLike, axis: int = 0, *, reduction: str = "none"
+) -> Tensor:
+    """A copy of `x` with y[indices[i, j], j] = updates[i, j] for axis 0, and likewise for others.
+
+    Of several updates for one place the last is kept. With reduction="add" all are added to `x`.
+    """
+    op = "scatter_elements"
+    check_tensors(op, x)
+    adds = _checks.choice(op, "reduction", reduction, ("none", "add")) == "add"
+    if not isinstance(updates, Tensor):
+        updates = constant(op, from_numpy(by_value(op, updates, x.dtype), x.device), x)
+    return call(
+        Scatter(_checks.axis(op, axis, x.shape), True, adds), x, constant(op, indices, x), updates
+    )
+
+
+def _masked(x: Tensor, mask: Tensor) -> Tensor:
+    return call(MASK, x, mask if x.dtype == float32 else mask.as_type(int32))
+
+
+def where(x: Tensor, y: Tensor, condition: TensorLike) -> Tensor:
+    """`x` where `condition` is not 0, and `y` elsewhere. All three broadcast."""
+    check_tensors("where", x, y)
+    test = constant("where", condition, x)
+    broadcast_shapes("where", broadcast_shapes("where", x.shape, y.shape), test.shape)
+    return as_one_op(_masked(x, test != 0) + _masked(y, test == 0), x, y)
+
+
+def _pad_axis(x: Tensor, axis: int, mode: Any, begin: int, end: int, value: float) -> Tensor:
+    def spec(extent: int) -> Spec:
+        return Spec((*x.shape[:axis], extent, *x.shape[axis + 1 :]), x.dtype)
+
+    n = x.shape[axis]
+    if mode == "constant":
+        before, after = (
+            [x._constant(filled(spec(k), value, x.device))] if k else [] for k in (begin, end)
+        )
+        return concatenate([*before, x, *after], axis)
+    if n == 0:
+        raise ValueError(f"pad: mode {mode} cannot extend the empty axis {axis} of {x.shape}")
+    check_size("pad", spec(begin + n + end))
+    _checks.integer("pad", f"the length of axis {axis}", begin + n + end)
+    return gather(x, axis, np.pad(np.arange(n, dtype=np.int32), (begin, end), mode))
+
+
+def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Tensor:
+    """As NumPy's. `pads` has all the axes' begins, then their ends. Negative ones crop first."""
+    check_tensors("pad", x)
+    mode = _checks.choice("pad", "mode", mode, ("constant", "reflect", "edge", "wrap"))
+    pads, rank = _checks.integers("pad", "each of pads", pads, -math.inf), x.ndim()
+    if not isinstance(constant, int | float | np.number):
+        raise TypeError(f"pad: constant must be a number, not {constant!r}")
+    sides = list(zip(pads[:rank], pads[rank:], strict=False))
+    kept = [(max(-a, 0), n + min(b, 0)) for (a, b), n in zip(sides, x.shape, strict=False)]
+    if len(pads) != 2 * rank or any(start > stop for start, stop in kept):
+        raise ValueError(
+            f"pad: pads {pads} must have a begin and an end for each axis of {x.shape}, "
+            "and crop no more than there is"
+        )
+    y = x[tuple(builtins.slice(*ends) for ends in kept)] if min(pads, default=0) < 0 else x
+    for axis, (begin, end) in enumerate(sides):
+        if begin > 0 or end > 0:
+            y = _pad_axis(y, axis, mode, max(begin, 0), max(end, 0), float(constant))
+    return as_one_op(x.clone() if y is x else y, x)
+
+
+def _arg_extreme(op: str, x: Tensor, axis: int, keepdims: int) -> Tensor:
+    check_tensors(op, x)
+    axis = _checks.axis(op, axis, x.shape)
+    y = call(ArgExtreme(axis, op == "argmax"), constant(op, x, x))
+    return y if keepdims else without_axes(y, (axis,))
+
+
+def argmax(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
+    """The int32 index of the first NaN along `axis`, or else of the first maximum."""
+    return _arg_extreme("argmax", x, axis, keepdims)
+
+
+def argmin(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
+    return _arg_extreme("argmin", x, axis, keepdims)
+
+
+def _reduce_extreme(kind: str, x: Tensor, axes: Axes, keepdims: int) -> Tensor:
+    chosen, y = chosen_axes(f"reduce_{kind}", x, axes), x
+    for axis in reversed(chosen):
+        if y.shape[axis] == 0:
+            limits = (-math.inf, math.inf) if x.dtype == float32 else (-(2**31), 2**31 - 1)
+            y = _pad_axis(y, axis, "constant", 1, 0, limits[kind == "min"])
+        y = gather_elements(y, _arg_extreme(f"arg{kind}", y, axis, True), axis)
+    return as_one_op(y if keepdims and chosen else without_axes(y, chosen), x)
+
+
+def reduce_max(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
+    """The maximum over `axes`, or over all. The first maximum gets the gradient."""
+    return _reduce_extreme("max", x, axes, keepdims)
+
+
+def reduce_min(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
+    return _reduce_extreme("min", x, axes, keepdims)
+
+
+def onehot(axis: int, indices: Tensor, depth: int, values: ArrayLike) -> Tensor:
+    """Adds an axis of length `depth`, with values[1] at each index and values[0] elsewhere.
+
+    Negative indices count from the end, and those out of range mark nothing.
+    """
+    check_tensors("onehot", indices)
+    shape, depth = indices.shape, _checks.integer("onehot", "depth", depth)
+    axis = _checks.integer("onehot", "axis", axis, -len(shape) - 1, len(shape)) % (len(shape) + 1)
+    check_size("onehot", Spec((*shape, depth)))
+    pair = by_value("onehot", values)
+    if pair.shape != (2,):
+        raise ValueError(f"onehot: values must be [off, on], not {values!r}")
+    labels = constant("onehot", indices.as_type(int32), indices).reshape(
+        *shape[:axis], 1, *shape[axis:]
+    )
+    classes = np.arange(depth, dtype=np.int32).reshape(depth, *[1] * (len(shape) - axis))
+    hits = [labels == constant("onehot", names, indices) for names in (classes, classes - depth)]
+    off, on = (constant("onehot", value, indices) for value in pair)
+    return where(on, off, hits[0] + hits[1])
+
+
+def shape(x: Tensor) -> Tensor:
+    """The extents, as int32."""
+    check_tensors("shape", x)
+    return from_numpy(np.array(x.shape, np.int64), x.device)
+
+
+def _on_host(op: str, x: Tensor) -> NDArray[Any]:
+    check_tensors(op, x)
+    try:
+        return x.__array__()
+    except RuntimeError as error:
+        raise RuntimeError(f"{op}: the result's shape depends on values, and {error}") from None
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """The int32 coordinates of the elements that are not 0, with a row for each axis."""
+    return from_numpy(np.argwhere(_on_host("nonzero", x)).T, x.device)
+
+
+def constant_of_shape(x: Tensor, value: float = 0) -> Tensor:
+    """A float32 tensor whose extents are the elements of `x`."""
+    op = "constant_of_shape"
+    extents = [int(n) if n % 1 == 0 else n for n in _on_host(op, x).ravel().tolist()]
+    return Tensor._of(
+        filled(Spec(_checks.integers(op, "each extent", extents)), float(value), x.device)
+    )

@@ -1,0 +1,56 @@
+"""Functions of two operands, each a tensor or a number, and the dtypes that they compute in."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kancil._dispatch import upload
+from kancil._ir import float32, int32
+from kancil._ops import create
+from kancil._ops.elementwise import COMPARISONS, Binary, Scale, Unary
+from kancil.tensor._base import TensorBase, as_one_op, call
+
+if TYPE_CHECKING:
+    from kancil.tensor._tensor import Tensor
+
+
+def _among_integers(function: str, number: float, on_right: bool) -> np.generic:
+    """An int32 or float32 that compares with every int32 as `number` does."""
+    if math.isfinite(number) and number != math.floor(number):
+        if function in ("equal", "not_equal"):
+            return np.float32(math.nan)
+        number = math.ceil(number) if (function == "less") == on_right else math.floor(number)
+    return np.int32(number) if -(2**31) <= number < 2**31 else np.float32(number * math.inf)
+
+
+def _operand(function: str, x: Any, other: Tensor, on_right: bool) -> Any:
+    if isinstance(x, TensorBase):
+        return x
+    if other.dtype == int32 and function in COMPARISONS:
+        value = upload(np.array(_among_integers(function, float(x), on_right)), other.device)
+    else:
+        value = create.scalar(float(x), other.device)
+    return other._constant(value)
+
+
+def combine(function: str, a: Any, b: Any) -> Tensor:
+    """A row of the Binary table, on two tensors or on a tensor and a number."""
+    if function == "mul" and not isinstance(a, TensorBase):
+        a, b = b, a
+    left, right = isinstance(a, TensorBase), isinstance(b, TensorBase)
+    op = (Scale if function in ("mul", "div") and not right else Binary)(function)
+    operands: list[Tensor] = [a]
+    if function == "pow" and not right and b == 2 and a.dtype == float32:
+        return call(Unary("square"), *operands)
+    operands = [_operand(function, a, b, False), _operand(function, b, a, True)]
+    if function in COMPARISONS:
+        return call(op, *operands)
+    if operands[0].dtype != operands[1].dtype or not op.closed_on_integers():
+        operands = [x if x.dtype == float32 else x.as_type(float32) for x in operands]
+    y = call(op, *operands)
+    if left == right or function not in ("add", "sub", "div", "pow"):
+        return y
+    return as_one_op(y, operands[right])

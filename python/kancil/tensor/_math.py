@@ -1,0 +1,214 @@
+"""SINGA's arithmetic functions of tensors. They are the ops that `autograd` has.
+
+Where one takes `out`, `ret` or `C`, that tensor takes the result, as with `+=`, and is returned.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+
+from kancil import _checks
+from kancil._ir import Shape
+from kancil._ops.elementwise import Sum, Unary
+from kancil._ops.softmax import Softmax
+from kancil.tensor._base import as_one_op, call, check_tensors
+from kancil.tensor._combine import combine
+from kancil.tensor._tensor import Tensor
+
+Axes = Sequence[int] | int | None
+
+
+def unary(function: str, x: Tensor, a: float = 0.0, b: float = 0.0) -> Tensor:
+    check_tensors(function, x)
+    return call(Unary(function, a, b), x)
+
+
+def chosen_axes(op: str, x: Tensor, axes: Axes) -> Shape:
+    """In rising order and counted from the front. None means all."""
+    check_tensors(op, x)
+    given = range(x.ndim()) if axes is None else _checks.integers(op, "axis", axes, -math.inf)
+    chosen = tuple(sorted(_checks.axis(op, axis, x.shape) for axis in given))
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"{op}: axes {axes} name an axis of shape {x.shape} twice")
+    return chosen
+
+
+def without_axes(x: Tensor, axes: Shape) -> Tensor:
+    return x.reshape([n for i, n in enumerate(x.shape) if i not in axes])
+
+
+def summed(op: str, x: Tensor, axes: Axes, keepdims: int, *, mean: bool = False) -> Tensor:
+    chosen = chosen_axes(op, x, axes)
+    count = math.prod(x.shape[i] for i in chosen) if mean else 1
+    y = call(Sum(chosen, 1 / max(count, 1)), x)
+    return as_one_op(y if keepdims else without_axes(y, chosen), x)
+
+
+def _into(op: str, out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    check_tensors(op, out)
+    if result.shape != out.shape and _checks.alike(result.shape, out.shape):
+        result = result.reshape(out.shape)
+    return out._become(op, result)
+
+
+def _binary(function: str, t: Tensor, x: Tensor | float, out: Tensor | None) -> Tensor:
+    check_tensors(function, t, *[x] * (not isinstance(x, numbers.Real)))
+    return _into(function, out, combine(function, t, x))
+
+
+def _comparison(op: str, t: Tensor, x: Tensor | float) -> Tensor:
+    check_tensors(op, t, *[x] * (not isinstance(x, numbers.Real)))
+    result: Tensor = getattr(t, f"__{op}__")(x)
+    return result
+
+
+def abs(t: Tensor) -> Tensor:
+    check_tensors("abs", t)
+    return t.__abs__()
+
+
+def exp(t: Tensor) -> Tensor:
+    return unary("exp", t)
+
+
+def ceil(t: Tensor) -> Tensor:
+    return unary("ceil", t)
+
+
+def log(t: Tensor) -> Tensor:
+    return unary("log", t)
+
+
+def sigmoid(t: Tensor) -> Tensor:
+    return unary("sigmoid", t)
+
+
+def sign(t: Tensor) -> Tensor:
+    return unary("sign", t)
+
+
+def sqrt(t: Tensor) -> Tensor:
+    return unary("sqrt", t)
+
+
+def square(t: Tensor) -> Tensor:
+    return unary("square", t)
+
+
+def tanh(t: Tensor) -> Tensor:
+    return unary("tanh", t)
+
+
+def lt(t: Tensor, x: Tensor | float) -> Tensor:
+    return _comparison("lt", t, x)
+
+
+def le(t: Tensor, x: Tensor | float) -> Tensor:
+    return _comparison("le", t, x)
+
+
+def gt(t: Tensor, x: Tensor | float) -> Tensor:
+    return _comparison("gt", t, x)
+
+
+def ge(t: Tensor, x: Tensor | float) -> Tensor:
+    return _comparison("ge", t, x)
+
+
+def eq(t: Tensor, x: Tensor | float) -> Tensor:
+    return _comparison("eq", t, x)
+
+
+def add(lhs: Tensor, rhs: Tensor | float, ret: Tensor | None = None) -> Tensor:
+    return _binary("add", lhs, rhs, ret)
+
+
+def sub(lhs: Tensor, rhs: Tensor | float, ret: Tensor | None = None) -> Tensor:
+    return _binary("sub", lhs, rhs, ret)
+
+
+def eltwise_mult(lhs: Tensor, rhs: Tensor | float, ret: Tensor | None = None) -> Tensor:
+    return _binary("mul", lhs, rhs, ret)
+
+
+def div(lhs: Tensor, rhs: Tensor | float, ret: Tensor | None = None) -> Tensor:
+    return _binary("div", lhs, rhs, ret)
+
+
+def pow(t: Tensor, x: Tensor | float, out: Tensor | None = None) -> Tensor:
+    return _binary("pow", t, x, out)
+
+
+def axpy(alpha: float, x: Tensor, y: Tensor) -> Tensor:
+    """y += alpha * x."""
+    check_tensors("axpy", x, y)
+    y += alpha * x
+    return y
+
+
+def softmax(t: Tensor, out: Tensor | None = None) -> Tensor:
+    """Along the last axis: for a matrix, each row."""
+    check_tensors("softmax", t)
+    return _into("softmax", out, call(Softmax(_checks.axis("softmax", -1, t.shape), t.ndim()), t))
+
+
+def sum(t: Tensor, axis: Axes = None, out: Tensor | None = None) -> Tensor:
+    """Drops the axes that it sums over. The sum of everything has shape (1, 1)."""
+    y = summed("sum", t, axis, False)
+    return _into("sum", out, y if y.shape else y.reshape(1, 1))
+
+
+def average(t: Tensor, axis: int | None = None) -> Tensor | float:
+    """The mean along `axis`, which is dropped. The mean of everything is a Python float."""
+    y = summed("average", t, axis, False, mean=True)
+    return y if y.shape else float(y)
+
+
+def _matrix(op: str, M: Tensor) -> Tensor:
+    check_tensors(op, M)
+    if M.ndim() != 2:
+        raise ValueError(f"{op}: needs a matrix, not shape {M.shape}")
+    return M
+
+
+def sum_rows(M: Tensor) -> Tensor:
+    """The sum of the rows, of shape (1, columns)."""
+    return summed("sum_rows", _matrix("sum_rows", M), 0, True)
+
+
+def sum_columns(M: Tensor) -> Tensor:
+    """The sum of the columns, of shape (rows, 1)."""
+    return summed("sum_columns", _matrix("sum_columns", M), 1, True)
+
+
+def _blend(op: str, alpha: float, x: Tensor, beta: float, out: Tensor) -> Tensor:
+    """out = alpha * x + beta * out. As in BLAS, beta = 0 ignores what `out` held, even NaN."""
+    alpha, beta = _checks.real(op, "alpha", alpha), _checks.real(op, "beta", beta)
+    return out._become(op, alpha * x + (beta * out if beta else Tensor(out.shape, out.device)))
+
+
+def mult(
+    A: Tensor, B: Tensor, C: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
+) -> Tensor:
+    """The matrix product, where B may be a vector. With C, C = alpha * A @ B + beta * C."""
+    check_tensors("mult", A, B, *[C] * (C is not None))
+    y = (A @ B.reshape(B.size(), 1)).reshape(A.shape[:-1]) if B.ndim() == 1 else A @ B
+    if C is None:
+        return y
+    if not _checks.alike(C.shape, y.shape):
+        raise ValueError(f"mult: C must have the product's shape {y.shape}, not {C.shape}")
+    return _blend("mult", alpha, y.reshape(C.shape), beta, C)
+
+
+def add_row(alpha: float, v: Tensor, beta: float, M: Tensor) -> Tensor:
+    """Each row of M becomes alpha * v + beta * itself."""
+    return _blend("add_row", alpha, _matrix("add_row", M)._line("add_row", v, 1), beta, M)
+
+
+def add_column(alpha: float, v: Tensor, beta: float, M: Tensor) -> Tensor:
+    """Each column of M becomes alpha * v + beta * itself."""
+    return _blend("add_column", alpha, _matrix("add_column", M)._line("add_column", v, 0), beta, M)
