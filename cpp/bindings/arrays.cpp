@@ -34,6 +34,16 @@ py::array download(Device& device, Array array) {
                    array.buffer.get());
 }
 
+// Row-major float32 memory that no other Array shares, as a flat NumPy array that can be written.
+py::array lend(Device& device, Array& array) {
+  const Layout plain(array.layout.shape());
+  if (array.layout != plain || !array.exclusive())
+    array =
+        compute(device, [&, old = array](Session& s) { return convert(device, s, old, plain); });
+  return py::array_t<float>(plain.count(), reinterpret_cast<float*>(array.buffer.get()),
+                            py::cast(Array(array)));
+}
+
 }  // namespace
 
 void bind_arrays(py::module_& module) {
@@ -60,6 +70,7 @@ void bind_arrays(py::module_& module) {
   module.def("upload", upload<float>, py::arg(), py::arg().noconvert());
   module.def("upload", upload<int32_t>, py::arg(), py::arg().noconvert());
   module.def("download", download);
+  module.def("lend", lend);
 }
 
 }  // namespace kancil

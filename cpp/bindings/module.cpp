@@ -25,6 +25,16 @@ PYBIND11_MODULE(_core, module) {
     return names[static_cast<int>(simd::isa())];
   });
   module.def("has_native_bf16", has_native_bf16);
+  module.def("set_memory_limits", set_memory_limits);
+  module.def("openmp_cpus", [] {
+    std::vector<int> cpus;
+    for (int place = 0; place < omp_get_num_places(); ++place) {
+      const size_t start = cpus.size();
+      cpus.resize(start + omp_get_place_num_procs(place));
+      omp_get_place_proc_ids(place, cpus.data() + start);
+    }
+    return cpus;
+  });
 
   py::class_<Device, std::shared_ptr<Device>>(module, "Device")
       .def(py::init<int, bool, bool, size_t>())

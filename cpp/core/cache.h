@@ -3,10 +3,11 @@
 
 #include <list>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <unordered_map>
+
+#include "core/fork.h"
 
 namespace kancil {
 
@@ -24,7 +25,7 @@ class Cache {
   // entry lives on for those who still hold it.
   template <class Make>
   Entry get(const std::string& key, Make make) {
-    std::unique_lock lock(mutex_);
+    std::unique_lock lock(bookkeeping());
     if (auto found = index_.find(key); found != index_.end()) {
       ++info_.hits;
       recent_.splice(recent_.begin(), recent_, found->second);
@@ -45,20 +46,19 @@ class Cache {
   }
 
   CacheInfo info() {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(bookkeeping());
     info_.entries = recent_.size();
     return info_;
   }
 
   void clear() {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(bookkeeping());
     index_.clear();
     recent_.clear();
   }
 
  private:
   using List = std::list<std::pair<std::string, Entry>>;
-  std::mutex mutex_;
   List recent_;
   std::unordered_map<std::string_view, typename List::iterator> index_;
   CacheInfo info_;

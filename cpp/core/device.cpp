@@ -1,19 +1,11 @@
 #include "core/device.h"
 
 #include <omp.h>
-#include <pthread.h>
 
-#include <atomic>
-
-#include "core/error.h"
 #include "simd/simd.h"
 
 namespace kancil {
 namespace {
-
-// GNU OpenMP's workers do not survive a fork, and the child would wait for them for ever.
-std::atomic<bool> team_started = false, team_lost = false;
-const int fork_watch = pthread_atfork(nullptr, nullptr, [] { team_lost = team_started.load(); });
 
 bool cpu_has(dnnl::cpu_isa wanted) {
   const auto bits = static_cast<unsigned>(wanted);
@@ -65,13 +57,6 @@ Session::Session(const Device& device)
     : stream(device.engine),
       outer_threads_(omp_get_max_threads()),
       outer_dynamic_(omp_get_dynamic()) {
-  if (device.threads > 1) {
-    if (team_lost)
-      fail<std::runtime_error>(
-          "this process is a fork of one that had already computed, and OpenMP's threads do not "
-          "survive a fork: use multiprocessing's 'spawn' start method, or a device with threads=1");
-    team_started = true;
-  }
   omp_set_num_threads(device.threads);
   omp_set_dynamic(0);
 }

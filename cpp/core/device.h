@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/cache.h"
+#include "core/denormals.h"
+#include "core/fork.h"
 #include "core/layout.h"
 #include "core/pool.h"
 
@@ -48,6 +50,8 @@ class Session {
   dnnl::stream stream;
 
  private:
+  Computing computing_;
+  ThreadFlush flush_;
   int outer_threads_, outer_dynamic_;
 };
 

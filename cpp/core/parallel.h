@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/denormals.h"
+
 namespace kancil {
 
 // Below this many elements, waking the team costs more than it saves.
@@ -15,11 +17,14 @@ constexpr int64_t kSerialWork = 16384;
 template <class Body>
 void parallel_ranges(int64_t tasks, int64_t work_per_task, Body body) {
   if (tasks <= 1 || tasks * work_per_task <= kSerialWork) return body(int64_t{0}, tasks, 0);
+  const unsigned rest = resting_mode;
 #pragma omp parallel
   {
     const int team = omp_get_num_threads(), thread = omp_get_thread_num();
     const int64_t begin = tasks * thread / team, end = tasks * (thread + 1) / team;
+    set_denormal_mode(kFlush);
     if (begin < end) body(begin, end, thread);
+    if (thread > 0) set_denormal_mode(rest);
   }
 }
 

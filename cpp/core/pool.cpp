@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "core/error.h"
+#include "core/fork.h"
 #include "core/layout.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -18,19 +19,39 @@ namespace {
 constexpr size_t kMiB = 1 << 20;
 constexpr size_t kSlack = 192;            // some oneDNN kernels read a vector past a buffer's end
 constexpr size_t kSegment = 4096 * kMiB;  // address space only: pages arrive when first written
+constexpr int64_t kReserve = 64 * kMiB;   // for the rest of the process, and growth between checks
+
+// The number after a word in a file.
+std::optional<int64_t> read_field(const std::string& path, const std::string& name) {
+  std::ifstream file(path);
+  std::string word;
+  while (file >> word && word != name) continue;
+  int64_t value;
+  return file >> value ? std::optional(value) : std::nullopt;
+}
+
+std::vector<MemoryLimit> limits;
 
 // Linux grants any mapping and kills the process once it is used, so ask before using more.
 void require_available(size_t fresh, size_t bytes) {
-  std::ifstream meminfo("/proc/meminfo");
-  std::string word;
-  while (meminfo >> word && word != "MemAvailable:") continue;
-  size_t kib = 0;
-  if (meminfo >> kib && fresh > kib * 1024)
-    fail<OutOfMemory>("cannot allocate ", bytes / kMiB, " MiB: only ", kib / 1024,
-                      " MiB of memory is available");
+  const auto require = [&](int64_t available, const char* where) {
+    if (static_cast<int64_t>(fresh) > available)
+      fail<OutOfMemory>("cannot allocate ", bytes / kMiB, " MiB: only ",
+                        std::max<int64_t>(available, 0) / kMiB, " MiB of memory is available",
+                        where);
+  };
+  if (const auto kib = read_field("/proc/meminfo", "MemAvailable:")) require(*kib * 1024, "");
+  for (const auto& [limit, file, field] : limits)
+    if (const auto used = read_field(file, field))
+      require(limit - *used - kReserve, " in this cgroup");
 }
 
 }  // namespace
+
+void set_memory_limits(std::vector<MemoryLimit> given) {
+  std::lock_guard lock(bookkeeping());
+  limits = std::move(given);
+}
 
 Pool::~Pool() {
   for (const auto& [start, segment] : segments_) munmap(start, segment.size);
@@ -44,19 +65,19 @@ Buffer Pool::take(size_t wanted) {
   if (bytes > 16 * kMiB) require_available(bytes, bytes);
   auto* start = static_cast<std::byte*>(std::aligned_alloc(64, bytes));
   ASAN_POISON_MEMORY_REGION(start + wanted, bytes - wanted);
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(bookkeeping());
   usage_.live_bytes += bytes;
   ++usage_.allocations;
   return Buffer(start, [pool = shared_from_this(), bytes](std::byte* p) {
     std::free(p);
-    std::lock_guard lock(pool->mutex_);
+    std::lock_guard lock(bookkeeping());
     pool->usage_.live_bytes -= bytes;
   });
 }
 #else
 Buffer Pool::take(size_t bytes) {
   bytes = round_up(bytes, 64) + kSlack;
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(bookkeeping());
   if (holes_by_size_.empty() || holes_by_size_.rbegin()->first < bytes) grow(bytes);
   const auto [size, start] = *holes_by_size_.lower_bound({bytes, nullptr});
   auto& [base, segment] = *std::prev(segments_.upper_bound(start));
@@ -94,7 +115,7 @@ void Pool::grow(size_t bytes) {
 }
 
 void Pool::release(std::byte* start, size_t bytes) {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(bookkeeping());
   usage_.live_bytes -= bytes;
   if (auto next = holes_.find(start + bytes); next != holes_.end()) {
     bytes += next->second;
@@ -111,7 +132,7 @@ void Pool::release(std::byte* start, size_t bytes) {
 }
 
 void Pool::trim() {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(bookkeeping());
   for (const auto& [start, bytes] : holes_) {
     auto& [base, segment] = *std::prev(segments_.upper_bound(start));
     const size_t begin = round_up(start - base, 4096), end = (start - base + bytes) / 4096 * 4096;
@@ -121,7 +142,7 @@ void Pool::trim() {
 }
 
 Pool::Usage Pool::usage() {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(bookkeeping());
   return usage_;
 }
 

@@ -4,12 +4,18 @@
 #include <cstddef>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
+#include <string>
+#include <tuple>
+#include <vector>
 
 namespace kancil {
 
 using Buffer = std::shared_ptr<std::byte>;
+
+// A cgroup's limit in bytes, and the file and the field in it that tell how many are in use.
+using MemoryLimit = std::tuple<int64_t, std::string, std::string>;
+void set_memory_limits(std::vector<MemoryLimit> limits);
 
 // A best-fit heap whose free neighbours merge, so its size follows the peak of live bytes however
 // the shapes vary. Buffers are 64-byte aligned and keep their pool alive. Thread-safe.
@@ -34,7 +40,6 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void add_hole(std::byte* start, size_t bytes);
   void remove_hole(std::byte* start);
 
-  std::mutex mutex_;
   std::map<std::byte*, Segment> segments_;
   std::map<std::byte*, size_t> holes_;
   std::set<std::pair<size_t, std::byte*>> holes_by_size_;

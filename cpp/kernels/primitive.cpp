@@ -27,6 +27,7 @@ void Primitive::run(const Call& call, std::initializer_list<const void*> pointer
     const void* data = id == DNNL_ARG_SCRATCHPAD ? call.scratch + scratchpad_ : *next++;
     if (!desc.is_zero()) bound.emplace(id, dnnl::memory(desc, engine_, const_cast<void*>(data)));
   }
+  const TeamFlush flush;
   primitive_.execute(call.stream, bound);
 }
 

@@ -6,17 +6,20 @@ namespace kancil {
 namespace {
 
 // The host may keep what it is given, so it gets copies rather than places in the arena.
-void call_host(const Step& step, size_t index, const Call& call, const Program::Host& host) {
+std::vector<Array> copy_inputs(const Step& step, void* const* sources) {
+  const Session session(*step.device);
   std::vector<Array> inputs;
-  for (const Layout& layout : step.kernel->inputs) {
-    const void* source = call.inputs[inputs.size()];
-    copy_bytes(inputs.emplace_back(step.device->allocate(layout)).buffer.get(), source,
+  for (const Layout& layout : step.kernel->inputs)
+    copy_bytes(inputs.emplace_back(step.device->allocate(layout)).buffer.get(), *sources++,
                layout.bytes());
-  }
-  const std::vector<Array> outputs = host(index, std::move(inputs));
+  return inputs;
+}
+
+void copy_outputs(const Step& step, const std::vector<Array>& outputs, void* const* targets) {
+  const Session session(*step.device);
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     if (outputs.at(i).layout != step.kernel->outputs[i]) fail("a host step changed its layout");
-    copy_bytes(call.outputs[i], outputs[i].buffer.get(), outputs[i].layout.bytes());
+    copy_bytes(targets[i], outputs[i].buffer.get(), outputs[i].layout.bytes());
   }
 }
 
@@ -32,19 +35,33 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
   for (const auto* arrays : {&given, &std::as_const(made)})
     for (const Array& array : *arrays) regions.push_back(array.buffer.get());
 
-  std::optional<Session> session;
   std::vector<void*> pointers;
-  if (clock) clock->push_back(omp_get_wtime());
-  for (size_t i = 0; i < steps.size(); ++i) {
-    const Step& step = steps[i];
-    if (i == 0 || step.device != steps[i - 1].device) session.emplace(*step.device);
+  const auto bind = [&](const Step& step) {
     pointers.clear();
     for (const auto* places : {&step.inputs, &step.outputs})
       for (const Place& place : *places) pointers.push_back(regions[place.region] + place.offset);
-    const Call call{pointers.data(), pointers.data() + step.inputs.size(),
-                    memory.get() + step.scratch, session->stream};
-    step.kernel->run ? step.kernel->run(call) : call_host(step, i, call, host);
+    return pointers.data() + step.inputs.size();
+  };
+  const auto tick = [&] {
     if (clock) clock->push_back(omp_get_wtime());
+  };
+  tick();
+  for (auto step = steps.begin(); step != steps.end();) {
+    if (!step->kernel->run) {
+      void* const* outputs = bind(*step);
+      copy_outputs(*step, host(step - steps.begin(), copy_inputs(*step, pointers.data())), outputs);
+      ++step, tick();
+      continue;
+    }
+    // One session serves a run of kernels. It ends before a host step, whose code is the caller's.
+    const Device* owner = step->device.get();
+    Session session(*owner);
+    const TeamFlush flush;
+    for (; step != steps.end() && step->kernel->run && step->device.get() == owner;
+         ++step, tick()) {
+      void* const* outputs = bind(*step);
+      step->kernel->run({pointers.data(), outputs, memory.get() + step->scratch, session.stream});
+    }
   }
   return made;
 }

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-import os
 import warnings
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from kancil import _checks, _core
 from kancil._ir import Slot, Spec, Value, int32
+from kancil._server.cgroups import memory_limits
+from kancil._server.threads import placement
 from kancil.profiler import Profile
 
 __all__ = [
@@ -22,8 +24,14 @@ __all__ = [
     "create_cuda_gpus",
     "create_cuda_gpus_on",
     "create_opencl_device",
+    "device_query",
     "enable_lazy_alloc",
     "get_default_device",
+    "get_gpu_ids",
+    "get_gpu_mem_size",
+    "get_num_gpus",
+    "get_num_opencl_devices",
+    "get_num_opencl_platforms",
 ]
 
 _CAPACITY = 2048
@@ -39,13 +47,6 @@ class CacheInfo(NamedTuple):
     capacity: int
 
 
-def _default_threads() -> int:
-    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if requested.isdecimal() and int(requested) > 0:
-        return int(requested)
-    return len(os.sched_getaffinity(0))
-
-
 class Device:
     """A handle on the CPU. `create_cpu_device` describes the arguments."""
 
@@ -58,7 +59,9 @@ class Device:
         cache_capacity: int | None = None,
     ) -> None:
         op = "create_cpu_device"
-        threads = _default_threads() if threads is None else threads
+        choice = placement.choice()
+        threads = choice.threads if threads is None else threads
+        threads = _checks.integer(op, "threads", threads, 1, _MOST_THREADS)
         capacity = _CAPACITY if cache_capacity is None else cache_capacity
         self._precision = _checks.choice(op, "precision", precision, ("float32", "bfloat16"))
         self._kernels = _checks.choice(op, "kernels", kernels, ("auto", "onednn"))
@@ -66,8 +69,10 @@ class Device:
             message = "this CPU has no bfloat16 instructions, so the device computes in float32"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
             self._precision = "float32"
+        placement.make_room(choice, threads)
+        _core.set_memory_limits(memory_limits(Path("/")))
         self._native = _core.Device(
-            _checks.integer(op, "threads", threads, 1, _MOST_THREADS),
+            threads,
             self._precision == "bfloat16",
             self._kernels == "onednn",
             _checks.integer(op, "cache_capacity", capacity, 0),
@@ -128,6 +133,16 @@ class Device:
     def host(self) -> Device:
         return self
 
+    def Reset(self) -> None:
+        """Restarts the random numbers from seed 0, and forgets the timings and prepared kernels."""
+        self.SetRandSeed(0)
+        self._profile = Profile() if self._verbose else None
+        self.clear_cache()
+
+    @staticmethod
+    def EnableLazyAlloc(enable: bool) -> None:
+        """Does nothing, as `enable_lazy_alloc`."""
+
     def Sync(self) -> None:
         """Does nothing: every op has finished when it returns."""
 
@@ -169,7 +184,8 @@ def create_cpu_device(
 ) -> Device:
     """The default device if every argument is at its default, else a new one.
 
-    threads: at most 1024. The default is OMP_NUM_THREADS, or else the CPUs the process may use.
+    threads: at most 1024. The default is OMP_NUM_THREADS, or else the physical cores that the
+        process may use, within its cgroup's quota and shared among the MPI ranks on its host.
     precision: "float32", or "bfloat16" for mixed precision.
     kernels: "auto" for the fastest, or "onednn" for oneDNN's wherever it gives the right result.
     cache_capacity: how many prepared kernels to keep; 2048 by default.
@@ -191,7 +207,8 @@ def create_cuda_gpu(*args: object, **kwargs: object) -> NoReturn:
 
 
 create_cuda_gpu_on = create_cuda_gpus = create_cuda_gpus_on = create_cuda_gpu
-create_opencl_device = create_cuda_gpu
+get_num_gpus = get_gpu_ids = get_gpu_mem_size = device_query = create_cuda_gpu
+create_opencl_device = get_num_opencl_platforms = get_num_opencl_devices = create_cuda_gpu
 
 
 def __getattr__(name: str) -> Device:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import kancil
 from kancil import _core, device
+from kancil._server.threads import placement
 
 SUMMARY = "Show the versions, the CPU, and the instruction set and threads in use."
 
@@ -17,12 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     dev = device.create_cpu_device()
+    choice = placement.choice()
+    reason = choice.reason if choice.threads == dev.threads else "OMP_THREAD_LIMIT"
     facts = {
         "Kancil": kancil.__version__,
         "oneDNN": _core.onednn_version(),
         "CPU": cpu_name(),
         "Instruction set": dev.isa,
-        "Threads": dev.threads,
+        "Threads": f"{dev.threads} ({reason})",
     }
     for name, value in facts.items():
         print(f"{name + ':':<17}{value}")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -101,10 +103,21 @@ class _Recorded:
         return put_tensors(self._result, outputs)
 
 
+def _unlock_in_child() -> None:
+    """The thread that held a lock is not in the child of a fork."""
+    for replayer in _replayers:
+        replayer._lock = threading.RLock()
+
+
+_replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
 class Replayer:
     def __init__(self) -> None:
         self.recorded: list[_Recorded] = []  # the most recently used first
         self._lock = threading.RLock()
+        _replayers.add(self)
         self._escapes = {False: 0, True: 0}  # by mode
         self._idle_layers = {False: 0, True: 0}
 
