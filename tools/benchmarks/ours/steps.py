@@ -22,9 +22,13 @@ def training(name: str, precision: str, threads: int, mode: str) -> Step:
     dev = device.create_cpu_device(threads=threads, precision=precision)
     x, target = (tensor.from_numpy(array, dev) for array in NETWORKS[name].batch())
     net = networks.build(name)
-    net.set_optimizer(opt.SGD(LEARNING_RATE, MOMENTUM))
+    net.set_optimizer(opt.DistOpt(opt.SGD(LEARNING_RATE, MOMENTUM)))
     net.compile([x], is_train=True, use_graph=mode == "recorded")
     return lambda: net(x, target)
+
+
+def data_parallel(name: str, meeting: str) -> Step:
+    return training(name, "float32", 1, "recorded")
 
 
 def inference(name: str, folder: str, precision: str, threads: int) -> Step:

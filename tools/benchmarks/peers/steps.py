@@ -1,5 +1,7 @@
 """The steps that a PyTorch worker runs. The environment sets its threads."""
 
+import atexit
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +27,19 @@ def _tensor(array: NDArray[Any], layout: str) -> Tensor:
     return torch.from_numpy(array).clone(memory_format=_memory_format(array.ndim, layout))
 
 
-def training(name: str, precision: str, layout: str) -> Step:
+def data_parallel(name: str, meeting: str) -> Step:
+    """On one of the ranks that MPICH's mpiexec started. They meet through a file."""
+    rank, size = (int(os.environ[variable]) for variable in ("PMI_RANK", "PMI_SIZE"))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=size)
+    atexit.register(torch.distributed.destroy_process_group)
+    return training(name, "float32", "channels_last", distributed=True)
+
+
+def training(name: str, precision: str, layout: str, distributed: bool = False) -> Step:
     net = twins.build(name).to(memory_format=_memory_format(4, layout))
+    if distributed:
+        net = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(net.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
     x, target = (_tensor(array, layout) for array in NETWORKS[name].batch())
 

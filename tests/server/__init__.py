@@ -1,0 +1,1 @@
+"""Ranks, threads, forks and long runs."""
