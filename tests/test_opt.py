@@ -15,6 +15,11 @@ KINDS = {
     "sgd": lambda: opt.SGD(opt.ExponentialDecay(0.1, 2, 0.5), momentum=0.9),
     "adam": lambda: opt.Adam(0.01),
     "accumulating": lambda: opt.Adam(0.01, accumulate=2),
+    "rmsprop": lambda: opt.RMSProp(opt.StepDecay(0.01, [2, 4]), rho=opt.StepDecay(0.9, 3, 0.5)),
+    "adagrad": lambda: opt.AdaGrad(0.05, groups={"conv.*": {"lr_scale": 0.1}}),
+    "adamw": lambda: opt.AdamW(
+        opt.Warmup(opt.CosineDecay(0.01, 3), 2), groups={"*.W": {"weight_decay": 2}}
+    ),
 }
 
 
@@ -39,6 +44,8 @@ def test_states_have_singas_keys_and_live_tensors():
     push(sgd, p, 2)
     assert (moment.item(), sgd.step_counter.shape, sgd.get_states()["step_counter"]) == (3, (1,), 2)
     assert set(opt.Adam().get_states()) == {"step_counter", "m", "v"}
+    assert set(opt.RMSProp().get_states()) == {"step_counter", "running_average"}
+    assert set(opt.AdaGrad().get_states()) == {"step_counter", "history"}
 
 
 @pytest.mark.parametrize("use_graph", [False, True])
@@ -106,6 +113,70 @@ def test_a_staircase_steps_exactly_on_time():
         assert_allclose(np.array(schedule(steps)), [0.25, 0.125], 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        (opt.StepDecay(8, 2, 0.5), [8, 8, 4, 4, 2]),
+        (opt.StepDecay(100, [3, 1, 3]), [100, 10, 10, 0.1, 0.1]),
+        (opt.StepDecay(1, [2], 0), [1, 1, 0]),
+        (opt.StepDecay(1, []), [1, 1]),
+        (opt.CosineDecay(4, 3), [4, 3, 1, 0, 0]),
+        (opt.CosineDecay(5, 3, 1), [5, 4, 2, 1, 1]),
+        (opt.Warmup(6, 3), [2, 4, 6, 6, 6]),
+        (opt.Warmup(opt.CosineDecay(4, 3), 2), [2, 4, 4, 3, 1, 0]),
+        (opt.Warmup(opt.CosineDecay(4, 3), 0), [4, 3, 1, 0]),
+    ],
+)
+def test_schedules(schedule, rates):
+    p, sgd = parameter(), opt.SGD(schedule)
+    for rate in rates:
+        push(sgd, p.set_value(0), 1)
+        assert -p.item() == pytest.approx(rate, 1e-5, 0)
+
+
+def test_a_long_cosine_keeps_its_precision_to_the_end():
+    steps = np.array([0, 1, 30_000, 99_000, 99_999.0])
+    rates = opt.CosineDecay(0.1, 100_000)(tensor.from_numpy(steps))
+    assert_allclose(np.array(rates), 0.05 * (1 + np.cos(np.pi * steps / 100_000)), 1e-5)
+
+
+def test_a_recorded_step_follows_changes_to_groups_and_to_a_nested_schedule():
+    def scenario(run):
+        net = run.compile(optimizer=KINDS["adamw"]())
+        run.train(net, 2)
+        net.optimizer.lr.schedule.decay_steps = 50
+        run.train(net, 2)
+        net.optimizer.lr.init_value = 0.03
+        run.train(net, 2)
+        net.optimizer.groups = {"conv.W": {"lr_scale": 0}}
+        before = arrays(net.conv.W)
+        run.train(net, 2)
+        assert_same(arrays(net.conv.W), before)
+        net.optimizer.groups = None
+        run.train(net, 2)
+
+    agree(scenario)
+
+
+def test_groups_change_only_by_assignment():
+    groups = {"W": {"lr_scale": 2}}
+    p, sgd = parameter(), opt.SGD(1, groups=groups)
+    groups["W"]["lr_scale"] = 5
+    with pytest.raises(TypeError, match="assignment"):
+        sgd.groups["W"]["lr_scale"] = 5
+    push(copy.deepcopy(sgd), p, 1)
+    sgd.groups = {**sgd.groups, "*": {"weight_decay": 0.25}}
+    push(sgd, p, 0)
+    assert p.item() == -1
+
+
+def test_a_glob_that_matches_nothing_warns_once():
+    p, sgd = parameter(), opt.SGD(groups={"W": {}, "*.bais": {"weight_decay": 0}})
+    with pytest.warns(RuntimeWarning, match=r"\['\*.bais'\].*\['W'\]") as caught:
+        push(sgd, p, 1, 1)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_a_users_schedule_and_an_assigned_rate():
     class Rising(opt.DecayScheduler):
         def call(self, step):
@@ -138,7 +209,7 @@ def test_another_period_starts_a_whole_new_round(calls):
     assert p.item() == -2
 
 
-@pytest.mark.parametrize("kind", ["sgd", "adam"])
+@pytest.mark.parametrize("kind", ["sgd", "adam", "rmsprop", "adagrad", "adamw"])
 @pytest.mark.parametrize("use_graph", [False, True])
 def test_a_hand_written_loop_equals_a_call(kind, use_graph):
     class ByHand(Net):
@@ -228,6 +299,14 @@ def test_a_subclass_that_fails_halfway_updates_nothing():
         (lambda: opt.SGD(weight_decay=-1), ValueError, "weight_decay"),
         (lambda: opt.SGD(nesterov=True), ValueError, "nesterov"),
         (lambda: opt.SGD(accumulate=0), ValueError, "accumulate"),
+        (lambda: opt.SGD(groups=[{"lr_scale": 1}]), TypeError, "groups must be a dict"),
+        (lambda: opt.SGD(groups={"*": 0.1}), TypeError, "groups must be a dict"),
+        (lambda: opt.SGD(groups={"*": {"lr": 1}}), ValueError, "lr_scale, weight_decay.*'lr'"),
+        (lambda: opt.SGD(groups={"*": {"lr_scale": -1}}), ValueError, "lr_scale.*-1"),
+        (lambda: setattr(Momentum(1), "groups", {"*": {}}), TypeError, "built-in update"),
+        (lambda: opt.StepDecay(1, [5, 0]), ValueError, "StepDecay: decay_steps.*0"),
+        (lambda: opt.CosineDecay(1, 0), ValueError, "CosineDecay: decay_steps.*0"),
+        (lambda: opt.Warmup(5, opt.Constant(1)), TypeError, "warmup_steps"),
         (lambda: opt.Adam(beta_1=1), ValueError, "beta_1"),
         (lambda: setattr(opt.SGD(), "lr", float("nan")), ValueError, "lr"),
         (lambda: opt.SGD().apply("W", parameter(2), parameter(3)), ValueError, r"\(2,\).*\(3,\)"),

@@ -2,6 +2,7 @@
 #include "simd/update.h"
 
 #include <cmath>
+#include <utility>
 
 #include "kernels/kernel.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 // The inputs are the parameter and its state, the gradient, and the vector of settings. The
 // settings are a tensor because a recorded step must see them change.
-enum Setting { kRate, kGradientScale, kDecay, kStep, kFirst, kSecond, kEpsilon };
+enum Setting { kRate, kGradientScale, kDecay, kStep, kFirst, kSecond, kThird };
 
 template <class Step>
 Kernel optimizer(const Problem& p, const char* name, Step step) {
@@ -47,13 +48,28 @@ Kernel sgd(const Problem& p) {
 }
 
 Kernel adam(const Problem& p) {
-  return optimizer(p, "kancil:adam", [](auto& loops, simd::UpdateSpan span, const float* settings) {
+  const bool decoupled = p.op.flag("decoupled");
+  const char* name = decoupled ? "kancil:adamw" : "kancil:adam";
+  return optimizer(p, name, [=](auto& loops, simd::UpdateSpan span, const float* settings) {
+    if (decoupled) span.shrink = span.rate * std::exchange(span.decay, 0);
     const auto warmth = [&](Setting beta) {
       return 1 - std::pow(settings[beta], settings[kStep] + 1.0);
     };
     span.rate /= warmth(kFirst);
     loops.adam(span, settings[kFirst], settings[kSecond], 1 / std::sqrt(warmth(kSecond)),
-               settings[kEpsilon]);
+               settings[kThird]);
+  });
+}
+
+Kernel rmsprop(const Problem& p) {
+  return optimizer(p, "kancil:rmsprop", [](auto& loops, auto span, const float* settings) {
+    loops.root_scaled(span, settings[kFirst], 1 - settings[kFirst], settings[kSecond]);
+  });
+}
+
+Kernel adagrad(const Problem& p) {
+  return optimizer(p, "kancil:adagrad", [](auto& loops, auto span, const float* settings) {
+    loops.root_scaled(span, 1, 1, settings[kFirst]);
   });
 }
 
@@ -71,6 +87,7 @@ Kernel running_statistics(const Problem& p) {
 }
 
 const Family kSgd("sgd", 1, sgd), kAdam("adam", 1, adam);
+const Family kRmsProp("rmsprop", 1, rmsprop), kAdaGrad("adagrad", 1, adagrad);
 const Family kRunningStatistics("running_statistics", 0, running_statistics);
 
 }  // namespace

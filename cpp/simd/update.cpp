@@ -12,7 +12,8 @@ KANCIL_INLINE void descend(const UpdateSpan s, Direction direction) {
     const Vec p = load(s.from[0] + i, n);
     Vec g = s.gradient_scale * load(s.gradient + i, n);
     if (s.decay != 0) g += s.decay * p;
-    store(s.to[0] + i, p - s.rate * direction(g, i, n), n);
+    const Vec start = s.shrink != 0 ? p - s.shrink * p : p;
+    store(s.to[0] + i, start - s.rate * direction(g, i, n), n);
   });
 }
 
@@ -40,8 +41,16 @@ KANCIL_INLINE Vec flushed(Vec v) { return abs(v) < 1.17549435e-38f ? Vec{} : v; 
   });
 }
 
+[[gnu::flatten]] void root_scaled(const UpdateSpan& s, float kept, float added, float epsilon) {
+  descend(s, [=, from = s.from[1], to = s.to[1]](Vec g, int64_t i, int n) {
+    const Vec squares = flushed(kept * load(from + i, n) + added * g * g);
+    store(to + i, squares, n);
+    return g == 0 ? g : g / sqrt(squares + epsilon);
+  });
+}
+
 }  // namespace
 
-KANCIL_EXPORT_LOOPS(UpdateLoops, sgd, adam)
+KANCIL_EXPORT_LOOPS(UpdateLoops, sgd, adam, root_scaled)
 
 }  // namespace kancil::simd

@@ -1,4 +1,4 @@
-"""SGD and Adam against float64, over several updates."""
+"""The optimizers against float64, over several updates."""
 
 import numpy as np
 import pytest
@@ -21,6 +21,10 @@ VARIANTS = [
     ("SGD", {"momentum": 0.5, "dampening": 0.3}),
     ("Adam", {}),
     ("Adam", {"beta_1": 0.5, "beta_2": 0.9, "epsilon": 1e-2}),
+    ("AdamW", {}),
+    ("RMSProp", {}),
+    ("RMSProp", {"rho": 0.5, "epsilon": 0.3}),
+    ("AdaGrad", {"epsilon": 0.3}),
 ]
 COMMON = st.fixed_dictionaries(
     {
@@ -98,6 +102,47 @@ def test_a_convolution_sees_each_update_of_its_weight(shape, group, name, option
         assert_moved_alike(W, start, reference.params[0])
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "peer", "peer_options"),
+    [
+        ("AdamW", {}, "AdamW", {}),
+        ("RMSProp", {"epsilon": 0, "rho": 0.8}, "RMSprop", {"eps": 0, "alpha": 0.8}),
+        ("AdaGrad", {"epsilon": 0.3}, "Adagrad", {"eps": 0, "initial_accumulator_value": 0.3}),
+        ("SGD", {"momentum": 0.9}, "SGD", {"momentum": 0.9}),
+        ("Adam", {}, "Adam", {}),
+    ],
+    ids=str,
+)
+def test_groups_agree_with_pytorchs(name, options, peer, peer_options):
+    torch = pytest.importorskip("torch")
+    rng = np.random.default_rng(0)
+    groups = {"head.*": {"lr_scale": 3, "weight_decay": 0.5}, "*.b": {"weight_decay": 0}}
+    meant = {"body.W": (0.1, 0.2), "body.b": (0.1, 0), "head.W": (0.3, 0.5), "head.b": (0.3, 0)}
+    starts = rng.normal(size=(len(meant), 19)).astype("f4").astype("f8")
+    ours, theirs, peer_groups = [], [], []
+    for start, (key, (lr, decay)) in zip(starts, meant.items(), strict=True):
+        ours.append(parameter(start))
+        ours[-1].name = key
+        theirs.append(torch.tensor(start, requires_grad=True))
+        peer_groups.append({"params": theirs[-1:], "lr": lr, "weight_decay": decay})
+    optimizer = getattr(opt, name)(0.1, weight_decay=0.2, groups=groups, **options)
+    reference = getattr(torch.optim, peer)(peer_groups, **peer_options)
+    for slopes in rng.normal(size=(5, *starts.shape)):
+        optimizer(linear_loss(ours, [place(slope) for slope in slopes]))
+        for p, slope in zip(theirs, slopes, strict=True):
+            p.grad = torch.tensor(slope)
+        reference.step()
+    for p, start, q in zip(ours, starts, theirs, strict=True):
+        assert_moved_alike(p, start, q.detach().numpy())
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "RMSProp", "AdaGrad"])
+def test_without_epsilon_a_zero_gradient_moves_nothing_and_nan_still_spreads(name):
+    param = parameter(np.ones(2))
+    getattr(opt, name)(epsilon=0, weight_decay=0)(linear_loss([param], [place([0, np.nan])]))
+    np.testing.assert_array_equal(to_numpy(param), [1, np.nan])
+
+
 def test_clipping_a_zero_gradient_changes_nothing():
     param = parameter(np.ones(5))
     opt.SGD(lr=0.1, clip_norm=1.0)(linear_loss([param], [place(np.zeros(5))]))
@@ -118,6 +163,9 @@ def test_clipping_survives_a_gradient_whose_square_overflows():
         ("SGD", "accumulate", 0),
         ("Adam", "clip_norm", -0.5),
         ("Adam", "beta_1", 1.5),
+        ("AdamW", "weight_decay", -0.5),
+        ("RMSProp", "rho", 1.5),
+        ("AdaGrad", "epsilon", -0.5),
     ],
 )
 def test_a_bad_option_is_named(name, option, value):

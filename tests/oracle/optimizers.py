@@ -4,6 +4,8 @@ import numpy as np
 
 
 class _Optimizer:
+    decoupled = False
+
     def __init__(self, params, lr, weight_decay=0, accumulate=1, clip_norm=None):
         self.params, self.lr, self.weight_decay = params, lr, weight_decay
         self.accumulate, self.clip_norm = accumulate, clip_norm
@@ -19,7 +21,9 @@ class _Optimizer:
         norm = np.sqrt(sum(np.sum(g * g) for g in means))
         factor = self.clip_norm / norm if self.clip_norm and norm > self.clip_norm else 1
         for i, (p, g) in enumerate(zip(self.params, means, strict=True)):
-            p -= self.lr * self.direction(i, factor * g + self.weight_decay * p)
+            inside, outside = (0, 1) if self.decoupled else (1, 0)
+            decay = self.weight_decay * p
+            p -= self.lr * (self.direction(i, factor * g + inside * decay) + outside * decay)
 
 
 class SGD(_Optimizer):
@@ -48,3 +52,31 @@ class Adam(_Optimizer):
         self.v[i] = self.beta_2 * self.v[i] + (1 - self.beta_2) * g * g
         mean = self.m[i] / (1 - self.beta_1**self.updates)
         return mean / (np.sqrt(self.v[i] / (1 - self.beta_2**self.updates)) + self.epsilon)
+
+
+class AdamW(Adam):
+    decoupled = True
+
+
+class RMSProp(_Optimizer):
+    """Epsilon is inside the root, unlike PyTorch's."""
+
+    def __init__(self, params, rho=0.9, epsilon=1e-8, **common):
+        super().__init__(params, **common)
+        self.rho, self.epsilon, self.average = rho, epsilon, [0] * len(params)
+
+    def direction(self, i, g):
+        self.average[i] = self.rho * self.average[i] + (1 - self.rho) * g * g
+        return g / np.sqrt(self.average[i] + self.epsilon)
+
+
+class AdaGrad(_Optimizer):
+    """Epsilon is inside the root, unlike PyTorch's."""
+
+    def __init__(self, params, epsilon=1e-8, **common):
+        super().__init__(params, **common)
+        self.epsilon, self.history = epsilon, [0] * len(params)
+
+    def direction(self, i, g):
+        self.history[i] = self.history[i] + g * g
+        return g / np.sqrt(self.history[i] + self.epsilon)

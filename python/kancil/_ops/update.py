@@ -34,6 +34,21 @@ class SgdStep(_Step):
 
 @dataclass(frozen=True)
 class AdamStep(_Step):
-    """Its own settings are beta_1, beta_2 and epsilon."""
+    """Its own settings are beta_1, beta_2 and epsilon. `decoupled` decay bypasses the moments."""
 
     kernel = "adam"
+    decoupled: bool = False
+
+
+@dataclass(frozen=True)
+class RmsPropStep(_Step):
+    """Its own settings are rho and epsilon."""
+
+    kernel = "rmsprop"
+
+
+@dataclass(frozen=True)
+class AdaGradStep(_Step):
+    """Its own setting is epsilon."""
+
+    kernel = "adagrad"

@@ -1,7 +1,29 @@
 """Optimizers and learning-rate schedules."""
 
 from kancil.opt._base import Optimizer
-from kancil.opt._optimizers import SGD, Adam
-from kancil.opt._schedulers import Constant, DecayScheduler, ExponentialDecay
+from kancil.opt._distributed import DistOpt
+from kancil.opt._optimizers import SGD, AdaGrad, Adam, AdamW, RMSProp
+from kancil.opt._schedulers import (
+    Constant,
+    CosineDecay,
+    DecayScheduler,
+    ExponentialDecay,
+    StepDecay,
+    Warmup,
+)
 
-__all__ = ["SGD", "Adam", "Constant", "DecayScheduler", "ExponentialDecay", "Optimizer"]
+__all__ = [
+    "SGD",
+    "AdaGrad",
+    "Adam",
+    "AdamW",
+    "Constant",
+    "CosineDecay",
+    "DecayScheduler",
+    "DistOpt",
+    "ExponentialDecay",
+    "Optimizer",
+    "RMSProp",
+    "StepDecay",
+    "Warmup",
+]

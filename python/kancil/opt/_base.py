@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,6 +19,8 @@ from kancil._ops.create import filled, zeros_like
 from kancil._ops.elementwise import Length
 from kancil._ops.shape import Concat
 from kancil._watched import Watched
+from kancil.opt import _groups
+from kancil.opt._groups import Groups
 from kancil.opt._schedulers import Constant, DecayScheduler
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
@@ -33,7 +36,8 @@ class Optimizer(Watched):
     Each setting is a number or a `DecayScheduler`, and can be assigned between steps. With
     `accumulate=k`, every k-th call updates, with the mean of the k gradients; assigning another k
     drops the gradients gathered so far. `clip_norm` scales the gradients down together whenever
-    their joint L2 norm is above it.
+    their joint L2 norm is above it. `groups` maps globs over parameter names to dicts with an
+    `lr_scale`, a `weight_decay` or both; where several match, a later one overrides an earlier.
     """
 
     # The settings, in the order that the kernel reads them, each with its largest value.
@@ -47,6 +51,7 @@ class Optimizer(Watched):
         *,
         accumulate: int = 1,
         clip_norm: float | None = None,
+        groups: Groups | None = None,
     ) -> None:
         if dtype_code(type(self).__name__, dtype) != float32:
             raise TypeError(f"{type(self).__name__}: dtype must be float32")
@@ -57,6 +62,21 @@ class Optimizer(Watched):
             self._calls = Tensor((1,), dtype=tensor.int32)
             self._rate = tensor.zeros((1,))
         self.lr, self.accumulate, self.clip_norm = lr, accumulate, clip_norm
+        self.groups = groups
+
+    @property
+    def groups(self) -> Groups | None:
+        """Read-only, since a recorded step would miss a change inside it: assign a new dict."""
+        views = {glob: MappingProxyType(group) for glob, group in self._groups.items()}
+        return MappingProxyType(views) if views else None
+
+    @groups.setter
+    def groups(self, groups: Groups | None) -> None:
+        op = type(self).__name__
+        if groups and type(self)._rule is Optimizer._rule:
+            raise TypeError(f"{op}: groups needs a built-in update, but this class has its own")
+        self._groups = {} if groups is None else _groups.checked(op, groups)
+        self._groups_checked = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         op = type(self).__name__
@@ -117,31 +137,39 @@ class Optimizer(Watched):
 
     backward_and_update = __call__
 
+    def _gradients(self, loss: Tensor) -> Pairs:
+        """Each parameter behind `loss` with its gradient, before accumulation and clipping."""
+        return list(autograd.backward(loss))
+
     def call(self, loss: Tensor) -> None:
         """Backward, then `apply` for each parameter."""
         current.scope.watch(self)
-        pairs = list(autograd.backward(loss))
+        pairs = self._gradients(loss)
         with autograd.no_grad():
             if self.accumulate > 1:
                 pairs = self._accumulated(pairs)
             if not pairs:
                 return
+            names = [p.name for p, _ in pairs]
+            if not self._groups_checked:
+                _groups.warn_of_unmatched(type(self).__name__, self._groups, names)
+                self._groups_checked = True
             scale = self._gradient_scale(pairs)
             if not type(self).apply.__module__.startswith("kancil."):
                 scaled = self.accumulate > 1 or self.clip_norm is not None
                 for p, g in pairs:
                     self.apply(p.name, p, g * scale.reshape(()) if scaled else g)
                 return
-            settings = self._settings(scale)
-            for p, g in pairs:
+            for (p, g), settings in zip(pairs, self._settings(scale, names), strict=True):
                 self._update(p, g, settings)
 
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
         """Updates one parameter in place with this gradient, neither accumulated nor clipped."""
         check_tensors(f"{type(self).__name__}.apply", param_value, param_grad)
         current.scope.watch(self)
+        scale = tensor.from_numpy([1.0], param_value.device)
         with autograd.no_grad():
-            settings = self._settings(tensor.from_numpy([1.0], param_value.device))
+            (settings,) = self._settings(scale, [param_name or param_value.name])
         self._update(param_value, param_grad, settings)
 
     def update(self, param: Tensor, grad: Tensor) -> None:
@@ -165,14 +193,27 @@ class Optimizer(Watched):
         slots = [p._slot, *(self._state_of(name, p)._slot for name in names)]
         current.scope.update(op, slots, [g._value, settings])
 
-    def _settings(self, scale: Tensor) -> Value:
-        """The vector that the update ops read."""
+    def _settings(self, scale: Tensor, names: Sequence[str]) -> list[Value]:
+        """For each parameter, the vector that its update op reads."""
         with immediately():
             for counter in (self.step_counter, self._calls, self._rate):
                 counter.to_device(scale.device)
         decay, *own = [self._setting(name) for name in self._limits if name != "lr"] or [scale]
-        parts = [self.lr_value, scale, decay, self.step_counter, *own]
-        return run(Concat(0), *(part._value for part in parts))
+        rate = self.lr_value
+
+        def vector(lr_scale: float, weight_decay: float | None) -> Value:
+            parts = [
+                rate if lr_scale == 1 else rate * lr_scale,
+                scale,
+                decay if weight_decay is None else tensor.from_numpy([weight_decay], scale.device),
+                self.step_counter,
+                *own,
+            ]
+            return run(Concat(0), *(part._value for part in parts))
+
+        chosen = [_groups.settings_for(self._groups, name) for name in names]
+        vectors = {group: vector(*group) for group in dict.fromkeys(chosen)}
+        return [vectors[group] for group in chosen]
 
     def _setting(self, name: str) -> Tensor:
         schedule = getattr(self, name)

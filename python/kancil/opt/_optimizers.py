@@ -1,4 +1,4 @@
-"""The optimizers. Each first adds weight_decay * p to the gradient g, and starts its state at 0."""
+"""The optimizers. State starts at 0. All but AdamW add weight_decay * p to the gradient g."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import math
 from typing import Any, ClassVar
 
 from kancil._ir import Op, float32
-from kancil._ops.update import AdamStep, SgdStep
+from kancil._ops.update import AdaGradStep, AdamStep, RmsPropStep, SgdStep
 from kancil.opt._base import Optimizer
+from kancil.opt._groups import Groups
 from kancil.opt._schedulers import Constant, DecayScheduler
 
 Setting = float | DecayScheduler
@@ -41,8 +42,9 @@ class SGD(Optimizer):
         *,
         accumulate: int = 1,
         clip_norm: float | None = None,
+        groups: Groups | None = None,
     ) -> None:
-        super().__init__(lr, dtype, accumulate=accumulate, clip_norm=clip_norm)
+        super().__init__(lr, dtype, accumulate=accumulate, clip_norm=clip_norm, groups=groups)
         self.momentum, self.dampening, self.weight_decay = momentum, dampening, weight_decay
         self.nesterov = bool(nesterov)
         if nesterov and (_is_zero(self.momentum) or not _is_zero(self.dampening)):
@@ -52,6 +54,54 @@ class SGD(Optimizer):
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
         return SgdStep(self.nesterov), () if _is_zero(self.momentum) else ("moments",)
+
+
+class RMSProp(Optimizer):
+    """r = rho * r + (1 - rho) * g^2, and p -= lr * g / sqrt(r + epsilon).
+
+    The state r is called "running_average".
+    """
+
+    _limits: ClassVar = {"lr": math.inf, "weight_decay": math.inf, "rho": 1, "epsilon": math.inf}
+
+    def __init__(
+        self,
+        lr: Setting = 0.1,
+        rho: Setting = 0.9,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups)
+        self.rho, self.epsilon, self.weight_decay = rho, epsilon, weight_decay
+
+    def _rule(self) -> tuple[Op, tuple[str, ...]]:
+        return RmsPropStep(), ("running_average",)
+
+
+class AdaGrad(Optimizer):
+    """h += g^2, and p -= lr * g / sqrt(h + epsilon). The state h is called "history"."""
+
+    _limits: ClassVar = {"lr": math.inf, "weight_decay": math.inf, "epsilon": math.inf}
+
+    def __init__(
+        self,
+        lr: Setting = 0.1,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0,
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        groups: Groups | None = None,
+    ) -> None:
+        super().__init__(lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups)
+        self.epsilon, self.weight_decay = epsilon, weight_decay
+
+    def _rule(self) -> tuple[Op, tuple[str, ...]]:
+        return AdaGradStep(), ("history",)
 
 
 class Adam(Optimizer):
@@ -77,10 +127,37 @@ class Adam(Optimizer):
         *,
         accumulate: int = 1,
         clip_norm: float | None = None,
+        groups: Groups | None = None,
     ) -> None:
-        super().__init__(lr, accumulate=accumulate, clip_norm=clip_norm)
+        super().__init__(lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups)
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.weight_decay = weight_decay
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
         return AdamStep(), ("m", "v")
+
+
+class AdamW(Adam):
+    """Adam whose weight decay stays out of the gradient: p -= lr * weight_decay * p."""
+
+    def __init__(
+        self,
+        lr: Setting = 1e-3,
+        beta_1: Setting = 0.9,
+        beta_2: Setting = 0.999,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0.01,
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        groups: Groups | None = None,
+    ) -> None:
+        common: dict[str, Any] = {
+            "accumulate": accumulate,
+            "clip_norm": clip_norm,
+            "groups": groups,
+        }
+        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, **common)
+
+    def _rule(self) -> tuple[Op, tuple[str, ...]]:
+        return AdamStep(decoupled=True), ("m", "v")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from kancil import _checks, tensor
+from kancil import _checks, autograd, tensor
 from kancil._mode import current
 from kancil._watched import Watched
 from kancil.tensor import Tensor
@@ -45,3 +47,64 @@ class ExponentialDecay(DecayScheduler):
         if self.staircase:
             exponent = exponent.as_type("int")
         return self.init_value * self.decay_rate**exponent
+
+
+class StepDecay(DecayScheduler):
+    """Multiplies by `decay_rate` every `decay_steps` steps or, given a list, at each step in it."""
+
+    def __init__(
+        self, init_value: float, decay_steps: int | Sequence[int], decay_rate: float = 0.1
+    ) -> None:
+        super().__init__(init_value)
+        steps = _checks.integers("StepDecay", "decay_steps", decay_steps, 1, _checks.LARGEST)
+        self.decay_steps = steps if _checks.is_sequence(decay_steps) else steps[0]
+        self.decay_rate = _checks.real("StepDecay", "decay_rate", decay_rate, 0)
+
+    def call(self, step: Tensor) -> Tensor:
+        if isinstance(self.decay_steps, int):
+            drops = (step / self.decay_steps).as_type("int")
+        else:
+            drops = sum((step >= at for at in self.decay_steps), tensor.zeros_like(step))
+        return self.init_value * self.decay_rate**drops
+
+
+class CosineDecay(DecayScheduler):
+    """Half a cosine from `init_value` to `final_value` over `decay_steps`; then it stays there."""
+
+    def __init__(self, init_value: float, decay_steps: float, final_value: float = 0) -> None:
+        super().__init__(init_value)
+        self.decay_steps = _checks.real("CosineDecay", "decay_steps", decay_steps, 1)
+        self.final_value = _checks.real("CosineDecay", "final_value", final_value, 0)
+
+    def call(self, step: Tensor) -> Tensor:
+        left = autograd.relu(self.decay_steps - step) / self.decay_steps
+        # This is (1 + cos) / 2, without the cancellation near the end.
+        share = autograd.sin(left * (math.pi / 2)) ** 2
+        return share * self.init_value + (1 - share) * self.final_value
+
+
+class Warmup(DecayScheduler):
+    """Rises in `warmup_steps` equal steps to the first value of `schedule`, then starts that.
+
+    `schedule` may be a number.
+    """
+
+    def __init__(self, schedule: float | DecayScheduler, warmup_steps: int) -> None:
+        if not isinstance(schedule, DecayScheduler):
+            schedule = Constant(_checks.real("Warmup", "schedule", schedule, 0))
+        self.schedule = schedule
+        self.warmup_steps = _checks.integer("Warmup", "warmup_steps", warmup_steps, 0)
+
+    @property
+    def init_value(self) -> float:
+        """That of `schedule`."""
+        return self.schedule.init_value
+
+    @init_value.setter
+    def init_value(self, value: float) -> None:
+        self.schedule.init_value = value
+
+    def call(self, step: Tensor) -> Tensor:
+        share = autograd.clip((step + 1) / max(self.warmup_steps, 1), None, 1)
+        value: Tensor = self.schedule(autograd.relu(step - self.warmup_steps))
+        return share * value
