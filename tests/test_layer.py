@@ -1,4 +1,4 @@
-"""Layers: lazy parameters, their names, reading and setting state, and users' own layers."""
+"""Layers: lazy parameters, initializers, names, reading and setting state, and users' layers."""
 
 import copy
 from collections import OrderedDict
@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from graph.twins import arrays, assert_same
-from kancil import autograd, device, layer, model, tensor
+from graph.twins import Net, agree, arrays, assert_same
+from kancil import autograd, device, initializer, layer, model, tensor
 
 
 def images(channels=3, dev=None):
@@ -101,6 +101,84 @@ def test_initial_weights_have_singas_spread():
     spreads = [np.std(np.array(net.W)) for net in (conv, linear)]
     assert_allclose(spreads, np.sqrt([2 / (9 * 32 + 64), 2 / 400]), 0.05)
     assert conv.b.l1() == linear.b.l1() == 0
+
+
+@pytest.mark.parametrize(
+    ("fill", "shape", "variance", "uniform"),
+    [
+        (initializer.he_normal, (50, 200), 2 / 50, False),
+        (initializer.he_uniform, (100, 10, 3, 3), 2 / 90, True),
+        (initializer.lecun_normal, (10_000,), 1 / 100, False),
+        (initializer.lecun_uniform, (100, 20, 5), 1 / 100, True),
+        (initializer.glorot_normal, (100, 10, 3, 3), 2 / 990, False),
+        (initializer.glorot_uniform, (50, 200), 2 / 250, True),
+        (initializer.xavier, (100, 10, 3, 3), 2 / 110, True),
+        (initializer.glorot, (100, 10, 3, 3), 2 / 110, False),
+        (initializer.msra, (50, 20, 3, 3), 2 / 50, False),
+        (lambda t: initializer.gaussian(t, 10, 30), (10_000,), 2 / 20, False),
+        (lambda t: initializer.gaussian(t, fan_out=30), (10_000,), 2 / 30, False),
+    ],
+)
+def test_initializers_have_their_variance_and_distribution(fill, shape, variance, uniform):
+    t = tensor.ones(shape, device.create_cpu_device(threads=1))
+    assert fill(t) is None
+    z = np.array(t) / variance**0.5
+    assert_allclose([z.mean(), z.std(), np.mean(z**4) / (1.8 if uniform else 3)], [0, 1, 1], 0, 0.1)
+    assert abs(z.std() - 1) < 0.02
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5), (4, 2, 3, 3), (0, 3)])
+def test_orthogonal_makes_the_shorter_side_orthonormal(shape):
+    t = tensor.zeros(shape)
+    initializer.orthogonal(t, gain=2)
+    W = np.array(t).reshape(shape[0], np.prod(shape[1:]))
+    gram = min(W @ W.T, W.T @ W, key=len)
+    assert_allclose(gram, 4 * np.eye(len(gram)), atol=1e-5)
+
+
+def test_orthogonal_favours_no_sign():
+    t, corners = tensor.zeros((2, 2), device.create_cpu_device(threads=1)), []
+    for _ in range(100):
+        initializer.orthogonal(t)
+        corners.append(np.array(t)[0, 0])
+    assert abs(np.mean(corners)) < 0.25
+
+
+def test_initializers_work_in_a_recorded_step():
+    class Restarting(Net):
+        def train_one_batch(self, x, y):
+            initializer.orthogonal(self.conv.W)
+            initializer.eye(self.fc.W)
+            initializer.msra(self.fc.b)
+            return super().train_one_batch(x, y)
+
+    agree(lambda run: run.train(run.compile(Restarting())))
+
+
+@pytest.mark.parametrize("transA", [False, True])
+@pytest.mark.parametrize("transB", [False, True])
+def test_gemm(transA, transB):
+    gemm, x = layer.Gemm(4, 0.5, 3, transA, transB), np.arange(6.0).reshape(2, 3)
+    given = tensor.from_numpy(x.T if transA else x)
+    called(gemm, given).b.set_value(2)
+    W = np.array(gemm.W)
+    assert gemm.b.shape == (1, 4)
+    assert_allclose(np.array(gemm(given)), 0.5 * x @ (W.T if transB else W) + 6, 1e-5, 1e-5)
+
+
+def test_gemms_bias_may_have_another_shape_or_be_absent():
+    x = tensor.ones((2, 3))
+    assert called(layer.Gemm(4, bias_shape=(2, 1)), x).b.shape == (2, 1)
+    assert list(called(layer.Gemm(4, bias=False), x).get_params()) == ["W"]
+
+
+@pytest.mark.parametrize(("start", "spread"), [("gaussian", 1), ("uniform", 3**-0.5)])
+def test_an_embedding_starts_as_asked_and_sums_repeated_rows(start, spread, training):
+    table = layer.Embedding(3, 2000, start)
+    y = table(tensor.from_numpy([[2, 0, 2]], device.create_cpu_device(threads=1)))
+    assert_allclose(np.std(np.array(table.W)), spread, 0.05)
+    assert_array_equal(y, np.array(table.W)[[[2, 0, 2]]])
+    assert_array_equal(np.array(autograd.grad(y, [table.W])[0])[:, 0], [1, 0, 2])
 
 
 def test_initialize_by_hand_makes_new_parameters_each_time():
@@ -252,6 +330,19 @@ def test_dropout_uses_its_ratio_and_a_fresh_mask(training):
     ("action", "error", "message"),
     [
         (lambda: layer.Conv2d(2, 3, activation="rleu"), ValueError, "relu6.*rleu"),
+        (lambda: layer.Embedding(3, 2, "zeros"), ValueError, "gaussian, uniform.*zeros"),
+        (lambda: layer.Embedding(3, 2).from_pretrained(np.ones((3, 2))), RuntimeError, "compile"),
+        (
+            lambda: called(layer.Embedding(3, 2), tensor.from_numpy([[0]])).from_pretrained(
+                np.ones((2, 3))
+            ),
+            ValueError,
+            r"\(3, 2\), not \(2, 3\)",
+        ),
+        (lambda: layer.Gemm(2)(images()), ValueError, r"Gemm.*\(2, 3, 6, 6\)"),
+        (lambda: initializer.eye(images()), ValueError, r"eye.*\(2, 3, 6, 6\)"),
+        (lambda: initializer.orthogonal(tensor.ones((3,))), ValueError, r"orthogonal.*\(3,\)"),
+        (lambda: initializer.gaussian(images()), ValueError, "both are 0"),
         (lambda: layer.Linear(0), ValueError, "out_features"),
         (lambda: layer.Linear(2, activation="relu"), TypeError, "no activation"),
         (lambda: layer.BatchNorm2d(0.1), TypeError, "channels.*0.1"),

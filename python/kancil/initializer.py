@@ -6,24 +6,43 @@ A matrix is (fan_in, fan_out). A convolution's weight is (out, in, kernel...).
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from kancil import _checks
+from kancil._dispatch import download, upload
+from kancil._ir import Shape, Value
+from kancil._mode import current
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 
 __all__ = [
+    "eye",
+    "gaussian",
+    "glorot",
     "glorot_normal",
     "glorot_uniform",
     "he_normal",
     "he_uniform",
     "lecun_normal",
     "lecun_uniform",
+    "msra",
+    "orthogonal",
+    "xavier",
 ]
 
 
+def _shape(op: str, t: Tensor, fewest_axes: int = 0) -> Shape:
+    check_tensors(op, t)
+    _checks.floats(op, (t._slot.value.spec,))
+    if t.ndim() < fewest_axes:
+        raise ValueError(f"{op}: needs {fewest_axes} or more axes, not shape {t.shape}")
+    return t.shape
+
+
 def _fans(t: Tensor) -> tuple[float, float]:
-    check_tensors("initializer", t)
-    _checks.floats("initializer", (t._slot.value.spec,))
+    _shape("initializer", t)
     if t.ndim() == 2:
         return t.shape[0], t.shape[1]
     if 3 <= t.ndim() <= 5:
@@ -68,3 +87,54 @@ def glorot_normal(t: Tensor) -> None:
 def glorot_uniform(t: Tensor) -> None:
     """Variance 2 / (fan_in + fan_out)."""
     _uniform(t, 2, sum(_fans(t)))
+
+
+def eye(t: Tensor) -> None:
+    """Ones on the diagonal of a matrix, which need not be square, and zeros elsewhere."""
+    if len(_shape("eye", t)) != 2:
+        raise ValueError(f"eye: needs a matrix, not shape {t.shape}")
+    t.copy_from_numpy(np.eye(t.shape[0], t.shape[1], dtype=np.float32))
+
+
+def orthogonal(t: Tensor, gain: float = 1.0) -> None:
+    """`gain` times a random matrix with orthonormal rows or columns, whichever are fewer.
+
+    Axes after the first count as one.
+    """
+    rows, *rest = _shape("orthogonal", t, 2)
+    gain, columns = _checks.real("orthogonal", "gain", gain), math.prod(rest)
+
+    def orthonormalized(xs: Sequence[Value]) -> list[Value]:
+        q, r = np.linalg.qr(download(xs[0]).astype(np.float64))
+        # The factorization's own choice of signs is biased.
+        q *= gain * np.copysign(1, np.diagonal(r))
+        return [upload(q.astype(np.float32), xs[0].device)]
+
+    noise = Tensor((max(rows, columns), min(rows, columns)), t.device).gaussian(0, 1)._value
+    tall = Tensor._of(current.scope.host(orthonormalized, [noise], (noise.spec,))[0])
+    t.copy_data(tall.T() if rows < columns else tall)
+
+
+def xavier(t: Tensor) -> None:
+    """Uniform, with variance 2 / (shape[0] + shape[1])."""
+    _uniform(t, 2, sum(_shape("xavier", t, 2)[:2]))
+
+
+def glorot(t: Tensor) -> None:
+    """Normal, with variance 2 / (shape[0] + shape[1])."""
+    _normal(t, 2, sum(_shape("glorot", t, 2)[:2]))
+
+
+def msra(t: Tensor) -> None:
+    """Normal, with variance 2 / shape[0]."""
+    _normal(t, 2, _shape("msra", t, 1)[0])
+
+
+def gaussian(t: Tensor, fan_in: float = 0, fan_out: float = 0) -> None:
+    """Normal, with variance 2 over the mean of the fans that are not 0."""
+    _shape("gaussian", t)
+    fan_in = _checks.real("gaussian", "fan_in", fan_in, 0)
+    fan_out = _checks.real("gaussian", "fan_out", fan_out, 0)
+    if not (fan_in or fan_out):
+        raise ValueError("gaussian: needs fan_in or fan_out, but both are 0")
+    t.gaussian(0, math.sqrt((4 if fan_in and fan_out else 2) / (fan_in + fan_out)))

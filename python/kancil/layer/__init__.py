@@ -4,10 +4,11 @@ from kancil.layer._absent import LSTM, RNN, CudnnRNN
 from kancil.layer._base import Layer
 from kancil.layer._basic import (
     Add,
+    BinaryCrossEntropy,
     Cat,
+    CrossEntropy,
     Dropout,
     Flatten,
-    Linear,
     MeanSquareError,
     ReLU,
     Reshape,
@@ -26,6 +27,7 @@ from kancil.layer._conv import (
     SeparableConv2d,
     TiedConv2d,
 )
+from kancil.layer._dense import Embedding, Gemm, Linear
 from kancil.layer._norm import (
     BatchNorm1d,
     BatchNorm2d,
@@ -47,6 +49,7 @@ from kancil.layer._pool import (
     Pooling2d,
     Upsample,
 )
+from kancil.layer._sync_norm import SyncBatchNorm
 
 __all__ = [
     "LSTM",
@@ -58,6 +61,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "BinaryCrossEntropy",
     "Cat",
     "Conv1d",
     "Conv2d",
@@ -65,9 +69,12 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "CrossEntropy",
     "CudnnRNN",
     "Dropout",
+    "Embedding",
     "Flatten",
+    "Gemm",
     "GlobalAvgPool",
     "GroupNorm",
     "InstanceNorm1d",
@@ -88,6 +95,7 @@ __all__ = [
     "Sigmoid",
     "SoftMax",
     "SoftMaxCrossEntropy",
+    "SyncBatchNorm",
     "TiedConv2d",
     "Upsample",
 ]

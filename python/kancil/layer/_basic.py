@@ -1,45 +1,13 @@
-"""Linear and Sequential, and the layers that wrap one function."""
+"""Sequential, and the layers that wrap one function."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kancil import _checks, autograd, initializer
-from kancil.layer._base import Layer, check_rank, parameter
+from kancil import _checks, autograd
+from kancil.layer._base import Layer
 from kancil.tensor import Tensor
-
-
-class Linear(Layer):
-    """x @ W + b, for x of (N, in): `Linear(out)`, `Linear(in, out)` or `Linear(in, out, bias)`.
-
-    `W` is (in, out), with `in` from the first call.
-    """
-
-    def __init__(self, out_features: int, *args: Any, bias: bool = True, **kwargs: Any) -> None:
-        if len(args) > 2:
-            raise TypeError("Linear: takes at most (in, out, bias) by position")
-        # SINGA ignores other keywords, but without this one the network would be another.
-        if "activation" in kwargs:
-            raise TypeError("Linear: takes no activation; follow it with one, such as ReLU()")
-        self.out_features = _checks.integer("Linear", "out_features", (*args, out_features)[0])
-        self.bias = bool(args[1] if args[1:] else bias)
-
-    def initialize(self, x: Tensor) -> None:
-        check_rank(self, x, 2)
-        self.in_features = x.shape[1]
-        self.W = parameter(x, (self.in_features, self.out_features))
-        initializer.glorot_normal(self.W)
-        self.b = parameter(x, (self.out_features,)) if self.bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        check_rank(self, x, 2)
-        if x.shape[1] != self.W.shape[0]:
-            raise ValueError(
-                f"Linear: input {x.shape} has {x.shape[1]} features, but weight {self.W.shape} "
-                f"expects {self.W.shape[0]}"
-            )
-        return autograd.gemm(x, self.W, self.b)
 
 
 class Sequential(Layer):
@@ -131,6 +99,20 @@ class SoftMaxCrossEntropy(Layer):
             ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing,
         )
+
+
+class CrossEntropy(Layer):
+    """`autograd.cross_entropy`, which takes probabilities."""
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        return autograd.cross_entropy(x, t)
+
+
+class BinaryCrossEntropy(Layer):
+    """`autograd.binary_cross_entropy`, which takes probabilities."""
+
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        return autograd.binary_cross_entropy(x, t)
 
 
 class MeanSquareError(Layer):

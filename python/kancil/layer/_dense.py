@@ -1,0 +1,108 @@
+"""Layers whose weight is a matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from kancil import _checks, autograd, initializer
+from kancil.layer._base import Layer, check_rank, parameter
+from kancil.tensor import Tensor
+from kancil.tensor._base import check_tensors
+
+
+class Linear(Layer):
+    """x @ W + b, for x of (N, in): `Linear(out)`, `Linear(in, out)` or `Linear(in, out, bias)`.
+
+    `W` is (in, out), with `in` from the first call.
+    """
+
+    def __init__(self, out_features: int, *args: Any, bias: bool = True, **kwargs: Any) -> None:
+        if len(args) > 2:
+            raise TypeError("Linear: takes at most (in, out, bias) by position")
+        # SINGA ignores other keywords, but without this one the network would be another.
+        if "activation" in kwargs:
+            raise TypeError("Linear: takes no activation; follow it with one, such as ReLU()")
+        self.out_features = _checks.integer("Linear", "out_features", (*args, out_features)[0])
+        self.bias = bool(args[1] if args[1:] else bias)
+
+    def initialize(self, x: Tensor) -> None:
+        check_rank(self, x, 2)
+        self.in_features = x.shape[1]
+        self.W = parameter(x, (self.in_features, self.out_features))
+        initializer.glorot_normal(self.W)
+        self.b = parameter(x, (self.out_features,)) if self.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_rank(self, x, 2)
+        if x.shape[1] != self.W.shape[0]:
+            raise ValueError(
+                f"Linear: input {x.shape} has {x.shape[1]} features, but weight {self.W.shape} "
+                f"expects {self.W.shape[0]}"
+            )
+        return autograd.gemm(x, self.W, self.b)
+
+
+class Gemm(Layer):
+    """alpha * x @ W + beta * b, with x transposed first if `transA`, and W if `transB`.
+
+    So `W` is (out, in) by default. `b` is (1, out), or of `bias_shape`.
+    """
+
+    def __init__(
+        self,
+        nb_kernels: int,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        transA: bool = False,
+        transB: bool = True,
+        bias: bool = True,
+        bias_shape: Sequence[int] | None = None,
+    ) -> None:
+        self.nb_kernels = _checks.integer("Gemm", "nb_kernels", nb_kernels)
+        self.alpha = _checks.real("Gemm", "alpha", alpha)
+        self.beta = _checks.real("Gemm", "beta", beta)
+        self.transA, self.transB, self.bias = bool(transA), bool(transB), bool(bias)
+        shape = (1, self.nb_kernels) if bias_shape is None else bias_shape
+        self.bias_shape = _checks.integers("Gemm", "bias_shape", shape, 1)
+
+    def initialize(self, x: Tensor) -> None:
+        check_rank(self, x, 2)
+        self.in_features = x.shape[0 if self.transA else 1]
+        shape = (self.in_features, self.nb_kernels)
+        self.W = parameter(x, shape[::-1] if self.transB else shape)
+        initializer.glorot_normal(self.W)
+        self.b = parameter(x, self.bias_shape) if self.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.gemm(x, self.W, self.b, self.alpha, self.beta, self.transA, self.transB)
+
+
+class Embedding(Layer):
+    """Replaces each index by its row of `W`, which is (input_dim, output_dim).
+
+    `W` starts as "gaussian", N(0, 1), or as "uniform" from -1 to 1.
+    """
+
+    def __init__(self, input_dim: int, output_dim: int, initializer: str = "gaussian") -> None:
+        op = "Embedding"
+        self.input_dim = _checks.integer(op, "input_dim", input_dim)
+        self.output_dim = _checks.integer(op, "output_dim", output_dim)
+        self.initializer = _checks.choice(op, "initializer", initializer, ("gaussian", "uniform"))
+
+    def initialize(self, x: Tensor) -> None:
+        check_tensors("Embedding", x)
+        W = parameter(x, (self.input_dim, self.output_dim))
+        self.W = W.uniform(-1, 1) if self.initializer == "uniform" else W.gaussian(0, 1)
+
+    def from_pretrained(self, W: Tensor | ArrayLike, freeze: bool = True) -> None:
+        """Copies `W` in, and with `freeze` leaves it out of training."""
+        if not self._initialized:
+            raise RuntimeError("from_pretrained: W exists only after the first call or compile()")
+        self._assign("from_pretrained", {"W": self.W}, {"W": W})
+        self.W.requires_grad = self.W.stores_grad = not freeze
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.embedding(x, self.W)
