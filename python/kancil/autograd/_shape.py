@@ -99,18 +99,23 @@ def _block_order(op: str, x: Tensor, blocksize: int, mode: str) -> tuple[int, Sh
     return size, (0, 3, 4, 1, 5, 2) if depth_last else (0, 1, 4, 2, 5, 3)
 
 
+def _permuted(x: Tensor, parts: Sequence[int], order: Sequence[int], shape: Shape) -> Tensor:
+    """Passing through matrices keeps the transposition row-major, in both directions."""
+    return as_one_op(flatten(flatten(x).reshape(parts).transpose(order)).reshape(shape), x)
+
+
 def depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     """Spreads channels over blocks of pixels. Mode "CRD" is PyTorch's pixel shuffle."""
     size, order = _block_order("depth_to_space", x, blocksize, mode)
     n, c, h, w = x.shape
     parts = (n, c // size**2, h, size, w, size)
-    y = x.reshape([parts[order.index(i)] for i in range(6)]).transpose(order)
-    return as_one_op(y.reshape(n, parts[1], h * size, w * size), x)
+    deep = [parts[order.index(i)] for i in range(6)]
+    return _permuted(x, deep, order, (n, parts[1], h * size, w * size))
 
 
 def space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
     """The inverse of `depth_to_space`."""
     size, order = _block_order("space_to_depth", x, blocksize, mode)
     n, c, h, w = x.shape
-    y = x.reshape(n, c, h // size, size, w // size, size).transpose([*map(order.index, range(6))])
-    return as_one_op(y.reshape(n, c * size**2, h // size, w // size), x)
+    parts = (n, c, h // size, size, w // size, size)
+    return _permuted(x, parts, [*map(order.index, range(6))], (n, c * size**2, *parts[2::2]))
