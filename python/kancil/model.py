@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kancil._checkpoint import singa_zip, states
+from kancil._checkpoint.files import FilePath
 from kancil._dispatch import Transaction, transaction
 from kancil._graph.replay import Replayer
 from kancil._mode import Mode, current, setting
@@ -33,6 +35,9 @@ class Model(Layer):
     mode or from inside another model. If a call raises, the parameters, running statistics and
     optimizer state are as they were after the last `optimizer(loss)` that finished.
     """
+
+    TENSOR_DICT_FILENAME, STATES_ATTR_FILENAME = f"/{singa_zip.TENSORS}", f"/{singa_zip.ATTRIBUTES}"
+    MODEL_STATE_TYPE, AUX_STATE_TYPE = singa_zip.MODEL_STATE, singa_zip.AUX_STATE
 
     _names_from_itself = True
     _training = True
@@ -128,3 +133,21 @@ class Model(Layer):
             device._native.trim()
         self.train(is_train)
         self.graph(use_graph, sequential)
+
+    def save_states(
+        self, fpath: FilePath, aux_states: Mapping[str, Any] | None = None, *, optimizer: Any = None
+    ) -> None:
+        """Writes SINGA's zip, or safetensors for a path with that suffix, whole or not at all.
+
+        `aux_states` are further Tensors, arrays or numbers, by name. With `optimizer`, its state
+        and the device's random state are saved too.
+        """
+        states.save(self, fpath, aux_states, optimizer)
+
+    def load_states(self, fpath: FilePath, *, optimizer: Any = None) -> dict[str, Tensor]:
+        """Loads what `save_states` wrote into a compiled model, and returns the aux states.
+
+        With `optimizer`, its state and the device's random state are loaded too. A file that is
+        damaged or does not match raises ValueError, and nothing changes.
+        """
+        return states.load(self, fpath, optimizer)

@@ -34,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _report("interrupted")
         return 128 + signal.SIGINT
+    except argparse.ArgumentError as error:
+        _report(f"error: {error} (see kancil {args.command} --help)")
+        return 2
     except (ValueError, OSError, MemoryError) as error:
         _report(f"error: {_describe(error)}")
         return 1

@@ -12,10 +12,10 @@ from kancil import data, device, model, tensor
 _WARM_UP_SHARE = 0.2
 
 
-def learning_rates(peak: float, steps: int) -> Iterator[float]:
-    """A rate for each step: a straight line up to `peak`, then a straight line down to 0."""
+def learning_rates(peak: float, steps: int, first: int = 0) -> Iterator[float]:
+    """A rate for each step from `first` on: straight up to `peak`, then straight down to 0."""
     rising = math.ceil(steps * _WARM_UP_SHARE)
-    for step in range(steps):
+    for step in range(first, steps):
         yield peak * min((step + 1) / rising, (steps - step) / (steps - rising + 1))
 
 

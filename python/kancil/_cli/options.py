@@ -1,10 +1,8 @@
-"""Option types, and the options that commands share."""
+"""Option types."""
 
 import argparse
 import math
-from collections.abc import Callable
-
-from kancil import device
+from collections.abc import Callable, Collection
 
 
 def number(kind: type[float], rule: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
@@ -25,17 +23,10 @@ def number(kind: type[float], rule: str, holds: Callable[[float], bool]) -> Call
 count = number(int, "a positive integer", lambda n: 1 <= n < 2**31)
 
 
-def add_device_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--precision",
-        choices=("float32", "bfloat16"),
-        default="float32",
-        help="bfloat16 is mixed precision (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--threads", type=count, metavar="N", help="default: as `kancil info` reports"
-    )
+def one_of(names: Collection[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in names:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+        return text
 
-
-def create_device(args: argparse.Namespace) -> device.Device:
-    return device.create_cpu_device(threads=args.threads, precision=args.precision)
+    return parse

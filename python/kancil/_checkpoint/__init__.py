@@ -1,0 +1,1 @@
+"""Checkpoint files. docs/file-formats.md is the contract that they keep."""
