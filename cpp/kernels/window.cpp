@@ -19,6 +19,7 @@ struct Table {
 
   int64_t size() const { return starts.size() - 1; }
   void add(int64_t position, double weight) { taps.emplace_back(position, weight); }
+  simd::Taps view() const { return {taps.data(), starts.data()}; }
   void close() { starts.push_back(taps.size()); }
   int64_t widest() const {
     int64_t most = 0;
@@ -93,39 +94,34 @@ Tables make_tables(const Request& op, const Shape& in, const Shape& out, bool ba
   return tables;
 }
 
-// Calls row(call, window, input offset, output offset, first position) for each row of outputs.
-template <class Row>
-Kernel windowed(const Problem& p, const char* name, const Tables& t, Row row) {
+// Calls loop(call, rows, input offset, output offset, first position) over the output's slices.
+template <class Loop>
+Kernel windowed(const Problem& p, const char* name, const Tables& t, bool sums, Loop loop) {
   Format format = p.inputs[0].format().value_or(Format::plain);
   if (format == Format::plain) format = p.device.preferred(p.shape(0));
-  const Layout x(p.shape(0), p.inputs[0].type(), format);
-  Kernel kernel{name, {x}, {Layout(p.result(), x.type(), format)}};
+  const bool rounds_often = sums && t[0].widest() * t[1].widest() > simd::kMostRows;
+  const Layout x(p.shape(0), rounds_often ? Type::f32 : p.inputs[0].type(), format);
   const Planes in = planes(x.shape(), format);
-  const int64_t most = round_up(t[0].widest() * t[1].widest(), 16) + 16;
-  const size_t lists = kernel.reserve<Tap>(most * p.device.threads);
-  kernel.run = [=, half = x.half()](const Call& call) {
-    const int64_t rows = t[0].size() * t[1].size(), width = t[2].size();
+  const auto run = [=, half = x.half()](const Call& call) {
+    const int64_t depth = t[0].size(), height = t[1].size(), width = t[2].size();
     const int64_t work = std::max<int64_t>(width, t[2].taps.size()) * in.lanes * 2;
-    const int64_t count = in.batch * in.blocks, together = in.lanes > 16 ? 1 : simd::kMostPlanes;
-    const int64_t in_plane = in.positions * in.lanes, out_plane = rows * width * in.lanes;
-    parallel_for(ceil_div(count, together) * rows, work * together, [&](int64_t task, int thread) {
-      const int64_t d = task % rows / t[1].size(), h = task % t[1].size();
-      Tap *list = call.temporary<Tap>(lists) + most * thread, *end = list;
-      for (int64_t i = t[0].starts[d]; i < t[0].starts[d + 1]; ++i)
-        for (int64_t j = t[1].starts[h]; j < t[1].starts[h + 1]; ++j)
-          *end++ =
-              Tap((t[0].taps[i].position * t[1].sources + t[1].taps[j].position) * t[2].sources,
-                  t[0].taps[i].weight * t[1].taps[j].weight);
-      const int64_t plane = task / rows * together, from = plane * in_plane;
-      const int64_t to = plane * out_plane + task % rows * width * in.lanes;
-      row(call,
-          {advance(call.in(0), from, half), advance(call.out(0), to, half), list, t[2].taps.data(),
-           t[2].starts.data(), end - list, width, in.lanes, std::min(together, count - plane),
-           in_plane, out_plane, half},
-          from, to, task % rows * width);
-    });
+    parallel_ranges(
+        in.batch * in.blocks * depth * height, work, [&](int64_t row, int64_t end, int) {
+          for (int64_t slice = row / height; slice * height < end; ++slice) {
+            const int64_t d = slice % depth, top = slice * height;
+            const int64_t from = slice / depth * in.positions * in.lanes,
+                          to = top * width * in.lanes;
+            const Tap* slices = t[0].taps.data();
+            loop(call,
+                 {advance(call.in(0), from, half), advance(call.out(0), to, half),
+                  slices + t[0].starts[d], slices + t[0].starts[d + 1], t[1].view(), t[2].view(),
+                  std::max<int64_t>(row - top, 0), std::min(end - top, height), width, t[1].sources,
+                  t[2].sources, in.lanes, half},
+                 from, to, d * height * width);
+          }
+        });
   };
-  return kernel;
+  return {name, {x}, {Layout(p.result(), x.type(), format)}, run};
 }
 
 const simd::WindowLoops& loops() { return simd::loops<simd::WindowLoops>(); }
@@ -135,15 +131,15 @@ Kernel weighted(const Problem& p) {
   const bool backward = p.op.flag("backward");
   const Tables tables = make_tables<kMakeTable>(p.op, backward ? p.result() : p.shape(0),
                                                 backward ? p.shape(0) : p.result(), backward);
-  return windowed(p, "kancil:resample", tables,
-                  [](const Call&, const simd::WindowRow& w, auto...) { loops().weighted_sum(w); });
+  return windowed(p, "kancil:resample", tables, true,
+                  [](const Call&, const simd::Windowing& w, auto...) { loops().weighted_sum(w); });
 }
 
 // The second output holds the winners' positions.
 Kernel max_pool(const Problem& p) {
   Kernel kernel = windowed(p, "kancil:max_pool",
-                           make_tables<pooling_table>(p.op, p.shape(0), p.result(), false),
-                           [](const Call& call, const simd::WindowRow& w, int64_t, int64_t to,
+                           make_tables<pooling_table>(p.op, p.shape(0), p.result(), false), false,
+                           [](const Call& call, const simd::Windowing& w, int64_t, int64_t to,
                               int32_t) { loops().maximum(w, call.out<int32_t>(1) + to); });
   const Layout y = kernel.outputs[0];
   kernel.outputs.push_back(y.with(Type::s32));
@@ -161,7 +157,7 @@ Kernel max_pool_backward(const Problem& p) {
   routed.inputs[0] = p.inputs[1].with(p.inputs[0].type());
   Kernel kernel = windowed(
       routed, "kancil:max_pool", make_tables<pooling_table>(p.op, p.result(), p.shape(0), true),
-      [](const Call& call, const simd::WindowRow& w, int64_t from, int64_t, int32_t first) {
+      true, [](const Call& call, const simd::Windowing& w, int64_t from, int64_t, int32_t first) {
         loops().route(w, call.in<int32_t>(1) + from, first);
       });
   kernel.inputs.push_back(kernel.inputs[0].with(Type::s32));

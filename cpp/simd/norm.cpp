@@ -143,10 +143,13 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
 template <int kCount, class Terms>
 KANCIL_INLINE void row_means(int64_t width, double (&means)[kCount], Terms terms) {
   for (int64_t start = 0; start < width; start += 256 * W) {
-    Vec sums[kCount] = {};
-    each_vector(least(256 * W, width - start),
-                [&](int64_t i, int n) { terms(start + i, n, sums); });
-    for (int k = 0; k < kCount; ++k) means[k] += total(sums[k]);
+    // Two sets of sums, so that an addition need not wait for the one before it.
+    Vec even[kCount] = {}, odd[kCount] = {};
+    const int64_t end = least(start + 256 * W, width);
+    int64_t at = start;
+    for (; at + 2 * W <= end; at += 2 * W) terms(at, W, even), terms(at + W, W, odd);
+    each_vector(end - at, [&](int64_t i, int n) { terms(at + i, n, even); });
+    for (int k = 0; k < kCount; ++k) means[k] += total(even[k] + odd[k]);
   }
   for (double& mean : means) mean *= 1.0 / width;
 }
@@ -161,6 +164,7 @@ KANCIL_INLINE void row_means(int64_t width, double (&means)[kCount], Terms terms
               [&](int64_t i, int n, Vec* sums) { sums[0] += first_lanes(load(x + i, n) - *x, n); });
     const float mean = *x + rough[0];
     row_means(width, fine, [&](int64_t i, int n, Vec* sums) {
+      __builtin_prefetch(y + i, 1);
       const Vec d = first_lanes(load(x + i, n) - mean, n);
       sums[0] += d;
       sums[1] += d * d;
@@ -168,6 +172,7 @@ KANCIL_INLINE void row_means(int64_t width, double (&means)[kCount], Terms terms
     const float drift = fine[0], variance = __builtin_fabs(fine[1] - fine[0] * fine[0]);
     const float gain = 1 / __builtin_sqrtf(variance + r.eps);
     each_vector(width, [&](int64_t i, int n) {
+      __builtin_prefetch(x + width + i);
       const Vec normal = (load(x + i, n) - mean - drift) * gain;
       store(y + i, normal * load(scale + i, n) + load(bias + i, n), n);
     });
@@ -192,6 +197,7 @@ KANCIL_INLINE void row_means(int64_t width, double (&means)[kCount], Terms terms
     });
     const float level = m[0], drift = m[2], slope = (m[1] - m[2] * m[0]) * gain;
     each_vector(width, [&](int64_t i, int n) {
+      __builtin_prefetch(x + width + i), __builtin_prefetch(dy + width + i);
       const Vec normal = (load(x + i, n) - mean - drift) * gain, g = load(dy + i, n);
       store(dx + i, gain * (g * load(scale + i, n) - level - normal * slope), n);
       add_to(dscale + i, g * normal, n);

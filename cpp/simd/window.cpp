@@ -5,96 +5,156 @@
 namespace kancil::simd {
 namespace {
 
-// One output position, in a few vectors of channels that share the work of walking its taps.
-template <int kCount>
+// One vector of one output position, and a few of the input rows that it reads. If there are more,
+// further passes follow, which are not `opening`. A `kColumns` of 0 stands for any number.
+template <int kRows, int kColumns>
 struct Cell {
-  const WindowRow& w;
-  const Tap *begin, *end;
-  int64_t position, lane, in_step, out_step;
-  int lanes;
+  const Tap *rows, *columns;
+  int64_t column_count, position, lane, lanes;
+  int n;
+  bool opening;
 
-  int64_t out(int k) const { return position * w.lanes + lane + k * out_step; }
-
-  // Calls visit(vector, offset in the input, input position, weight).
-  template <class Visit>
-  KANCIL_INLINE void each_tap(Visit visit) const {
-    for (const Tap* row = w.rows; row != w.rows + w.row_count; ++row)
-      for (const Tap* column = begin; column != end; ++column) {
-        const int32_t at = row->position + column->position;
-        each([&](int k) {
-          visit(k, at * w.lanes + lane + k * in_step, at, row->weight * column->weight);
-        });
-      }
+  int64_t out() const { return position * lanes + lane; }
+  int64_t in(int row, Tap column) const {
+    return rows[row].position * lanes + (column.position * lanes + lane);
   }
-
   template <class Visit>
-  KANCIL_INLINE static void each(Visit visit) {
+  KANCIL_INLINE static void each_row(Visit visit) {
 #pragma GCC unroll 4
-    for (int k = 0; k < kCount; ++k) visit(k);
+    for (int row = 0; row < kRows; ++row) visit(row);
+  }
+  template <class Visit>
+  KANCIL_INLINE void each_column(Visit visit, int first = 0) const {
+    if constexpr (kColumns > 0) {
+#pragma GCC unroll 4
+      for (int i = first; i < kColumns; ++i) visit(columns[i]);
+    } else {
+      for (int64_t i = first; i < column_count; ++i) visit(columns[i]);
+    }
   }
 };
 
-// Calls body(cell, input, output). The vectors are those of several planes, or of one wide one.
+// Loops over a few columns would cost more than their work, so each run of positions with one
+// small number of them gets straight code.
+template <int kRows, bool kOneVector, class Body>
+[[gnu::noinline, gnu::flatten]] void pass(const Windowing& w, const Tap* given, int64_t row,
+                                          bool opening, Body body) {
+  Tap rows[kRows + 1];
+  for (int i = 0; i < kRows; ++i) rows[i] = given[i];
+  const int64_t lanes = kOneVector ? W : w.lanes, width = w.width, *starts = w.columns.starts;
+  const Tap* columns = w.columns.taps;
+  for (int64_t p = 0; p < width;) {
+    const int64_t count = starts[p + 1] - starts[p];
+    with_count<5>(count > 4 || lanes % W || !kRows ? 1 : count + 1, [&](auto more) {
+      constexpr int kColumns = kRows ? more.value - 1 : 0;
+      do {
+        const auto visit = [&](int64_t lane, int n) {
+          body(Cell<kRows, kColumns>{rows, columns, count, row * width + p, lane, lanes, n,
+                                     opening});
+        };
+        if constexpr (kColumns > 0)
+          for (int64_t lane = 0; lane < lanes; lane += W) visit(lane, W);
+        else
+          each_vector(lanes, visit);
+        columns += count;
+      } while (++p < width && starts[p + 1] - starts[p] == count);
+    });
+  }
+}
+
 template <class Body>
-KANCIL_INLINE void each_cell(const WindowRow w, Body body) {
-  with_type(w.half, [&]<class T>(T) {
-    const auto run = [&]<int kCount>(Count<kCount>, int64_t p, int64_t lane, int64_t in_step,
-                                     int64_t out_step, int n) {
-      body(Cell<kCount>{w, w.columns + w.starts[p], w.columns + w.starts[p + 1], p, lane, in_step,
-                        out_step, n},
-           static_cast<const T*>(w.in), static_cast<T*>(w.out));
+KANCIL_INLINE void each_cell(const Windowing& w, Body body) {
+  for (int64_t row = w.first; row < w.end; ++row) {
+    Tap rows[kMostRows];
+    int count = 0;
+    bool opening = true;
+    const auto run = [&] {
+      with_count<kMostRows + 1>(count + 1, [&](auto more) {
+        if (w.lanes == W) return pass<more.value - 1, true>(w, rows, row, opening, body);
+        pass<more.value - 1, false>(w, rows, row, opening, body);
+      });
+      count = 0, opening = false;
     };
-    with_count<kMostPlanes>(w.planes, [&](auto planes) {
-      for (int64_t p = 0; p < w.width; ++p) {
-        int64_t lane = 0;
-        for (; planes.value == 1 && lane + 4 * W <= w.lanes; lane += 4 * W)
-          run(Count<4>{}, p, lane, W, W, W);
-        each_vector(w.lanes - lane, [&](int64_t i, int n) {
-          run(planes, p, lane + i, w.in_plane, w.out_plane, n);
-        });
+    for (const Tap* slice = w.slices; slice != w.slices_end; ++slice)
+      for (int64_t i = w.rows.starts[row]; i < w.rows.starts[row + 1]; ++i) {
+        const Tap tap = w.rows.taps[i];
+        rows[count] = {int32_t((slice->position * w.in_height + tap.position) * w.in_width),
+                       slice->weight * tap.weight};
+        if (++count == kMostRows) run();
       }
+    if (count || opening) run();
+  }
+}
+
+KANCIL_INLINE Ints load_ints(const int32_t* p, int n) {
+  return Ints(load(reinterpret_cast<const float*>(p), n));
+}
+
+void weighted_sum(const Windowing& w) {
+  with_type(w.half, [&]<class T>(T) {
+    const T* in = static_cast<const T*>(w.in);
+    T* out = static_cast<T*>(w.out);
+    each_cell(w, [=](const auto c) {
+      Vec sum = __builtin_expect(c.opening, true) ? Vec{} : load(out + c.out(), c.n);
+      c.each_column([&](Tap column) {
+        Vec down = -Vec{};
+        c.each_row([&](int r) { down += c.rows[r].weight * load(in + c.in(r, column), c.n); });
+        sum += column.weight * down;
+      });
+      store(out + c.out(), sum, c.n);
     });
   });
 }
 
-[[gnu::flatten]] void weighted_sum(const WindowRow& w) {
-  each_cell(w, []<int kCount>(const Cell<kCount> c, const auto* in, auto* out) {
-    Vec sums[kCount] = {};
-    c.each_tap([&](int k, int64_t i, int32_t, float weight) {
-      sums[k] += weight * load(in + i, c.lanes);
+struct Best {
+  Vec value;
+  Ints position;
+  // The first of equal values wins, and NaN beats all.
+  KANCIL_INLINE void meet(Best other) {
+    const Ints better = (other.value > value) | (other.value != other.value);
+    value = better ? other.value : value;
+    position = better ? other.position : position;
+  }
+};
+
+void maximum(const Windowing& w, int32_t* winners) {
+  with_type(w.half, [&]<class T>(T) {
+    const T* in = static_cast<const T*>(w.in);
+    T* out = static_cast<T*>(w.out);
+    each_cell(w, [=](const auto c) {
+      Best best{splat(-kInf), Ints{} - 1};
+      if (!c.opening) best = {load(out + c.out(), c.n), load_ints(winners + c.out(), c.n)};
+      if (c.column_count > 0)
+        c.each_row([&](int r) {
+          const auto at = [&](Tap column) {
+            return Best{load(in + c.in(r, column), c.n), Ints{} + column.position};
+          };
+          Best of_row = at(*c.columns);
+          c.each_column([&](Tap column) { of_row.meet(at(column)); }, 1);
+          of_row.position += c.rows[r].position;
+          r == 0 && c.opening ? void(best = of_row) : best.meet(of_row);
+        });
+      store(out + c.out(), best.value, c.n);
+      store(reinterpret_cast<float*>(winners) + c.out(), Vec(best.position), c.n);
     });
-    c.each([&](int k) { store(out + c.out(k), sums[k], c.lanes); });
   });
 }
 
-[[gnu::flatten]] void maximum(const WindowRow& w, int32_t* winners) {
-  each_cell(w, [=]<int kCount>(const Cell<kCount> c, const auto* in, auto* out) {
-    Vec best[kCount];
-    Ints winner[kCount];
-    const int32_t first =
-        c.w.row_count && c.begin != c.end ? c.w.rows->position + c.begin->position : -1;
-    c.each([&](int k) { best[k] = splat(-kInf), winner[k] = Ints{} + first; });
-    c.each_tap([&](int k, int64_t i, int32_t at, float) {
-      const Vec v = load(in + i, c.lanes);
-      const Ints here = Ints{} + at;
-      winner[k] = v != v ? here : v > best[k] ? here : winner[k];
-      best[k] = v != v ? v : v > best[k] ? v : best[k];
+void route(const Windowing& w, const int32_t* winners, int32_t first) {
+  with_type(w.half, [&]<class T>(T) {
+    const T* in = static_cast<const T*>(w.in);
+    T* out = static_cast<T*>(w.out);
+    each_cell(w, [=](const auto c) {
+      Vec sum = __builtin_expect(c.opening, true) ? Vec{} : load(out + c.out(), c.n);
+      const Ints here = Ints{} + static_cast<int32_t>(first + c.position);
+      c.each_column([&](Tap column) {
+        c.each_row([&](int r) {
+          const int64_t i = c.in(r, column);
+          sum += Vec(Ints(load(in + i, c.n)) & (load_ints(winners + i, c.n) == here));
+        });
+      });
+      store(out + c.out(), sum, c.n);
     });
-    c.each([&](int k) {
-      store(out + c.out(k), best[k], c.lanes);
-      store(reinterpret_cast<float*>(winners) + c.out(k), Vec(winner[k]), c.lanes);
-    });
-  });
-}
-
-[[gnu::flatten]] void route(const WindowRow& w, const int32_t* winners, int32_t first) {
-  each_cell(w, [=]<int kCount>(const Cell<kCount> c, const auto* in, auto* out) {
-    Vec sums[kCount] = {};
-    c.each_tap([&](int k, int64_t i, int32_t, float) {
-      const Ints winner = Ints(load(reinterpret_cast<const float*>(winners) + i, c.lanes));
-      sums[k] += winner == static_cast<int32_t>(first + c.position) ? load(in + i, c.lanes) : Vec{};
-    });
-    c.each([&](int k) { store(out + c.out(k), sums[k], c.lanes); });
   });
 }
 

@@ -10,26 +10,31 @@ struct Tap {
   float weight;
 };
 
-constexpr int kMostPlanes = 4;
+// Output i reads the input positions taps[starts[i]..starts[i + 1]) along one axis.
+struct Taps {
+  const Tap* taps;
+  const int64_t* starts;
+};
 
-// One row of output positions, each of `lanes` elements, in a few planes that lie `in_plane` and
-// `out_plane` apart. Position p reads the input positions row.position + column.position, for each
-// of `rows` and each of columns[starts[p]..starts[p+1]).
-struct WindowRow {
+// A sum over more rows of the input than this is stored, and so rounded, along the way.
+constexpr int kMostRows = 4;
+
+// Rows [first, end) of one slice of the output, whose positions have `lanes` elements each.
+struct Windowing {
   const void* in;
   void* out;
-  const Tap *rows, *columns;
-  const int64_t* starts;
-  int64_t row_count, width, lanes, planes, in_plane, out_plane;
+  const Tap *slices, *slices_end;
+  Taps rows, columns;
+  int64_t first, end, width, in_height, in_width, lanes;
   bool half;
 };
 
 struct WindowLoops {
-  void (*weighted_sum)(const WindowRow&);
+  void (*weighted_sum)(const Windowing&);
   // `winners`, laid out like `out`, gets the input position of the first maximum, or of a NaN.
-  void (*maximum)(const WindowRow&, int32_t* winners);
-  // Sums the inputs whose winner is the output position. The row starts at position `first`.
-  void (*route)(const WindowRow&, const int32_t* winners, int32_t first);
+  void (*maximum)(const Windowing&, int32_t* winners);
+  // Sums the inputs whose winner is the output position. The slice starts at position `first`.
+  void (*route)(const Windowing&, const int32_t* winners, int32_t first);
 };
 
 }  // namespace kancil::simd
