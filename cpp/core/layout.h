@@ -61,7 +61,7 @@ class Layout {
   bool is(Format format) const { return *this == Layout(shape(), type(), format); }
   // Plain if that matches, else the match with the widest blocks; none for packed weights.
   std::optional<Format> format() const;
-  // This memory described with other dims, or an empty descriptor if it cannot be.
+  // This memory described with other dims, or a descriptor that `is_zero` if it cannot be.
   Desc desc_as(const Shape& dims) const;
   Layout with(Type type) const;
   std::string name() const;

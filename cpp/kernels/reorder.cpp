@@ -17,7 +17,7 @@ Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
   for (const Layout& guide : from.plain() ? std::vector{to, from} : std::vector{from, to}) {
     const Desc source = from.desc_as(guide.desc().get_dims());
     const Desc target = to.desc_as(guide.desc().get_dims());
-    if (!source || !target) continue;
+    if (source.is_zero() || target.is_zero()) continue;
     if (from.padded() && to.padded() && source.get_padded_dims() != target.get_padded_dims())
       continue;
     const dnnl::reorder::primitive_desc descriptor(device.engine, source, device.engine, target,

@@ -76,7 +76,7 @@ Kernel transpose(const Problem& p) {
   std::vector<int> destination(order.size());
   for (size_t i = 0; i < order.size(); ++i) destination[order[i]] = i;
   Layout source = p.inputs[0];
-  if (source.padded() || !source.desc_as(source.shape()))
+  if (source.padded() || source.desc_as(source.shape()).is_zero())
     source = Layout(source.shape(), source.type());
   const Layout turned(p.result(), source.desc_as(source.shape()).permute_axes(destination));
   if (const std::optional<Format> format = turned.format())
