@@ -13,6 +13,7 @@ from kancil._graph.replay import Replayer
 from kancil._mode import Mode, current, setting
 from kancil.layer import Layer
 from kancil.layer._base import Method, wrap_method
+from kancil.opt import DistOpt
 from kancil.tensor import Tensor
 
 __all__ = ["Model"]
@@ -53,6 +54,8 @@ class Model(Layer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.training is not None or current.scope.records:
             return self.forward(*args, **kwargs)
+        if self._training and isinstance(self.optimizer, DistOpt):
+            self.optimizer._begin(self)
         body = self.train_one_batch if self._training else self.forward
         if self._replayer is None:
             with transaction():
