@@ -9,13 +9,22 @@ from pathlib import Path
 from benchmarks.convolutions import CONVOLUTIONS
 from benchmarks.layers import LAYERS
 from benchmarks.networks import NETWORKS
-from benchmarks.suites import chart, imports, inference, models, single_layers
+from benchmarks.suites import (
+    chart,
+    imported,
+    imports,
+    inference,
+    models,
+    ranks,
+    single_layers,
+    steadiness,
+)
 
 _DESCRIPTION = """
 Measure Kancil against its peers. The sides take turns in separate processes, with equal threads.
 Tuned PyTorch means the faster of its memory formats, fused optimizers, tcmalloc and, for bfloat16,
 autocast. Needs torch and libtcmalloc_minimal; `inference` also needs onnx, onnxruntime and
-openvino, and `chart` matplotlib.
+openvino, `imported` onnx, and `chart` matplotlib.
 """
 
 
@@ -64,6 +73,10 @@ def _parser() -> ArgumentParser:
         command.add_argument("--mode", choices=["eager", "recorded"], default="eager")
         command.add_argument("--isa", choices=["native", "avx2"], default="native")
     suite("inference", inference.run, inference.WORKLOADS, seconds=0.4)
+    suite("ranks", ranks.run, NETWORKS, seconds=None, default=["resnet18"])
+    steady = suite("steadiness", steadiness.run, steadiness.CASES, seconds=0.6)
+    steady.add_argument("--mode", choices=["eager", "recorded"], default="recorded")
+    suite("imported", imported.run, imported.WORKLOADS, seconds=0.6)
     suite("import", imports.run, imports.PRELUDES, seconds=None)
 
     drawing = commands.add_parser("chart", help=chart.run.__doc__, description=chart.run.__doc__)

@@ -1,4 +1,4 @@
-"""PyTorch's ONNX export of a twin, for the inference suite."""
+"""PyTorch's ONNX export of a twin, for the `inference` and `imported` suites."""
 
 import warnings
 from pathlib import Path
@@ -13,8 +13,8 @@ from benchmarks.peers import twins
 
 
 @torch.no_grad()
-def export(name: str, batch: int, folder: str) -> None:
-    """Write the files of `benchmarks.exported` into `folder`."""
+def export(name: str, batch: int, folder: str, fold: bool = True) -> None:
+    """Write the files of `benchmarks.exported` into `folder`. `fold` drops the batch norms."""
     net = twins.build(name)
     x = torch.from_numpy(NETWORKS[name].batch()[0])
     # Like a trained network: statistics that fit the activations, and no zero bias to drop.
@@ -32,4 +32,11 @@ def export(name: str, batch: int, folder: str) -> None:
     np.save(Path(folder, exported.OUTPUT), net(x).numpy())
     # The tracing exporter is deprecated, but gives the same convolutions many times sooner.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        torch.onnx.export(net, (x,), Path(folder, exported.MODEL), input_names=["x"], dynamo=False)
+        torch.onnx.export(
+            net,
+            (x,),
+            Path(folder, exported.MODEL),
+            input_names=["x"],
+            dynamo=False,
+            do_constant_folding=fold,
+        )

@@ -1,0 +1,51 @@
+"""ONNX import and export. The onnx package is imported when a name is first used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from kancil._extras import require
+
+if TYPE_CHECKING:
+    from kancil.sonnx._api import (
+        Backend,
+        SingaBackend,
+        SingaFrontend,
+        SingaRep,
+        SONNXModel,
+        export,
+        get_op,
+        load,
+        prepare,
+        run_node,
+        save,
+        to_onnx,
+    )
+
+__all__ = [
+    "Backend",
+    "SONNXModel",
+    "SingaBackend",
+    "SingaFrontend",
+    "SingaRep",
+    "export",
+    "get_op",
+    "load",
+    "prepare",
+    "run_node",
+    "save",
+    "to_onnx",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("onnx", "onnx")
+    from kancil.sonnx import _api
+
+    return getattr(_api, name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

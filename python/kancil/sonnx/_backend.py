@@ -1,0 +1,266 @@
+"""An imported model, behind ONNX's backend interface and as a Model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
+from onnx.backend import base
+
+from kancil import _checks
+from kancil._dispatch import immediately
+from kancil._mode import setting
+from kancil.device import Device, get_default_device
+from kancil.layer import Layer
+from kancil.model import Model
+from kancil.sonnx._files import Source, checked
+from kancil.sonnx._node import Operand, as_tensor
+from kancil.sonnx._steps import Body
+from kancil.sonnx._table import OPS
+from kancil.sonnx._weights import make_states
+from kancil.tensor import Tensor, float32, int32
+from kancil.tensor._base import check_tensors
+
+
+class Port(NamedTuple):
+    """An input or output. `dtype` is ONNX's code, and a free extent is its name or None."""
+
+    name: str
+    dtype: int
+    shape: tuple[int | str | None, ...] | None
+
+    @classmethod
+    def of(cls, value: ValueInfoProto) -> Port:
+        kind = value.type.tensor_type
+        shape = tuple(
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+            for d in kind.shape.dim
+        )
+        return cls(value.name, kind.elem_type, shape if kind.HasField("shape") else None)
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether the shape is as declared, apart from the batch."""
+        return self.shape is None or (
+            len(shape) == len(self.shape)
+            and all(
+                m == n or not isinstance(m, int)
+                for m, n in zip(self.shape[1:], shape[1:], strict=True)
+            )
+        )
+
+
+def _device(device: Device | str | None) -> Device:
+    if isinstance(device, Device):
+        return device
+    if device is not None and not Backend.supports_device(device):
+        raise ValueError(f"sonnx: the device must be 'CPU' or a Device, not {device!r}")
+    return get_default_device()
+
+
+class SingaRep(base.BackendRep):
+    """A model that is ready to run."""
+
+    def __init__(self, model: Source, device: Device | str | None = None) -> None:
+        self.dev, self.is_graph = _device(device), False
+        model, opset = checked(model)
+        self._body = Body(model.graph, opset)
+        self.inputs = [Port.of(v) for v in model.graph.input if v.name not in self._body.stored]
+        self.outputs = [Port.of(v) for v in model.graph.output]
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.layers = [(step, OPS[step.op_type]) for step in self._body.steps]
+        self._dtypes = {
+            p.name: p.dtype for p in (*map(Port.of, model.graph.value_info), *self.outputs)
+        }
+        make_states(self._body, self.dev)
+        self._tensors = {k: v for k, v in self._body.stored.items() if isinstance(v, Tensor)}
+
+    @property
+    def states(self) -> dict[str, Any]:
+        """A copy of each weight and constant, as it is now."""
+        return {name: np.array(value) for name, value in self._body.stored.items()}
+
+    def run(self, x: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Takes a list or a dict of inputs to a list of ndarrays, or of Tensors if `is_graph`.
+
+        `aux_output` names further values to return. `last_layers=k` gives the outputs of node k
+        in place of the model's, or if negative, those of the last node once -k are dropped.
+        """
+        names = self._wanted(kwargs.get("aux_output", ()), kwargs.get("last_layers"))
+        if self.is_graph:
+            return self._tensors_of(names, x)
+        with setting("gradients", False):
+            ys = self._body.run(*self._start(x, names), True)
+        self._check_batch(x, names, ys)
+        dtypes = [self._dtypes.get(name) for name in names]
+        return [
+            np.array(y).astype(helper.tensor_dtype_to_np_dtype(d), copy=False) if d else np.array(y)
+            for y, d in zip(ys, dtypes, strict=True)
+        ]
+
+    def _tensors_of(self, names: list[str], x: Any) -> list[Tensor]:
+        given, _, device = self._start(x, names)
+        ys = self._body.run(given, names, device, False)
+        self._check_batch(x, names, ys)
+        # A result that is an input, a weight or another result must not share its storage.
+        held = {id(t) for t in (*given.values(), *self._tensors.values())}
+        results = []
+        for y in ys:
+            results.append(as_tensor(y, device).clone() if id(y) in held else as_tensor(y, device))
+            held.add(id(y))
+        return results
+
+    def _wanted(self, extra: Sequence[str] | str, last: int | None) -> list[str]:
+        steps, names = self._body.steps, self._body.outputs
+        if last is not None:
+            last = _checks.integer("run", "last_layers", last, 1 - len(steps), len(steps) - 1)
+            names = steps[last if last >= 0 else last - 1].outputs
+        extra = [extra] if isinstance(extra, str) else list(extra)
+        if extra:
+            known = {*self._body.stored, *(p.name for p in self.inputs)}
+            if missing := set(extra) - known.union(*(step.outputs for step in steps)):
+                raise ValueError(f"run: aux_output names {sorted(missing)}, which no node makes")
+        return [*filter(None, names), *extra]
+
+    def _listed(self, x: Any) -> list[Any]:
+        names = [port.name for port in self.inputs]
+        if isinstance(x, Mapping):
+            if set(x) != set(names):
+                raise ValueError(f"the ONNX model takes the inputs {names}, not {list(x)}")
+            return [x[name] for name in names]
+        xs = list(x) if isinstance(x, list | tuple) else [x]
+        if len(xs) != len(names):
+            raise ValueError(f"the ONNX model takes {len(names)} inputs, {names}, not {len(xs)}")
+        return xs
+
+    def _start(self, x: Any, names: list[str]) -> tuple[dict[str, Operand], list[str], Device]:
+        xs = self._listed(x)
+        device = next((t.device for t in xs if isinstance(t, Tensor)), self.dev)
+        given: dict[str, Operand] = {}
+        for port, value in zip(self.inputs, xs, strict=True):
+            t = as_tensor(value, device)
+            if not port.fits(t.shape):
+                raise ValueError(
+                    f"the ONNX model's input {port.name!r} has shape {port.shape}, not {t.shape}"
+                )
+            if port.dtype:
+                whole = helper.tensor_dtype_to_np_dtype(port.dtype).kind in "iu"
+                t = t if whole == (t.dtype == int32) else t.as_type(int32 if whole else float32)
+            given[port.name] = t
+        if device is not self.dev:
+            with immediately():
+                for t in self._tensors.values():
+                    t.to_device(device)
+            self.dev = device
+        return given, names, device
+
+    def _check_batch(self, x: Any, names: list[str], ys: Sequence[Operand]) -> None:
+        """A file with a fixed batch may run on another, if its outputs show that it followed."""
+        for source, value in zip(self.inputs, self._listed(x), strict=True):
+            fixed = source.shape[0] if source.shape else None
+            if not isinstance(fixed, int) or (batch := np.shape(value)[0]) == fixed:
+                continue
+            results = dict(zip(names, ys, strict=True))
+            for port in self.outputs:
+                if port.name in results and port.shape and port.shape[0] == fixed:
+                    shape = results[port.name].shape
+                    if not port.fits(shape) or shape[0] != batch:
+                        raise ValueError(
+                            f"the ONNX model has a batch of {fixed} built in: a batch of {batch} "
+                            f"gave {port.name!r} shape {shape}. Export it with a dynamic batch"
+                        )
+
+
+class Backend(base.Backend):
+    """ONNX's interface to a runtime. A device is "CPU" or a Device."""
+
+    _rename_operators = OPS
+
+    @classmethod
+    def prepare(cls, model: Source, device: Device | str = "CPU", **kwargs: Any) -> SingaRep:
+        """Takes a ModelProto or a path. All unsupported ops are named in one error."""
+        return SingaRep(model, device)
+
+    @classmethod
+    def is_compatible(cls, model: ModelProto, device: Any = "CPU", **kwargs: Any) -> bool:
+        try:
+            checked(model)
+        except NotImplementedError:
+            return False
+        return cls.supports_device(device)
+
+    @classmethod
+    def supports_device(cls, device: Any) -> bool:
+        return isinstance(device, Device) or device in ("CPU", "CPU:0")
+
+    @classmethod
+    def run_node(  # type: ignore[override]
+        cls,
+        node: NodeProto,
+        inputs: Sequence[Any],
+        device: Device | str = "CPU",
+        opset_version: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Runs one node on ndarrays, at opset 11 unless its op is newer."""
+        arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+        model = _model_of(node, opset_version)
+        for value in model.graph.input:
+            array = arrays[value.name]
+            dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+            value.type.CopyFrom(helper.make_tensor_type_proto(dtype, array.shape))
+        checked(model)
+        return SingaRep(onnx.shape_inference.infer_shapes(model), device).run(arrays)
+
+
+def _model_of(node: NodeProto, opset: int | None) -> ModelProto:
+    if opset is None:
+        opset = 11 if onnx.defs.has(node.op_type, 11) else onnx.defs.onnx_opset_version()
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
+        for names in (node.input, node.output)
+    )
+    graph = helper.make_graph([node], "node", inputs, outputs)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def get_op(node: NodeProto, opset_version: int | None = None) -> Callable[..., tuple[Tensor, ...]]:
+    """One node as a differentiable function, which like an Operator returns a tuple."""
+    rep = SingaRep(_model_of(node, opset_version))
+    rep.is_graph = True
+    names = list(filter(None, node.input))
+    return lambda *xs: tuple(rep.run(dict(zip(names, xs, strict=True))))
+
+
+class SONNXModel(Model):
+    """An ONNX model, from a ModelProto or a path, whose weights can be trained.
+
+    `forward` returns a list of Tensors. Parameters and running statistics have their ONNX names.
+    """
+
+    def __init__(self, onnx_model: Source, device: Device | None = None) -> None:
+        super().__init__()
+        self.sg_ir = SingaRep(onnx_model, device)
+        self.sg_ir.is_graph = True
+        for t in self.sg_ir._tensors.values():
+            t._name = None
+        self._buffers = tuple(p + name for name in self.sg_ir._tensors for p in ("", "sg_ir."))
+
+    def forward(self, *input: Tensor, aux_output: Sequence[str] = (), **kwargs: Any) -> Any:
+        check_tensors(type(self).__name__, *input)
+        if unknown := set(kwargs) - {"last_layers"}:
+            raise TypeError(f"{type(self).__name__}: unknown keywords {sorted(unknown)}")
+        return self.sg_ir.run(input, aux_output=aux_output, **kwargs)
+
+    def _adopt(self) -> dict[str, Layer | Tensor]:
+        members = super()._adopt()
+        imported: dict[str, Layer | Tensor] = {}
+        own = {key.partition(self.sep)[0] for key in members}
+        for name, t in self.sg_ir._tensors.items():
+            # A subclass's new head may have the name of the one that it replaces.
+            key = f"sg_ir.{name}" if name.partition(self.sep)[0] in own else name
+            self._claim(key, t)
+            imported[key] = t
+        return imported | members

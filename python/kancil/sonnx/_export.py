@@ -1,0 +1,112 @@
+"""Exporting a model: its forward is recorded, as for a replay, at several batch sizes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, helper
+
+from kancil._checkpoint.atomic import replacing
+from kancil._graph.graph import Graph
+from kancil._graph.record import Recording
+from kancil._graph.structure import map_leaves, put_tensors, take_tensors
+from kancil._ir import Spec, Value
+from kancil._mode import setting
+from kancil.layer import Layer
+from kancil.sonnx._write_ops import write
+from kancil.sonnx._writer import DependsOnBatch, Writer, merge
+from kancil.tensor import Tensor, from_numpy
+
+
+def _record(net: Layer, call: Any, tensors: list[Tensor], batch: int | None) -> Graph:
+    """Computes nothing. `batch` replaces the first input's first extent, in all that share it."""
+    scope = Recording()
+    try:
+        with (
+            setting("scope", scope),
+            setting("dry_run", True),
+            setting("training", False),
+            setting("gradients", False),
+        ):
+            stand_ins = []
+            for t in tensors:
+                follows = batch is not None and t.shape[:1] == tensors[0].shape[:1]
+                spec = Spec((batch, *t.shape[1:]) if batch and follows else t.shape, t.dtype)
+                actual = Value(spec, t.device) if follows else t._slot.value
+                stand_ins.append(Tensor._of(scope.argument(actual)))
+            _, outputs, _ = take_tensors(net.forward(*put_tensors(call, stand_ins)))
+            scope.graph.results = [t._value for t in outputs]
+    except RuntimeError as error:
+        if Value.absence not in str(error):
+            raise
+        raise NotImplementedError(
+            "export: forward reads a tensor's values on the host, or runs an Operator written in "
+            "Python, and neither has an ONNX form"
+        ) from error
+    finally:
+        scope.forget_tape()
+    if not outputs:
+        raise ValueError("export: forward returns no Tensor")
+    if set(scope.writes) - {node.device._random for node in scope.graph.nodes}:
+        raise NotImplementedError(
+            "export: in eval mode forward changes a tensor that outlives it, which ONNX cannot"
+        )
+    return scope.graph
+
+
+def export(
+    net: Layer,
+    inputs: Sequence[Any],
+    path: str | os.PathLike[str] | None = None,
+    *,
+    dynamic_batch: bool = True,
+    metadata: Mapping[str, str] | None = None,
+) -> ModelProto:
+    """Writes `net.forward(*inputs)`, in eval mode, to `path`, and returns the model.
+
+    Only the shapes and dtypes of the inputs matter. With `dynamic_batch`, the file takes any first
+    extent for the first input and for those that share it; a forward that cannot is refused.
+    `metadata` goes into the file's `metadata_props`.
+    """
+    if not isinstance(net, Layer):
+        raise TypeError(f"export: needs a Model or a Layer, not {type(net).__name__}")
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"export: inputs must be a list, not {type(inputs).__name__}")
+    for key, text in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(text, str)):
+            raise TypeError(f"export: metadata must map str to str, not {key!r} to {text!r}")
+
+    def own(leaf: Any) -> Any:
+        """A tensor that is given twice is two inputs."""
+        if isinstance(leaf, np.ndarray):
+            return from_numpy(leaf)
+        return leaf.data if isinstance(leaf, Tensor) else leaf
+
+    call, tensors, _ = take_tensors(map_leaves(list(inputs), own))
+    if not tensors:
+        raise ValueError("export: inputs must hold at least one Tensor")
+    graph = _record(net, call, tensors, None)
+    names = {t._slot.value: name for name, t in net.get_states().items()}
+    writers: dict[int, Writer] = {}
+    given = tensors[0].shape[0] if tensors[0].shape else 0
+    if not (dynamic_batch and tensors[0].shape):
+        writers[given] = write(graph, names)
+    else:
+        write(graph, names)  # refuses what has no ONNX form, before the batch is blamed
+        for batch in sorted({1, 2, 3, max(given, 1), 2 * given + 1025}, reverse=True):
+            try:
+                graph = _record(net, call, tensors, batch)
+            except MemoryError:
+                continue
+            except Exception as error:
+                raise DependsOnBatch(f"forward fails for a batch of {batch}: {error}") from error
+            writers[batch] = write(graph, names, next(iter(writers.values()), Writer()).nodes)
+    model = merge(writers, type(net).__name__.lstrip("_") or "model")
+    helper.set_model_props(model, dict(metadata or {}))
+    if path is not None:
+        with replacing(path) as file:
+            file.write(model.SerializeToString())
+    return model

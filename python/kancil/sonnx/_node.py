@@ -1,0 +1,86 @@
+"""What an imported op is given. A value is a Tensor, or an ndarray if the host knows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from kancil import _checks
+from kancil.device import Device
+from kancil.tensor import Tensor, float32
+
+Array: TypeAlias = NDArray[Any]
+Operand: TypeAlias = Tensor | Array
+
+
+def as_tensor(value: Tensor | ArrayLike, device: Device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return Tensor(device=device, data=value, requires_grad=False)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of one node."""
+
+    op: str
+    opset: int
+    attributes: dict[str, Any]
+    inputs: Sequence[Operand | None]
+    wanted: Sequence[bool]  # for each output
+    device: Device
+    literal: bool  # whether the file, and not a model's mode, says what trains
+
+    def given(self, i: int) -> Operand | None:
+        return self.inputs[i] if i < len(self.inputs) else None
+
+    def operand(self, i: int) -> Operand:
+        value = self.given(i)
+        if value is None:
+            raise ValueError(f"input {i} is missing")
+        return value
+
+    def tensor(self, i: int = 0) -> Tensor:
+        return self.constant(self.operand(i))
+
+    def optional(self, i: int) -> Tensor | None:
+        return None if self.given(i) is None else self.tensor(i)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.tensor(i) for i in range(len(self.inputs))]
+
+    def constant(self, value: Tensor | ArrayLike) -> Tensor:
+        return as_tensor(value, self.device)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def setting(self, i: int, name: str, default: Any = None) -> Any:
+        """As Python numbers: input `i`, which older opsets have as the attribute `name`."""
+        value = self.given(i)
+        return self.get(name, default) if value is None else np.asarray(value).tolist()
+
+    def scalar(self, i: int, name: str, default: Any = None) -> Any:
+        return np.asarray(self.setting(i, name, default)).item()
+
+    def axis(self, default: int | None = None) -> int:
+        return _checks.axis(self.op, self.get("axis", default), self.operand(0).shape)
+
+    def wants(self, i: int) -> bool:
+        return i < len(self.wanted) and self.wanted[i]
+
+
+Function: TypeAlias = Callable[[Call], Operand | Sequence[Operand | None]]
+
+
+def floating(x: Tensor) -> Tensor:
+    return x if x.dtype == float32 else x.as_type(float32)
+
+
+def like(y: Tensor, x: Tensor) -> Tensor:
+    """`y` with the dtype of `x`."""
+    return y if y.dtype == x.dtype else y.as_type(x.dtype)

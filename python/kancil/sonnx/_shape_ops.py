@@ -1,0 +1,146 @@
+"""Importing ops that rearrange or select elements, and those that describe shapes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kancil import _checks, autograd
+from kancil._dispatch import check_size
+from kancil._ir import Spec
+from kancil.sonnx._node import Array, Call, Function
+from kancil.tensor import Tensor, float32
+
+
+def _reshape(n: Call) -> Tensor:
+    function: Any = Tensor.reshape if n.get("allowzero") else autograd.reshape
+    return function(n.tensor(), n.setting(1, "shape"))  # type: ignore[no-any-return]
+
+
+def _split(n: Call) -> tuple[Tensor, ...]:
+    x, axis, count = n.tensor(), n.axis(0), len(n.wanted)
+    part = -(-x.shape[axis] // count)
+    even = [part] * (count - 1) + [x.shape[axis] - part * (count - 1)]
+    return autograd.split(x, axis, n.setting(1, "split") or even)
+
+
+def _slice(n: Call) -> Tensor:
+    x, starts = n.tensor(), n.setting(1, "starts")
+    axes = [_checks.axis(n.op, a, x.shape) for a in n.setting(3, "axes", range(len(starts)))]
+    # Going backward from before the first element, ONNX takes it and Python does not.
+    starts = [max(start, -x.shape[axis]) for start, axis in zip(starts, axes, strict=True)]
+    return autograd.slice(x, starts, n.setting(2, "ends"), axes, n.setting(4, ""))
+
+
+def _pad(n: Call) -> Tensor:
+    x, given = n.tensor(), n.setting(1, "pads")
+    axes, pads = n.setting(3, "", range(x.ndim())), [0] * (2 * x.ndim())
+    if len(given) != 2 * len(axes):
+        raise ValueError(f"pads {given} must have two values for each of {len(axes)} axes")
+    for i, axis in enumerate(axes):
+        pads[_checks.axis(n.op, axis, x.shape) :: x.ndim()] = given[i :: len(axes)]
+    mode = n.get("mode", "constant")
+    if mode == "constant" and min(pads, default=0) < 0:
+        # Cropping may reach into what the other side adds.
+        x = autograd.pad(x, mode, [max(pad, 0) for pad in pads], n.scalar(2, "value", 0))
+        pads = [min(pad, 0) for pad in pads]
+    return autograd.pad(x, mode, pads, n.scalar(2, "value", 0))
+
+
+def _scatter_elements(n: Call) -> Tensor:
+    (x, indices, updates), axis, reduction = n.tensors(), n.axis(0), n.get("reduction", "none")
+    if reduction in ("none", "add"):
+        return autograd.scatter_elements(x, indices, updates, axis, reduction=reduction)
+    if reduction == "mean":
+        one, ones = (Tensor(t.shape, n.device, x.dtype).set_value(1) for t in (x, updates))
+        total, count = (
+            autograd.scatter_elements(a, indices, b, axis, reduction="add")
+            for a, b in ((x, updates), (one, ones))
+        )
+        return total / count if x.dtype == float32 else total // count
+    _checks.choice(n.op, "reduction", reduction, ("mul", "max", "min"))
+    # Within one slice across the axis, no two updates meet.
+    for i in range(indices.shape[axis]):
+        places, values = (autograd.slice(t, [i], [i + 1], [axis]) for t in (indices, updates))
+        values = getattr(autograd, reduction)(autograd.gather_elements(x, places, axis), values)
+        x = autograd.scatter_elements(x, places, values, axis)
+    return x
+
+
+def _gather_nd(n: Call) -> Tensor:
+    """Turns each tuple of indices into one index over the axes that it spans."""
+    x, indices, shared = n.tensor(), n.tensor(1), n.get("batch_dims", 0)
+    end = shared + indices.shape[-1]
+    places = np.arange(math.prod(x.shape[:shared]))
+    flat = n.constant(places.reshape(x.shape[:shared] + (1,) * (indices.ndim() - shared)))
+    for i, length in enumerate(x.shape[shared:end]):
+        # Gathering checks the range, and counts negative indices from the end.
+        index = autograd.gather(n.constant(np.arange(length)), 0, indices[..., i])
+        flat = flat * n.constant(length) + index
+    rows = x.reshape(math.prod(x.shape[:end]), *x.shape[end:])
+    return autograd.gather(rows, 0, flat.reshape(indices.shape[:-1]))
+
+
+def _one_hot(n: Call) -> Tensor:
+    hot = autograd.onehot(n.get("axis", -1), n.tensor(), int(n.scalar(1, "")), [0, 1])
+    return autograd.where(n.tensor(2)[1], n.tensor(2)[0], hot)
+
+
+def _constant_of_shape(n: Call) -> Array:
+    shape = _checks.integers(n.op, "each extent", n.setting(0, ""))
+    check_size(n.op, Spec(shape))
+    return np.broadcast_to(n.get("value", np.zeros(1, np.float32)).reshape(()), shape)
+
+
+def _range(n: Call) -> Array:
+    start, limit, delta = (np.asarray(n.operand(i)).reshape(()) for i in range(3))
+    count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
+    check_size(n.op, Spec((count,)))
+    return (start + np.arange(count) * delta).astype(start.dtype)  # type: ignore[no-any-return]
+
+
+def _constant(n: Call) -> Array:
+    ((name, value),) = n.attributes.items()
+    if name.startswith(("sparse", "value_string")):
+        raise NotImplementedError(f"{name} is not supported")
+    return np.asarray(value, np.float32 if name.startswith("value_float") else None)
+
+
+OPS: dict[str, Function] = {
+    "Reshape": _reshape,
+    "Flatten": lambda n: autograd.flatten(n.tensor(), n.get("axis", 1)),
+    "Squeeze": lambda n: autograd.squeeze(n.tensor(), n.setting(1, "axes")),
+    "Unsqueeze": lambda n: autograd.unsqueeze(n.tensor(), n.setting(1, "axes")),
+    "Transpose": lambda n: n.tensor().transpose(n.get("perm")),
+    "Concat": lambda n: autograd.cat(n.tensors(), n.axis()),
+    "Split": _split,
+    "Slice": _slice,
+    "Pad": _pad,
+    "Expand": lambda n: autograd.expand(n.tensor(), n.setting(1, "")),
+    "Tile": lambda n: autograd.tile(n.tensor(), n.setting(1, "")),
+    "Gather": lambda n: autograd.gather(n.tensor(), n.axis(0), n.tensor(1)),
+    "GatherElements": lambda n: autograd.gather_elements(n.tensor(), n.tensor(1), n.axis(0)),
+    "GatherND": _gather_nd,
+    "ScatterElements": _scatter_elements,
+    "OneHot": _one_hot,
+    "NonZero": lambda n: autograd.nonzero(n.tensor()),
+    "DepthToSpace": lambda n: autograd.depth_to_space(
+        n.tensor(), n.get("blocksize"), n.get("mode", "DCR")
+    ),
+    "SpaceToDepth": lambda n: autograd.space_to_depth(
+        n.tensor(), n.get("blocksize"), n.get("mode", "DCR")
+    ),
+}
+
+# These run no kernel, whatever their inputs are.
+ON_HOST: dict[str, Function] = {
+    "Identity": lambda n: n.operand(0),
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+    "Shape": lambda n: np.array(n.operand(0).shape[n.get("start") : n.get("end")], np.int64),
+    "Size": lambda n: np.array(math.prod(n.operand(0).shape), np.int64),
+    "If": lambda n: n.get("then_branch" if n.scalar(0, "") else "else_branch")(),
+}

@@ -1,0 +1,271 @@
+"""Each primitive op as ONNX nodes. Extents that may follow the batch go through `ints`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from kancil._graph.graph import Graph, Host, Node
+from kancil._ir import Value, int32
+from kancil._ops import conv, create, elementwise, index, matmul, norm, pool, shape, softmax
+from kancil.sonnx import _write_windows
+from kancil.sonnx._writer import Writer, Written, onnx_dtype
+
+_SAME_NAME = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Gelu HardSwish Log Mish "
+    "Reciprocal Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
+)
+# The ONNX op, then the attributes that stand for a and b.
+_UNARY = {name.lower(): (name,) for name in _SAME_NAME.split()} | {
+    "rounde": ("Round",),
+    "leakyrelu": ("LeakyRelu", "alpha"),
+    "elu": ("Elu", "alpha"),
+    "selu": ("Selu", "alpha", "gamma"),
+    "hardsigmoid": ("HardSigmoid", "alpha", "beta"),
+}
+_BINARY = {name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")}
+_COMPARING = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal", "not_equal": "Equal"}
+
+
+def _unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(f"export: forward uses {what}, which has no ONNX form")
+
+
+def _unary(w: Writer, op: elementwise.Unary, node: Node, x: str) -> str:
+    match op.function:
+        case "clip" if (op.a, op.b) == (0, math.inf):
+            return w("Relu", x)
+        case "clip":
+            return w("Clip", x, w.floats(op.a), w.floats(op.b))
+        case "affine":
+            x = w("Mul", x, w.floats(op.a))
+            return w("Add", x, w.floats(op.b)) if op.b else x
+        case "swish":
+            return w("Mul", x, w("Sigmoid", x))
+        case "square":
+            return w("Mul", x, x)
+        case "round":
+            under_half = w.floats(np.nextafter(np.float32(0.5), np.float32(0)))
+            return w("Mul", w("Sign", x), w("Floor", w("Add", w("Abs", x), under_half)))
+    if op.function not in _UNARY:
+        raise _unsupported(op.function)
+    name, *attributes = _UNARY[op.function]
+    return w(name, x, **dict(zip(attributes, (float(op.a), float(op.b)), strict=False)))
+
+
+def _binary(w: Writer, op: elementwise.Binary, node: Node, a: str, b: str) -> str:
+    dtype = node.outputs[0].spec.dtype
+    if op.function == "floor_div" or len({x.spec.dtype for x in node.inputs}) > 1:
+        a, b = (w("Cast", x, to=TensorProto.DOUBLE) for x in (a, b))
+    if op.function in _COMPARING:
+        truth = w(_COMPARING[op.function], a, b)
+        truth = w("Not", truth) if op.function == "not_equal" else truth
+        return w("Cast", truth, to=onnx_dtype(dtype))
+    match op.function:
+        case "floor_div":
+            return w("Cast", w("Floor", w("Div", a, b)), to=onnx_dtype(dtype))
+        case "mul_or_zero":
+            zero = w.store(np.zeros((), np.int32 if dtype == int32 else np.float32))
+            return w("Where", w("Equal", b, zero), zero, w("Mul", a, b))
+        case "prelu":
+            # ONNX broadcasts only the slope.
+            wide = node.outputs[0].shape
+            spreads = wide != node.inputs[0].shape
+            return w("PRelu", w("Expand", a, w.ints(wide)) if spreads else a, b)
+        case "bce":
+            return w("Sub", w("Softplus", a), w("Mul", a, b))
+    if op.function not in _BINARY:
+        raise _unsupported(op.function)
+    return w(_BINARY[op.function], a, b)
+
+
+def _sum(w: Writer, op: elementwise.Sum, node: Node, x: str) -> str:
+    if op.term != "identity":
+        x = w("Abs", x) if op.term == "abs" else w("Mul", x, x)
+    count = math.prod(node.inputs[0].shape[axis] for axis in op.axes)
+    # The mean of one element is its sum, so the graph for a larger batch decides.
+    meant = count > 1 or any(n.op_type == "ReduceMean" for n in w.model[len(w.nodes) :][:1])
+    if count and op.scale == 1 / count and meant:
+        return w("ReduceMean", x, w.ints(op.axes), noop_with_empty_axes=1)
+    x = w("ReduceSum", x, w.ints(op.axes), noop_with_empty_axes=1)
+    return x if op.scale == 1 else w("Mul", x, w.floats(op.scale))
+
+
+def _matmul(w: Writer, op: matmul.Matmul, node: Node, *xs: str) -> str:
+    ranks, turned = [len(x.shape) for x in node.inputs[:2]], (op.transpose_a, op.transpose_b)
+    if ranks == [2, 2]:
+        return w("Gemm", *xs, transA=int(turned[0]), transB=int(turned[1]))
+    sides = [
+        w("Transpose", x, perm=(*range(rank - 2), rank - 1, rank - 2)) if turn else x
+        for x, rank, turn in zip(xs, ranks, turned, strict=False)
+    ]
+    return w("Add", w("MatMul", *sides), xs[2]) if xs[2:] else w("MatMul", *sides)
+
+
+def _norm(w: Writer, op: norm.Norm, node: Node, x: str, scale: str, bias: str, *rest: str) -> str:
+    size = node.inputs[0].shape
+    if op.frozen:
+        return w("BatchNormalization", x, scale, bias, *rest, epsilon=op.eps, momentum=0.9)
+    if op.groups == size[1] and len(size) > 2:
+        return w("InstanceNormalization", x, scale, bias, epsilon=op.eps)
+    if op.groups:
+        grouped = w.reshape(x, (size[0], op.groups, math.prod(size[1:]) // op.groups))
+        neutral = w.floats(np.ones(op.groups)), w.floats(np.zeros(op.groups))
+        x = w.reshape(w("InstanceNormalization", grouped, *neutral, epsilon=op.eps), size)
+    else:
+        axes = w.ints([0, *range(2, len(size))])
+        x = w("Sub", x, w("ReduceMean", x, axes))
+        variance = w("ReduceMean", w("Mul", x, x), axes)
+        x = w("Div", x, w("Sqrt", w("Add", variance, w.floats(op.eps))))
+    scale, bias = (w.reshape(v, (size[1], *[1] * len(size[2:]))) for v in (scale, bias))
+    return w("Add", w("Mul", x, scale), bias)
+
+
+def _softmax(w: Writer, op: softmax.Softmax, node: Node, x: str) -> str:
+    if op.end == op.begin + 1:
+        return w("Softmax", x, axis=op.begin)
+    size = node.inputs[0].shape
+    x = w.reshape(x, (*size[: op.begin], math.prod(size[op.begin : op.end]), *size[op.end :]))
+    return w.reshape(w("Softmax", x, axis=op.begin), size)
+
+
+def _strided(w: Writer, op: shape.Strided, node: Node, x: str) -> str:
+    """Indexing, or a transposition of integers."""
+    size = node.inputs[0].shape
+    rows = shape.row_major_strides(size)
+    axes, moved = (list(zip(*pair, strict=True)) for pair in ((size, rows), (op.shape, op.strides)))
+    if axes != moved and sorted(axes) == sorted(moved):
+        order: list[int] = []
+        for axis in moved:
+            order.append(next(i for i, a in enumerate(axes) if a == axis and i not in order))
+        return w("Transpose", x, perm=order)
+    if 0 in op.shape[1:]:
+        return _fill(w, create.Fill(*node.outputs[0].spec, 0), node)
+    starts = [
+        op.offset // row % n if i else op.offset // row
+        for i, (n, row) in enumerate(zip(size, rows, strict=True))
+    ]
+    steps = [stride // row or 1 for stride, row in zip(op.strides, rows, strict=True)]
+    ends = [
+        a + step * (n - 1) + (step > 0 or -1)
+        for a, step, n in zip(starts, steps, op.shape, strict=True)
+    ]
+    ends = [end if end >= 0 else -1 - n for end, n in zip(ends, size, strict=True)]
+    return w("Slice", x, w.ints(starts), w.ints(ends), w.ints(range(len(size))), w.ints(steps))
+
+
+def _fill(w: Writer, op: create.Fill, node: Node, *_: str) -> str:
+    value = np.array([op.value]).astype(np.int32 if op.dtype == int32 else np.float32)
+    return w("ConstantOfShape", w.ints(op.shape), value=numpy_helper.from_array(value))
+
+
+def _random(w: Writer, op: create.Random, node: Node, state: str) -> Sequence[str]:
+    model = _fill(w, create.Fill(*node.outputs[0].spec, 0), node)
+    if op.distribution == "gaussian":
+        return w("RandomNormalLike", model, mean=float(op.a), scale=float(op.b)), state
+    if op.distribution == "uniform":
+        return w("RandomUniformLike", model, low=float(op.a), high=float(op.b)), state
+    hits = w("Less", w("RandomUniformLike", model), w.floats(op.a))
+    return w("Where", hits, w.floats(op.b), w.floats(0)), state
+
+
+def _gather(w: Writer, op: index.Gather, node: Node, x: str, indices: str, *updates: str) -> str:
+    if node.inputs[1].spec.dtype != int32:
+        indices = w("Cast", indices, to=TensorProto.INT32)
+    if not isinstance(op, index.Scatter):
+        return w("GatherElements" if op.elements else "Gather", x, indices, axis=op.axis)
+    if not op.elements:
+        raise _unsupported("the gradient of gather")
+    reduction = "add" if op.adds else "none"
+    return w("ScatterElements", x, indices, *updates, axis=op.axis, reduction=reduction)
+
+
+def _cast(w: Writer, node: Node, x: str) -> str:
+    return w("Cast", x, to=onnx_dtype(node.outputs[0].spec.dtype))
+
+
+# Each takes (writer, op, node, input names) to the names of its leading outputs.
+_RULES: dict[type, Callable[..., str | Sequence[str]]] = {
+    conv.Conv: _write_windows.conv,
+    conv.ConvBackwardData: _write_windows.conv_transpose,
+    conv.Im2col: _write_windows.im2col,
+    conv.Col2im: _write_windows.col2im,
+    pool.MaxPool: _write_windows.pool,
+    pool.AveragePool: _write_windows.pool,
+    pool.Upsample: _write_windows.upsample,
+    pool.GlobalAverage: lambda w, op, node, x: w("GlobalAveragePool", x),
+    elementwise.Unary: _unary,
+    elementwise.Binary: _binary,
+    elementwise.Scale: _binary,
+    elementwise.Sum: _sum,
+    elementwise.Expand: lambda w, op, node, x, _: w("Expand", x, w.ints(op.shape)),
+    elementwise.Cast: lambda w, op, node, x: _cast(w, node, x),
+    matmul.Matmul: _matmul,
+    norm.Norm: _norm,
+    norm.LayerNorm: lambda w, op, node, *xs: w(
+        "LayerNormalization", *xs, axis=-len(node.inputs[1].shape), epsilon=op.eps
+    ),
+    softmax.Softmax: _softmax,
+    shape.Reshape: lambda w, op, node, x: w.reshape(x, op.shape),
+    shape.Transpose: lambda w, op, node, x: w("Transpose", x, perm=op.order),
+    shape.Strided: _strided,
+    shape.Concat: lambda w, op, node, *xs: w("Concat", *xs, axis=op.axis),
+    shape.Split: lambda w, op, node, x: w.several(
+        "Split", len(op.parts), x, w.ints(op.parts), axis=op.axis
+    ),
+    create.Fill: _fill,
+    create.Random: _random,
+    index.Gather: _gather,
+    index.Scatter: _gather,
+    index.ArgExtreme: lambda w, op, node, x: _cast(
+        w, node, w("ArgMax" if op.largest else "ArgMin", x, axis=op.axis)
+    ),
+}
+
+
+def _numbered(w: Writer, stem: str, count: int) -> list[str]:
+    return [w.name(f"{stem}{i}" if count > 1 else stem) for i in range(count)]
+
+
+def write(graph: Graph, known: dict[Value, str], model: Sequence[Written] = ()) -> Writer:
+    """`known` has the names of the parameters and running statistics."""
+    w = Writer(model)
+    names = dict(zip(graph.arguments, _numbered(w, "input", len(graph.arguments)), strict=True))
+    w.inputs = {name: value.spec for value, name in names.items()}
+    outputs = _numbered(w, "output", len(graph.results))
+    live, nodes = set(graph.results), []
+    for node in reversed(graph.nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            nodes.append(node)
+    made = {y for node in nodes for y in node.outputs}
+
+    def name_of(value: Value) -> str:
+        if value not in names:
+            if value in made:
+                raise _unsupported("an op's statistics or positions")
+            names[value] = w.store(value, known.get(value))
+        return names[value]
+
+    for node in reversed(nodes):
+        op: Any = node.op
+        if isinstance(op, Host):
+            raise _unsupported("an Operator written in Python")
+        if type(op) not in _RULES or getattr(op, "backward", False):
+            raise _unsupported(op.kernel + "_backward" * getattr(op, "backward", False))
+        ys = _RULES[type(op)](w, op, node, *map(name_of, node.inputs))
+        names.update(zip(node.outputs, [ys] if isinstance(ys, str) else ys, strict=False))
+    # A result takes its output's name, unless it is an input, a constant or an earlier result.
+    written, renamed = {y for node in w.nodes for y in node.outputs}, {}
+    for name, value in zip(outputs, graph.results, strict=True):
+        w.outputs[name] = value.spec
+        if name_of(value) in written and name_of(value) not in renamed:
+            renamed[name_of(value)] = name
+        else:
+            w.nodes.append(Written("Identity", (name_of(value),), (name,), {}))
+    w.rename(renamed)
+    return w
