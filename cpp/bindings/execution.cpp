@@ -111,6 +111,7 @@ void bind_execution(py::module_& module) {
       .def_property_readonly("weight_transform",
                              [](const Kernel& k) { return exposed(k.weight_transform); })
       .def_readonly("scratch", &Kernel::scratch)
+      .def_readonly("tasks", &Kernel::tasks)
       .def_readonly("flops", &Kernel::flops)
       .def_readonly("fallible", &Kernel::fallible);
 

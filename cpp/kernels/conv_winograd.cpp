@@ -12,6 +12,7 @@ namespace kancil {
 namespace {
 
 using simd::Points;
+constexpr int64_t kFewestTiles = 3;  // in a task that is made small for the sake of many threads
 
 // Where a set of Points lives. Odd numbers of cache lines between rows, and between points, keep
 // them from competing for the same sets of the cache.
@@ -67,6 +68,12 @@ struct Winograd {
     tiles = c.batch * target.down * target.across;
     in = round_up(from[1], vector);
     out = round_up(to[1], vector);
+    // Narrower panels compute less for each load, but beat idle threads.
+    const auto pieces = [&] {
+      return c.direction == Direction::weights ? ceil_div(in, panel) * points
+                                               : ceil_div(tiles, kFewestTiles);
+    };
+    while (panel > vector && pieces() * ceil_div(out, panel) < threads) panel /= 2;
     panels = ceil_div(out, panel);
     filter_vectors = ceil_div(c.in_channels, vector);
   }
@@ -89,12 +96,12 @@ struct Winograd {
   void transform_all(auto transform, const float* data, const simd::TiledImages& images,
                      To to) const {
     const int64_t channels = round_up(images.channels, vector), across = ceil_div(channels, panel);
-    parallel_for(ceil_div(tiles, 16) * across, kSerialWork, [&](int64_t task, int) {
-      const int64_t tile = task / across * 16, channel = task % across * panel;
-      transform(
-          data, images,
-          {tile, std::min<int64_t>(16, tiles - tile), channel, std::min(panel, channels - channel)},
-          to(tile, task % across));
+    const int64_t run = std::clamp<int64_t>(tiles * across / threads, 1, 16);
+    parallel_for(ceil_div(tiles, run) * across, kSerialWork, [&](int64_t task, int) {
+      const int64_t tile = task / across * run, channel = task % across * panel;
+      transform(data, images,
+                {tile, std::min(run, tiles - tile), channel, std::min(panel, channels - channel)},
+                to(tile, task % across));
     });
   }
 
@@ -120,7 +127,9 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
   const bool ready = c.inference;  // its filters arrive transformed
   const bool own_filters = !ready && g.tiles <= g.out && g.panels >= g.threads;
   const int64_t most = own_filters ? 96 : 48;
-  const int64_t blocks = own_filters ? ceil_div(g.tiles, most) : g.block_count(most);
+  const int64_t enough = std::min(ceil_div(g.threads, g.panels), ceil_div(g.tiles, kFewestTiles));
+  const int64_t blocks =
+      std::max(enough, own_filters ? ceil_div(g.tiles, most) : g.block_count(most));
   const bool own_tiles = !own_filters && blocks >= g.threads;
   const int64_t rows = ceil_div(g.tiles, blocks), width = std::min(g.panel, g.out);
 
@@ -128,6 +137,7 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
       m(g.points, rows, width);
   v.reserve(kernel, own_tiles ? g.threads : 1);
   m.reserve(kernel, g.threads);
+  kernel.tasks = own_tiles ? blocks : blocks * g.panels;
   if (ready) {
     const Layout transformed({g.panels * u.size});
     kernel.weight_transform = std::make_shared<const Kernel>(
@@ -185,14 +195,12 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
   };
 }
 
-// sums (channels of x, a panel of dy) = the sum over tiles, at every point.
-void correlate(const Winograd& g, Points x, Points dy, Points sums, int64_t channels, int64_t width,
-               int64_t tiles, bool accumulate) {
-  for (int64_t i = 0; i < g.points; ++i) {
-    const float* b = dy.data + i * dy.point;
-    g.multiply({x.data + i * x.point, b, sums.data + i * sums.point, channels, width, tiles, 1,
-                x.row, dy.row, sums.row, accumulate, b + dy.point, dy.point});
-  }
+// sums (channels of x, a panel of dy) = the sum over tiles, at one point.
+void correlate(const Winograd& g, int64_t point, Points x, Points dy, Points sums, int64_t channels,
+               int64_t width, int64_t tiles, bool accumulate) {
+  const float* b = dy.data + point * dy.point;
+  g.multiply({x.data + point * x.point, b, sums.data + point * sums.point, channels, width, tiles,
+              1, x.row, dy.row, sums.row, accumulate, b + dy.point, dy.point});
 }
 
 // With few tiles: transforms them all, then each task finishes a block of the filters.
@@ -201,20 +209,33 @@ void plan_gradient_by_filters(const Winograd& g, Kernel& kernel) {
   const int64_t groups = ceil_div(g.in, g.panel);
   v.reserve(kernel, groups);
   m.reserve(kernel, g.panels);
-  u.reserve(kernel, g.threads);
+  // With more threads than blocks, a task is one point of a block, and the finishing comes after.
+  const bool by_points = g.panels * groups < g.threads;
+  u.reserve(kernel, by_points ? g.panels * groups : g.threads);
+  kernel.tasks = g.panels * groups * (by_points ? g.points : 1);
   kernel.run = [=](const Call& call) {
     g.transform_all(g.loops.inputs, call.in(0), g.source,
                     [&](int64_t tile, int64_t i) { return v.at(call.scratch, i, tile); });
     g.transform_all(g.loops.output_gradients, call.in(1), g.target,
                     [&](int64_t tile, int64_t i) { return m.at(call.scratch, i, tile); });
-    parallel_for(g.panels * groups, kSerialWork, [&](int64_t task, int thread) {
-      const int64_t i = task / groups, row = task % groups * g.panel,
-                    rows = std::min(g.panel, g.in - row);
-      const Points sums = u.at(call.scratch, thread);
-      correlate(g, v.at(call.scratch, task % groups), m.at(call.scratch, i), sums, rows, g.width(i),
-                g.tiles, false);
-      g.loops.filter_gradients(sums, 1, 0, {g.filter_vectors, row, rows, i * g.panel, g.width(i)},
-                               call.out(0));
+    const auto rows = [&](int64_t block) {
+      return std::min(g.panel, g.in - block % groups * g.panel);
+    };
+    const auto sum = [&](int64_t block, int64_t slot, int64_t point) {
+      correlate(g, point, v.at(call.scratch, block % groups), m.at(call.scratch, block / groups),
+                u.at(call.scratch, slot), rows(block), g.width(block / groups), g.tiles, false);
+    };
+    if (by_points)
+      parallel_for(g.panels * groups * g.points, kSerialWork, [&](int64_t task, int) {
+        sum(task / g.points, task / g.points, task % g.points);
+      });
+    parallel_for(g.panels * groups, kSerialWork, [&](int64_t block, int thread) {
+      for (int64_t point = 0; !by_points && point < g.points; ++point) sum(block, thread, point);
+      const int64_t i = block / groups;
+      g.loops.filter_gradients(
+          u.at(call.scratch, by_points ? block : thread), 1, 0,
+          {g.filter_vectors, block % groups * g.panel, rows(block), i * g.panel, g.width(i)},
+          call.out(0));
     });
   };
 }
@@ -228,6 +249,7 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
   v.reserve(kernel, shares);
   m.reserve(kernel, shares);
   u.reserve(kernel, shares * g.panels);
+  kernel.tasks = shares;
   kernel.run = [=](const Call& call) {
     parallel_for(shares, kSerialWork, [&](int64_t share, int) {
       const Points x = v.at(call.scratch, share), dy = m.at(call.scratch, share);
@@ -238,8 +260,9 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
         for (int64_t i = 0; i < g.panels; ++i) {
           g.loops.output_gradients(call.in(1), g.target, {tile, count, i * g.panel, g.width(i)},
                                    dy);
-          correlate(g, x, dy, u.at(call.scratch, share * g.panels + i), g.in, g.width(i), count,
-                    index > first);
+          for (int64_t point = 0; point < g.points; ++point)
+            correlate(g, point, x, dy, u.at(call.scratch, share * g.panels + i), g.in, g.width(i),
+                      count, index > first);
         }
       }
     });

@@ -64,6 +64,7 @@ struct Kernel {
   std::map<size_t, size_t> may_overwrite = {};  // an output -> an input whose memory it can take
   size_t scratch = 0;
   double flops = 0;
+  int64_t tasks = 0;  // the independent pieces of Winograd's products
   // If set, input 1 must first go through this kernel, which a recorded step runs only once.
   std::shared_ptr<const Kernel> weight_transform = nullptr;
   bool fallible = false;  // it checks values, so running it can throw

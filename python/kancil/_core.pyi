@@ -49,6 +49,7 @@ class Kernel:
     weight_transform: Kernel | None
     scratch: int
     flops: float
+    tasks: int
     fallible: bool
     def __init__(
         self, host_inputs: Sequence[Layout], host_outputs: Sequence[Layout], /

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from graph.twins import Net, Run, agree
-from kancil import autograd, device, layer, profiler
+from kancil import _core, autograd, device, layer, profiler
+from kancil._dispatch import describe, plain_layout
+from kancil._ir import Spec
+from kancil._ops.conv import Conv, ConvBackwardData, ConvBackwardWeights
 from ops.calls import Call, Input
 from ops.harness import Setting, check
 from ops.table import BY_NAME
@@ -26,7 +29,7 @@ def checked(x, W, threads, **options):
 
 
 @needs_avx2
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("threads", [1, 2, 5, 64])
 @pytest.mark.parametrize(
     ("x", "filters", "padding", "side"),
     [
@@ -39,6 +42,18 @@ def checked(x, W, threads, **options):
 def test_winograd_in_all_directions(x, filters, padding, side, threads, training):
     ran = checked(x, (filters, x[1], 3, 3), threads, padding=padding)
     assert ran == [f"kancil:winograd_{side}x{side}"] * 3
+
+
+@needs_avx2
+@pytest.mark.parametrize(("channels", "side"), [(64, 56), (128, 28), (256, 14), (512, 7)])
+def test_one_image_of_resnet50_has_work_for_64_threads(channels, side):
+    dev = device.create_cpu_device(threads=64)
+    x, W = Spec((1, channels, side, side)), Spec((channels, channels, 3, 3))
+    directions = (Conv, (x, W), x), (ConvBackwardData, (x, W), x), (ConvBackwardWeights, (x, x), W)
+    for kind, inputs, result in directions:
+        _, request = describe(kind(result.shape, (1, 1), (1, 1), (1, 1), 1), inputs)
+        kernel = _core.prepare(dev._native, request, list(map(plain_layout, inputs)))
+        assert kernel.tasks >= 64 or kernel.implementation.startswith("onednn")
 
 
 @pytest.mark.parametrize("threads", [1, 3])
