@@ -56,7 +56,7 @@ Kernel sum(const Problem& p) {
     while (summed[i] && extents[i] > 1) {
       const int64_t inner = product(extents, i + 1);
       stages.push_back({product(extents, 0, i), extents[i], inner,
-                        inner == 1    ? 8192
+                        inner == 1    ? 256 * simd::lanes_of(simd::isa())
                         : inner <= 32 ? 512
                                       : 32,
                         0});

@@ -65,15 +65,27 @@ def _report(op: Op, device: Device, timings: _core.Timings) -> None:
             profile._add(op.kernel if i == len(timings) else "reorder", *timing)
 
 
+@contextmanager
+def changing(values: Sequence[Value]) -> Iterator[None]:
+    """Raises the versions afterwards too, since another thread may have read in between."""
+    for value in values:
+        value.version += 1
+    try:
+        yield
+    finally:
+        for value in values:
+            value.version += 1
+
+
 def _update_in_place(updates: Sequence[Update], undo: list[Any]) -> None:
-    calls = []
+    calls, written = [], []
     for op, xs in updates:
         ys, request = describe(op, tuple(x.spec for x in xs))
-        for x in xs[: len(ys)]:
-            x.version += 1
+        written += xs[: len(ys)]
         timings: _core.Timings | None = [] if profiles(xs[0].device) else None
         calls.append((xs[0].device._native, request, [x.memory() for x in xs], timings))
-    _core.update(calls, undo)
+    with changing(written):
+        _core.update(calls, undo)
     for (op, xs), call in zip(updates, calls, strict=True):
         if call[3]:
             _report(op, xs[0].device, call[3])

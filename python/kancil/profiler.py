@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Profile", "Step", "profile"]
 
+_MOST_STEPS = 200_000
 _SLOW = ("gemm:", ":ref", "simple:any", "kancil:tiled")
 
 
@@ -88,6 +89,8 @@ class Profile:
     def _add(self, name: str, kernel: _core.Kernel, start: float, end: float) -> None:
         if kernel.is_view:
             return
+        if len(self.steps) >= _MOST_STEPS:
+            del self.steps[: _MOST_STEPS // 2]
         self.steps.append(
             Step(
                 name,

@@ -64,6 +64,15 @@ def test_a_clip_moves_behind_the_max_pool_that_reads_it():
     agree(lambda run: run.train(run.compile(Pooled())))
 
 
+def test_a_clip_stays_where_the_gradient_of_its_result_is_wanted():
+    class Salient(Net):
+        def train_one_batch(self, x, _):
+            y = autograd.relu(x)
+            return autograd.grad(autograd.max_pool(y, 2), [y])
+
+    agree(lambda run: run.train(run.compile(Salient())))
+
+
 class Wide(Net):
     def __init__(self):
         super().__init__()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from graph.twins import Net, Run, assert_same
-from kancil import _core, autograd, device, layer, tensor
+from kancil import _core, autograd, device, layer, model, tensor
 from server.processes import python
 
 TINY = np.float32(1e-39)
@@ -192,3 +192,23 @@ def test_after_passing_a_cgroups_limit_a_smaller_batch_works(tmp_path, use_graph
     finally:
         _core.set_memory_limits([])
     assert_same(run.log(), spared.log())
+
+
+def test_weights_folded_during_another_threads_step_are_folded_again():
+    class Serving(model.Model):
+        def forward(self, x):
+            return self.fc(autograd.flatten(self.bn(self.conv(x))))
+
+    run, net, server = Run(True), Net(), Serving()
+    net.conv = layer.Conv2d(32, 3, padding=1)
+    run.compile(net, shape=(16, 16, 16))
+    server.conv, server.bn, server.fc = net.conv, net.bn, net.fc
+    server.graph_mode, server.training = True, False
+    batch, (x, _) = run.batch(32, (16, 16, 16)), run.batch(1, (16, 16, 16))
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(10):
+            step = pool.submit(net, *batch)
+            while not step.done():
+                server(x)
+            step.result()
+            np.testing.assert_allclose(server(x), server.forward(x), 1e-4, 1e-4)

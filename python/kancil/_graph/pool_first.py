@@ -26,6 +26,9 @@ def _swap(edit: Rewriter, clip: Node, op: Unary) -> None:
     if not pool or not edit.is_free(pool) or not _shrinks(pool) or len(later) > 1:
         return
     pooled, winners = pool.outputs
+    # Among values that the clip makes equal, another wins, and only its own gradient hides that.
+    if len(edit.readers[winners]) != len(later):
+        return
     for back in later:
         if not back or back.op != UnaryBackward("clip", op.a, op.b) or back.inputs[0] is not y:
             return

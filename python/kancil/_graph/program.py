@@ -6,7 +6,7 @@ import operator
 from collections.abc import Collection, Sequence
 
 from kancil import _core
-from kancil._dispatch import plain_layout, profiles
+from kancil._dispatch import changing, plain_layout, profiles
 from kancil._graph import memory, options
 from kancil._graph.fuse_conv import fuse_convolutions
 from kancil._graph.fuse_norm import fuse_norms
@@ -145,7 +145,6 @@ class Program:
         if stamp != made_from:
             derived = self._early.run(list(map(_ARRAY, values)))
             self._derived = stamp, derived
-        for slot in self._written:
-            slot.value.version += 1
-        arrays = self.main.run([*arguments, *derived, *map(_ARRAY, map(_VALUE, self._slots))])
+        with changing([slot.value for slot in self._written]):
+            arrays = self.main.run([*arguments, *derived, *map(_ARRAY, map(_VALUE, self._slots))])
         return [Value(*kind, array) for kind, array in zip(self._results, arrays, strict=True)]
