@@ -41,6 +41,16 @@ Kernel choose(const Problem& p) {
   return general_conv(conv);
 }
 
+// With few taps, oneDNN's two kernels are the faster while their tensors stay in cache.
+Kernel both_gradients(const Problem& p) {
+  const Conv conv(p, Direction::data);
+  const bool pays = product(conv.window.kernel) > 9 || product(conv.x) >= 1 << 22;
+  if (pays && conv.depthwise() && conv.groups > 1 && !p.device.onednn_only && !p.op.flag("onednn"))
+    if (std::optional<Kernel> own = depthwise_gradients(conv)) return *own;
+  fail<Unsupported>("conv: no kernel gives both gradients");
+}
+
+const Family kBoth("conv_backward", 0, both_gradients);
 const Family kForward("conv", 0, choose<Direction::forward>);
 const Family kData("conv_backward_data", 0, choose<Direction::data>);
 const Family kWeights("conv_backward_weights", 0, choose<Direction::weights>);

@@ -37,6 +37,8 @@ std::optional<Kernel> onednn_conv(const Conv& conv, bool even_slow);
 // These two are empty for a problem that is not theirs, or that they would not speed up.
 std::optional<Kernel> winograd_conv(const Conv& conv);
 std::optional<Kernel> depthwise_conv(const Conv& conv);
+// Both gradients of a depthwise convolution, from (dy, W, x) to (dx, dW). It takes the data's Conv.
+std::optional<Kernel> depthwise_gradients(const Conv& conv);
 // Takes any problem, in bounded scratch memory and with 64-bit offsets.
 Kernel general_conv(const Conv& conv);
 // Its time, in that of one multiply-add on one channel.

@@ -152,9 +152,7 @@ Plan::Plan(const Conv& c, const Layout& x, const Layout& y, Format format)
           width);
 }
 
-}  // namespace
-
-std::optional<Kernel> depthwise_conv(const Conv& c) {
+std::optional<Kernel> make(const Conv& c, bool both) {
   if (c.window.rank() > 3 || std::ranges::max(c.window.stride) > 16) return std::nullopt;
   const Format format = c.own_format();
   const Layout x(c.x, c.device.compute_type, format), y(c.y, c.device.compute_type, format);
@@ -172,7 +170,7 @@ std::optional<Kernel> depthwise_conv(const Conv& c) {
   kernel.reserve(cells * c.device.threads);
   const auto& loops = simd::loops<simd::DepthwiseLoops>();
 
-  if (c.direction != Direction::weights) {
+  if (c.direction != Direction::weights && !both) {
     kernel.run = [=, &loops, result = kernel.outputs[0], biased = c.biased](const Call& call) {
       parallel_for(batch * used * boxes, cells * 4, [&](int64_t task, int thread) {
         const int64_t vector = task / boxes % used, channel = vector * plan.width;
@@ -191,6 +189,12 @@ std::optional<Kernel> depthwise_conv(const Conv& c) {
     };
     return kernel;
   }
+  if (both) {
+    kernel.inputs.push_back(x);
+    kernel.outputs.push_back(w);
+    kernel.flops *= 2;
+    kernel.may_overwrite = {{0, 2}};
+  }
   // Each share of the boxes sums into its own copy of the gradient.
   const int64_t shares = std::min(batch * boxes, round_up(ceil_div(64, used), 2));
   const size_t copies = kernel.reserve(shares * used * filter);
@@ -202,12 +206,25 @@ std::optional<Kernel> depthwise_conv(const Conv& c) {
       for (int64_t i = total * share / shares; i < total * (share + 1) / shares; ++i)
         plan.visit(call.in(0), call.temporary(0) + thread * cells, i / boxes, task % used,
                    i % boxes, [&](const simd::Stencil& stencil, int64_t at, const simd::Box& box) {
-                     loops.correlate(stencil, sums, advance(call.in(1), at, box.half), box);
+                     if (stencil.taps)
+                       loops.correlate(stencil, sums, advance(call.in(1 + both), at, box.half),
+                                       box);
+                     if (both)
+                       loops.convolve(stencil, call.in(1) + task % used * filter, nullptr,
+                                      advance(call.out(0), at, box.half), box);
                    });
     });
-    sum_parts(call.out(0), call.temporary(copies), shares, used * filter);
+    sum_parts(call.out(both), call.temporary(copies), shares, used * filter);
+    if (both && used < plan.vectors) x.clear_padding(call.out(0));
   };
   return kernel;
 }
+
+}  // namespace
+
+std::optional<Kernel> depthwise_conv(const Conv& c) { return make(c, false); }
+
+// One tile of dy serves both gradients, and dx lands on the x that was just read.
+std::optional<Kernel> depthwise_gradients(const Conv& c) { return make(c, true); }
 
 }  // namespace kancil

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from graph.twins import Net, Run, agree
-from kancil import _core, autograd, device, layer, profiler
+from graph.twins import Net, Run, agree, programs
+from kancil import _core, autograd, device, layer, model, profiler
 from kancil._dispatch import describe, plain_layout
 from kancil._ir import Spec
 from kancil._ops.conv import Conv, ConvBackwardData, ConvBackwardWeights
@@ -69,6 +69,32 @@ def test_one_image_of_resnet50_has_work_for_64_threads(channels, side):
 def test_depthwise_in_all_directions(x, kernel, options, threads, training):
     ran = checked(x, (x[1], 1, *kernel), threads, group=x[1], **options)
     assert ran == ["kancil:depthwise"] * 3
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "options"),
+    [
+        ((21, 45, 37), 5, {"padding": 2}),
+        ((9, 33, 30), 4, {"padding": 4, "dilation": 2, "stride": (2, 5)}),
+        ((24, 210, 209), 3, {"padding": 1, "stride": 2}),
+    ],
+)
+def test_a_recorded_step_takes_both_depthwise_gradients_at_once(shape, kernel, options, threads):
+    class Gradients(model.Model):
+        def train_one_batch(self, x, W):
+            h = autograd.tanh(x)
+            y = autograd.conv(h * 2, W, group=shape[0], **options)
+            return autograd.grad(y, [x, W], autograd.tanh(y))
+
+    def scenario(run):
+        net = Gradients()
+        net.graph(run.use_graph)
+        run.models.append(net)
+        run.see(net(run.normal(4, *shape), run.normal(shape[0], 1, kernel, kernel)))
+
+    (program,) = programs(agree(scenario, threads=threads).models[0])
+    assert [s.name for s in program.main.steps if "conv_" in s.name] == ["conv_backward"]
 
 
 SHAPE = (45, 15, 14)

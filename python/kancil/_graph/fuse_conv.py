@@ -1,15 +1,16 @@
-"""For inference: folds batch norm into convolutions, and gives them the sum and the activation."""
+"""Fuses convolutions with the norm, sum and activation after them, and their two gradients."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
 from kancil import _core
 from kancil._dispatch import describe, plain_layout
 from kancil._graph.graph import Graph, Node
 from kancil._graph.rewrite import Rewriter
 from kancil._ir import Op, Value
-from kancil._ops.conv import Conv
+from kancil._ops.conv import Conv, ConvBackward, ConvBackwardData, ConvBackwardWeights
 from kancil._ops.elementwise import ADD, MUL, Binary, Unary
 from kancil._ops.norm import Norm
 from kancil._ops.shape import Reshape
@@ -31,7 +32,7 @@ def _folded(conv: Node, norm: Node, eps: float) -> tuple[list[Node], list[Value]
     return nodes, [run(MUL, w, per_filter), run(ADD, run(MUL, offset, gain), bias)]
 
 
-def _has_kernel(op: Conv, inputs: list[Value], node: Node) -> bool:
+def _has_kernel(op: Op, inputs: list[Value], node: Node) -> bool:
     specs = tuple(x.spec for x in inputs)
     try:
         _core.prepare(node.device._native, describe(op, specs)[1], list(map(plain_layout, specs)))
@@ -69,7 +70,24 @@ def _fuse(edit: Rewriter, node: Node, op: Conv) -> None:
     edit.replace(node, absorbed, *before, Node(op, inputs, [y], node.device))
 
 
+def fuse_gradients(graph: Graph) -> None:
+    edit = Rewriter(graph)
+    for first, second in pairwise(graph.nodes):
+        op = first.op
+        if not isinstance(op, ConvBackwardWeights) or op.groups == 1:
+            continue
+        x, dy = first.inputs
+        if second.op == op.turned(ConvBackwardData, x.shape) and second.inputs[0] is dy:
+            both, inputs = op.turned(ConvBackward, x.shape), [*second.inputs, x]
+            same = inputs[1].shape == op.shape and edit.is_ready(inputs[1], first)
+            if same and x.spec.size and _has_kernel(both, inputs, first):
+                outputs = second.outputs + first.outputs
+                edit.replace(first, [second], Node(both, inputs, outputs, first.device))
+    edit.finish()
+
+
 def fuse_convolutions(graph: Graph) -> None:
+    """For inference only."""
     edit = Rewriter(graph)
     for node in graph.nodes:
         if isinstance(node.op, Conv) and node.outputs[0].spec.size:

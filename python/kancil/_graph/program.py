@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from kancil import _core
 from kancil._dispatch import changing, plain_layout, profiles
 from kancil._graph import memory, options
-from kancil._graph.fuse_conv import fuse_convolutions
+from kancil._graph.fuse_conv import fuse_convolutions, fuse_gradients
 from kancil._graph.fuse_norm import fuse_norms
 from kancil._graph.graph import Graph, Host
 from kancil._graph.lower import Block, Form, Step, lower
@@ -112,6 +112,7 @@ class Program:
         if options.enabled("fusion"):
             fuse_norms(graph)
             pool_before_clipping(graph)
+            fuse_gradients(graph)
         if options.enabled("recompute"):
             recompute_norms(graph)
         lowered = lower(graph, arguments)

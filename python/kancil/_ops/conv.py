@@ -79,6 +79,16 @@ class ConvBackwardWeights(_Convolution):
     kernel = "conv_backward_weights"
 
 
+@dataclass(frozen=True)
+class ConvBackward(_Convolution):
+    """Takes (dy, W, x) to (dx, dW). A graph pass uses it where it has a kernel."""
+
+    kernel = "conv_backward"
+
+    def infer(self, xs: Specs) -> Specs:
+        return xs[2], xs[1]
+
+
 def convolution(
     op: str,
     xs: Specs,
