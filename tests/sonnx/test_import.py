@@ -88,6 +88,16 @@ def test_shared_weights_stay_tied_unless_an_exporter_merged_them():
     assert_as_runtime(proto, noise(2, 3))
 
 
+def test_every_use_of_a_weight_follows_its_training():
+    nodes = [node("Gemm", "x,W"), node("Neg", "W", "z"), node("Shape", "b", "s")]
+    nodes += [node("Gemm", "x,W,b", "w")]
+    proto = model_of(nodes, [2, 3], outputs="y,z,s,w", W=noise(3, 3), b=np.zeros(3, "f"))
+    net = sonnx.SONNXModel(proto)
+    assert set(net.get_params()) == {"W", "b"}
+    net.get_params()["W"].set_value(2)
+    assert (np.array(net.forward(T(noise(2, 3)))[1]) == -2).all()
+
+
 def test_batch_norm_takes_epsilon_and_momentum_from_the_file():
     proto = network(epsilon=0.5, momentum=0.8)
     assert_as_runtime(proto, X)

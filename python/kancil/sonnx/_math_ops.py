@@ -12,7 +12,7 @@ import numpy as np
 from onnx import helper
 
 from kancil import _checks, autograd
-from kancil.sonnx._node import Call, Function, floating, like
+from kancil.sonnx._node import Call, Function, Operand, floating, like
 from kancil.tensor import Tensor, float32, int32
 
 _SAME_NAME = (
@@ -106,11 +106,11 @@ def _convert(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return x
 
 
-def _cast_like(n: Call) -> Tensor:
-    other = n.operand(1)
-    if isinstance(other, Tensor):
-        return like(n.tensor(), other)
-    return _convert(n.tensor(), other.dtype)
+def _cast_like(n: Call) -> Operand:
+    x, other = n.operand(0), n.operand(1)
+    if isinstance(x, np.ndarray):
+        return x.astype(np.float32 if other.dtype == float32 else np.int64)
+    return like(x, other) if isinstance(other, Tensor) else _convert(x, other.dtype)
 
 
 def _sum(x: Tensor, axes: list[int]) -> Tensor:

@@ -34,6 +34,10 @@ def _is_statistic(use: Use) -> bool:
     return use[0].op_type == "BatchNormalization" and use[1] > 2
 
 
+def _reads_only_the_type(use: Use) -> bool:
+    return (use[0].op_type, use[1]) in (("Shape", 0), ("Size", 0), ("CastLike", 1))
+
+
 class _Roles:
     def __init__(self, body: Body) -> None:
         self.uses: dict[str, list[Use]] = defaultdict(list)
@@ -43,7 +47,8 @@ class _Roles:
             for i, name in enumerate(step.inputs):
                 self.uses[name].append((step, i))
             self._makers.update(dict.fromkeys(step.outputs, step))
-            if step.op_type != "Shape" and any(self._varies(x, body) for x in step.reads()):
+            read = [x for i, x in enumerate(step.reads()) if not _reads_only_the_type((step, i))]
+            if any(self._varies(name, body) for name in read):
                 self._computed.update(step.outputs)
         self._body = body
 
@@ -83,13 +88,13 @@ def make_states(body: Body, device: Device) -> None:
         uses = [use for use in roles.uses[name] if use[0].outputs[0] not in body.stored]
         trained = [use for use in uses if roles.trains(use, array, name in initializers)]
         statistics = list(filter(_is_statistic, uses))
-        # Layers that share a tensor of one repeated value were merged, not tied, by the exporter.
-        merged = len(trained) > 1 and array.size and array.min() == array.max()
+        # A shared tensor of one repeated value was merged by the exporter, not tied by the author.
+        merged = array.size and array.min() == array.max()
         groups = [[use] for use in trained] if merged else [trained] * bool(trained)
         groups += [[use] for use in statistics]
-        # Any other use, such as a bound of Clip, keeps the constant.
-        taken = len(trained) + len(statistics) < len(uses)
-        for number, group in enumerate(groups, taken):
+        others = [u for u in uses if u not in trained + statistics and not _reads_only_the_type(u)]
+        taken = bool(merged and others)  # by a constant, such as a bound of Clip
+        for number, group in enumerate(groups, int(taken)):
             own = f"{name}#{number + 1}" if number else name
             trains = not _is_statistic(group[0])
             body.stored[own] = Tensor((), device, None, array, trains, trains, name=own)
