@@ -2,6 +2,7 @@
 
 from kancil import (
     autograd,
+    data,
     device,
     handles,
     initializer,
@@ -10,6 +11,7 @@ from kancil import (
     models,
     opt,
     profiler,
+    sonnx,
     tensor,
 )
 
@@ -17,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "autograd",
+    "data",
     "device",
     "handles",
     "initializer",
@@ -25,5 +28,6 @@ __all__ = [
     "models",
     "opt",
     "profiler",
+    "sonnx",
     "tensor",
 ]
