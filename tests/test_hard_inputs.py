@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from kancil import autograd, layer
 from kancil.tensor import to_numpy
 from ops.calls import KERNELS, LAYOUTS, Call, Input
-from ops.harness import Setting, check, place, run_python
+from ops.harness import Setting, check, get_device, place, run_python
 from ops.table import BY_NAME
 from oracle import TOLERANCE, assert_close, elementwise, normalization, terms
 
@@ -108,9 +108,10 @@ def test_input_narrower_than_the_stride(precision, setting):
 
 @pytest.mark.large
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_channel_padding_that_passes_32_bit_offsets(kernels):
+def test_channel_padding_that_passes_32_bit_offsets(kernels, request):
     """28 channels stay below 2**31 elements, and 32 do not."""
     setting, rng = Setting(kernels, precision="float32"), np.random.default_rng(0)
+    request.addfinalizer(get_device(kernels, setting.threads, "float32").clear_cache)
     planes, rows = rng.normal(size=(28, 514, 1, 1)), rng.normal(size=(28, 1, 514, 256))
     x = setting.place(np.add(planes, rows, dtype=np.float32)[None])
     W = rng.normal(size=(12, 28, 1, 1, 1)).astype(np.float32)
