@@ -4,13 +4,16 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import kancil
 from idx_files import write_folder
-from kancil import _core, device, model
+from kancil import _core, data, device, layer, model, tensor
 from kancil._cli import loop, main
 from kancil._cli.networks import NETWORKS
+from kancil._ranks import World
+from kancil._server.threads import placement
 
 COMMAND = [sys.executable, "-m", "kancil"]
 
@@ -65,7 +68,7 @@ def test_info(run):
         "Kancil": kancil.__version__,
         "oneDNN": _core.onednn_version(),
         "Instruction set": dev.isa,
-        "Threads": str(dev.threads),
+        "Threads": f"{dev.threads} ({placement.choice().reason})",
     }
 
 
@@ -94,21 +97,22 @@ def test_train_learns_an_idx_folder(train, options):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_model_trains(train, name):
-    out = train("--model", name, "--epochs", 1, "--lr", 0.001)
+    side = 16 if name == "lenet" else 4
+    out = train("--model", name, "--epochs", 1, "--lr", 0.001, "--image-size", side)
     assert f"Model:  {name}," in out
     assert 0 < losses(out)[0] < 20
 
 
 def test_train_records_unless_told_otherwise(train, monkeypatch):
-    asked, compile_model = [], model.Model.compile
+    asked, train_epoch = [], loop.train_epoch
 
-    def spy(self, *args, **kwargs):
-        asked.append(kwargs["use_graph"])
-        compile_model(self, *args, **kwargs)
+    def spy(net, *args):
+        asked.append(net.graph_mode)
+        return train_epoch(net, *args)
 
-    monkeypatch.setattr(model.Model, "compile", spy)
+    monkeypatch.setattr(loop, "train_epoch", spy)
     recorded, eager = losses(train("--lr", 0.005)), losses(train("--lr", 0.005, "--eager"))
-    assert asked == [True, False]
+    assert asked == [True, True, False, False]
     assert recorded == pytest.approx(eager, abs=0.01)
 
 
@@ -118,7 +122,17 @@ def test_a_seed_repeats_a_run(train):
 
 @pytest.mark.parametrize(
     "option",
-    ["--seed=1", "--lr=0.01", "--momentum=0", "--weight-decay=0.5", "--batch-size=32"],
+    [
+        "--seed=1",
+        "--lr=0.01",
+        "--momentum=0",
+        "--weight-decay=0.5",
+        "--batch-size=32",
+        "--optimizer=adamw",
+        "--crop=0.3",
+        "--flip",
+        "--image-size=12",
+    ],
 )
 def test_each_hyperparameter_takes_effect(train, option):
     assert losses(train(option)) != losses(train())
@@ -129,6 +143,19 @@ def test_threads_and_precision_reach_the_device(train, monkeypatch):
     monkeypatch.setattr(device, "create_cpu_device", lambda **kw: asked.append(kw) or create(**kw))
     assert ", 1 thread\n" in train("--threads", 1, "--precision", "bfloat16")
     assert asked[0] == {"threads": 1, "precision": "bfloat16"}
+
+
+def test_a_short_epoch_gets_the_statistics_of_its_images(training):
+    images = np.random.default_rng(0).normal(50, 3, (12, 2, 4, 4))
+    net, dev = model.Model(), device.create_cpu_device()
+    net.norm = layer.BatchNorm2d(momentum=0.1)
+    net.forward = lambda x: net.norm(x)
+    batches = data.Batches(data.ArrayDataset(images, [0] * 12), 12, train=True)
+    net.forward(tensor.from_numpy(next(iter(batches))[0]))
+    loop.settle_statistics(net, batches, dev, World())
+    assert batches.epoch == 1
+    np.testing.assert_allclose(net.norm.running_mean, images.mean(axis=(0, 2, 3)), rtol=1e-4)
+    np.testing.assert_allclose(net.norm.running_var, images.var(axis=(0, 2, 3), ddof=1), rtol=1e-4)
 
 
 def test_learning_rates_rise_and_fall():
@@ -163,11 +190,11 @@ def test_bad_data_gets_one_line(run, tmp_path):
         return run("train", "--data", path)
 
     assert_one_line(train_on(tmp_path / "nowhere"), 1, "nowhere: No such file or directory")
-    assert_one_line(train_on(tmp_path), 1, "no IDX file named like train-images-idx3-ubyte")
+    assert_one_line(train_on(tmp_path), 1, "has no IDX files, no .npy files, and no subfolder")
     write_folder(tmp_path, classes=1)
     assert_one_line(train_on(tmp_path), 1, "at least two classes")
     images = tmp_path / "train-images-idx3-ubyte"
-    assert_one_line(train_on(images), 1, "ubyte: Not a directory")
+    assert_one_line(train_on(images), 1, "ubyte: is not a folder")
     images.write_bytes(images.read_bytes()[:100])
     assert_one_line(train_on(tmp_path), 1, "train-images-idx3-ubyte: truncated")
 

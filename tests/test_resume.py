@@ -14,12 +14,13 @@ from checkpoints import Net, bits, room_for
 from idx_files import write_folder
 from kancil import model
 from kancil._checkpoint import files
-from kancil._cli import main
+from kancil._cli import main, pictures
 from kancil._cli.networks import NETWORKS
 from kancil._cli.run_folder import RunFolder
 
 # With 129 images, an epoch has four steps. The tests' `convnet` has dropout.
 OPTIONS = ["--data", "data", "--epochs", "3", "--batch-size", "32", "--lr", "0.002", "--seed", "4"]
+OPTIONS += ["--crop", "0.2", "--flip"]  # which threads prepare ahead
 KILLED = """
 import itertools, os, signal, sys
 sys.path.insert(0, {tests!r})
@@ -44,6 +45,8 @@ def train(capsys, tmp_path, monkeypatch):
     """Gives stdout and stderr, having checked the status, and that an error is one line."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(NETWORKS, "convnet", lambda classes, _: Net(classes))
+    for name in ("curves", "confusion"):
+        monkeypatch.setattr(pictures, name, lambda *_: b"")
     write_folder(tmp_path / "data")
 
     def run(*argv, status=0):
@@ -57,7 +60,10 @@ def train(capsys, tmp_path, monkeypatch):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {
+        path.name: bits(files.read(path)) if path.suffix == ".zip" else path.read_bytes()
+        for path in Path(folder).iterdir()
+    }
 
 
 def epochs(out):
@@ -70,9 +76,10 @@ def epochs(out):
         ("Net.__call__", 2, 0, []),
         ("Net.__call__", 8, 1, []),
         ("Net.__call__", 13, 2, ["--eager"]),
-        ("os.replace", 3, 1, []),
+        ("os.replace", 8, 1, []),
+        ("os.replace", 13, 3, []),
     ],
-    ids=["in epoch 1", "in epoch 2", "eager in epoch 3", "in the second save"],
+    ids=["in epoch 1", "in epoch 2", "eager in epoch 3", "in the second save", "after the last"],
 )
 def test_a_killed_run_ends_as_an_unbroken_one(train, function, call, done, mode):
     unbroken = train(*OPTIONS, *mode, "--output", "unbroken")
@@ -82,9 +89,8 @@ def test_a_killed_run_ends_as_an_unbroken_one(train, function, call, done, mode)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     resumed = train("--output", "runs/a", "--resume")
     assert f"Output: runs/a, resumed with {done} of 3 epochs done" in resumed
-    assert epochs(killed.stdout + resumed) == epochs(unbroken)
-    assert sorted(os.listdir("runs/a")) == [".lock", "last.zip", "settings.json"]
-    assert bits(files.read("runs/a/last.zip")) == bits(files.read("unbroken/last.zip"))
+    assert epochs(resumed) == epochs(unbroken)[done:]
+    assert contents("runs/a") == contents("unbroken")
 
 
 def test_a_full_disk_stops_a_run_that_can_then_go_on(train, monkeypatch):
@@ -159,7 +165,7 @@ def test_a_damaged_run_gets_one_line(train):
     good = json.loads((path := Path("run/settings.json")).read_text())
     for text, message in [
         ("{", "is not JSON"),
-        (" " * (2**20 + 1), "is past the limit of 1 MiB"),
+        (" " * (2**24 + 1), "is past the limit of 16 MiB"),
         ('{"kancil_run": 1}', "data is missing"),
         (json.dumps(good | {"kancil_run": 2}), "has version 2, but this Kancil reads 1"),
         (json.dumps(good | {"batch_size": None}), "batch_size: expected a positive integer"),

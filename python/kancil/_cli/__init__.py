@@ -1,17 +1,25 @@
 """The command line. Each command is a module with `add_arguments` and `run`."""
 
 import argparse
+import io
 import os
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-import kancil
-from kancil._cli import info, train
+from tqdm import tqdm
 
-_COMMANDS = {"info": info, "train": train}
+import kancil
+from kancil._cli import evaluate, export, info, predict, train
+from kancil._cli.text import printable
+from kancil._ranks import World, world
+
+_COMMANDS = {"info": info, "train": train, "eval": evaluate, "predict": predict, "export": export}
+# Long enough for rank 0, if it has failed too, to say so for all and to end the job.
+_SECONDS_FOR_RANK_0 = 3
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,26 +29,33 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    args = _parser().parse_args(argv)
+    args, job = _parser().parse_args(argv), World()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        job = world() if args.command == "train" else job
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            warnings.filterwarnings("ignore", module=r"PIL\." if job.rank == 0 else "")
             _COMMANDS[args.command].run(args)
         sys.stdout.flush()
+        return 0
     except BrokenPipeError:
         # The reader has gone. Python flushes again at exit, and would report it then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        status, message = 128 + signal.SIGPIPE, ""
     except KeyboardInterrupt:
-        _report("interrupted")
-        return 128 + signal.SIGINT
+        status, message = 128 + signal.SIGINT, "interrupted"
     except argparse.ArgumentError as error:
-        _report(f"error: {error} (see kancil {args.command} --help)")
-        return 2
-    except (ValueError, OSError, MemoryError) as error:
-        _report(f"error: {_describe(error)}")
-        return 1
-    return 0
+        status, message = 2, f"error: {error} (see kancil {args.command} --help)"
+    except (ValueError, OSError, MemoryError, ImportError, RuntimeError) as error:
+        status, message = 1, f"error: {_describe(error)}"
+    if job.rank:
+        time.sleep(_SECONDS_FOR_RANK_0)
+    if message:
+        _report(message + (f" (on rank {job.rank})" if job.rank else ""))
+    job.abort()
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,4 +85,5 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _report(message: str) -> None:
-    print("kancil:", *message.splitlines(), file=sys.stderr)
+    with tqdm.external_write_mode(sys.stderr, nolock=True):
+        print("kancil:", *map(printable, message.splitlines()), file=sys.stderr)

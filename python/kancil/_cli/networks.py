@@ -1,11 +1,15 @@
 """The classifiers that `--model` names."""
 
+import warnings
 from collections.abc import Callable
 
-from kancil import autograd, layer, model, models
+from kancil import autograd, device, layer, model, models
+from kancil._cli.text import dimensions
 from kancil.tensor import Tensor
 
-_SMALL_IMAGE = 64
+SMALL_IMAGE = 64
+IMAGENET = "imagenet"
+_IMAGENET_WEIGHTS = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 
 
 class _ConvNet(model.Model):
@@ -39,11 +43,41 @@ def _block(channels: int) -> layer.Layer:
     )
 
 
-# Each takes the number of classes and the longest side of an image.
-NETWORKS: dict[str, Callable[[int, int], model.Model]] = {
+# Each takes the number of classes and whether to take a form for small images.
+NETWORKS: dict[str, Callable[[int, bool], model.Model]] = {
     "convnet": lambda classes, _: _ConvNet(classes),
     "lenet": lambda classes, _: models.lenet(classes),
-    "resnet18": lambda classes, side: models.resnet18(classes, small_input=side <= _SMALL_IMAGE),
+    "resnet18": lambda classes, small: models.resnet18(classes, small_input=small),
     "resnet50": lambda classes, _: models.resnet50(classes),
     "mobilenet_v2": lambda classes, _: models.mobilenet_v2(classes),
 }
+
+
+def build(
+    name: str, classes: int, shape: tuple[int, ...], pretrained: bool, dev: device.Device
+) -> model.Model:
+    """The network, with its parameters made, in eval mode."""
+    net = NETWORKS[name](classes, max(shape[1:]) <= SMALL_IMAGE and not pretrained)
+    try:
+        net.compile([Tensor((2, *shape), dev)], is_train=False)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot train on {dimensions(shape)} images: {error}") from error
+    return net
+
+
+def head(net: model.Model) -> layer.Linear:
+    return [x for x in net._descendants() if isinstance(x, layer.Linear)][-1]
+
+
+def start_from(net: model.Model, name: str, source: str) -> None:
+    """Loads pretrained weights. The head starts at zero, so it sends no noise back into them."""
+    if source == IMAGENET and name not in _IMAGENET_WEIGHTS:
+        raise ValueError(
+            f"--pretrained knows ImageNet weights for {' and '.join(_IMAGENET_WEIGHTS)}; "
+            f"for {name}, give it a SOURCE"
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fresh head")
+        models.load_pretrained(net, _IMAGENET_WEIGHTS[name] if source == IMAGENET else source)
+    for parameter in head(net).get_params().values():
+        parameter.set_value(0.0)

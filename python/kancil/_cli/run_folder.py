@@ -2,25 +2,37 @@
 
 import fcntl
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from kancil import model
+import numpy as np
+
+from kancil import data, model
 from kancil._checkpoint.atomic import LEFTOVERS, replacing
+from kancil._cli import pictures, settings, text
+from kancil._cli.history import COLUMNS, History
+from kancil._cli.per_class import per_class
+from kancil._cli.preprocessing import Preprocessing
 
 _VERSION_KEY, _VERSION = "kancil_run", 1
-_SETTINGS_MIB = 1
+_JSON_MIB = 16
+
+_T = TypeVar("_T")
 
 
 class RunFolder:
-    """A run's settings and its last checkpoint. Each file is replaced whole or not at all."""
+    """A run's files. Each is replaced whole or not at all.
+
+    The last checkpoint is the record of what is done. What follows it is derived from it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.settings = path / "settings.json"
-        self.last = path / "last.zip"
+        self.last, self.best = path / "last.zip", path / "best.zip"
+        self._classes, self._preprocessing = path / "classes.json", path / "preprocessing.json"
         self._lock = path / ".lock"
 
     def check_unused(self) -> None:
@@ -30,7 +42,7 @@ class RunFolder:
         others = set(self.path.iterdir()) - {self._lock, *self.path.glob(LEFTOVERS)}
         with suppress(ValueError, OSError):
             self.read_settings()
-            others.remove(self.settings)
+            others -= {self.settings, self._classes, self._preprocessing}
         if self.last in others:
             raise ValueError(
                 f"{self.path} already holds a run: add --resume to continue it, "
@@ -57,34 +69,85 @@ class RunFolder:
     def read_settings(self) -> dict[str, Any]:
         if not self.settings.is_file():
             raise ValueError(f"{self.path} holds no run: it has no {self.settings.name}")
-        if self.settings.stat().st_size > _SETTINGS_MIB << 20:
-            raise ValueError(f"{self.settings}: is past the limit of {_SETTINGS_MIB} MiB")
-        try:
-            settings = json.loads(self.settings.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{self.settings}: is not JSON: {error}") from None
-        if not isinstance(settings, dict) or _VERSION_KEY not in settings:
-            raise ValueError(f"{self.settings}: was not written by kancil train")
-        if (version := settings.pop(_VERSION_KEY)) != _VERSION:
-            raise ValueError(
-                f"{self.settings}: has version {version!r}, but this Kancil reads {_VERSION}: "
-                "upgrade Kancil"
-            )
-        return settings
+        return _read(self.settings, _parse_settings)
 
-    def write_settings(self, settings: dict[str, Any]) -> None:
-        with replacing(self.settings) as file:
-            file.write(f"{json.dumps({_VERSION_KEY: _VERSION} | settings, indent=2)}\n".encode())
+    def read_classes(self) -> tuple[str, ...]:
+        return _read(self._classes, _parse_classes)
 
-    def save(self, net: model.Model, epoch: int) -> None:
-        # The count is inside the checkpoint, so that a kill cannot part the two.
-        net.save_states(self.last, {"epoch": epoch}, optimizer=net.optimizer)
+    def read_preprocessing(self) -> Preprocessing:
+        return _read(self._preprocessing, Preprocessing.from_json)
 
-    def restore(self, net: model.Model) -> int:
-        """Loads the last checkpoint, if there is one. Returns the number of finished epochs."""
+    def describe(
+        self, values: dict[str, Any], classes: Sequence[str], preprocessing: Preprocessing
+    ) -> None:
+        _write(self.settings, text.as_json({_VERSION_KEY: _VERSION} | values))
+        _write(self._classes, text.as_json(classes))
+        _write(self._preprocessing, text.as_json(preprocessing.as_json()))
+
+    def save(self, net: model.Model, history: History) -> None:
+        # The history is inside the checkpoint, so that a kill cannot part the two.
+        net.save_states(self.last, history.as_aux(), optimizer=net.optimizer)
+
+    def restore(self, net: model.Model) -> History:
+        """Loads the last checkpoint, if there is one."""
         if not self.last.exists():
-            return 0
+            return History()
         aux = net.load_states(self.last, optimizer=net.optimizer)
-        if "epoch" not in aux:
-            raise ValueError(f"{self.last}: was not written by kancil train: it has no epoch")
-        return int(aux["epoch"].item())
+        try:
+            return History.from_aux(aux)
+        except ValueError as error:
+            raise ValueError(f"{self.last}: {error}") from None
+
+    def derive(self, net: model.Model, history: History, held: data.Dataset) -> None:
+        """Writes the best checkpoint and the tables. `net` is as in the last checkpoint."""
+        if history.best == len(history):
+            net.save_states(self.best, {"epoch": len(history)})
+        epochs = [[i, *row] for i, row in enumerate(np.round(history.metrics, 6), 1)]
+        _write(self.path / "metrics.csv", text.as_csv([("epoch", *COLUMNS), *epochs]))
+        rows = [
+            (row["class"], row["images"], row["correct"], next(iter(row["mistaken_for"]), ""))
+            for row in per_class(held.classes, held.labels, history.guesses)
+        ]
+        header = ("class", "images", "correct", "most_mistaken_for")
+        _write(self.path / "per-class.csv", text.as_csv([header, *rows]))
+
+    def draw(self, history: History, held: data.Dataset) -> None:
+        rows = per_class(held.classes, held.labels, history.guesses)
+        _write(self.path / "curves.png", pictures.curves(history))
+        _write(self.path / "confusion.png", pictures.confusion(rows, history.best))
+
+
+def _write(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def _read(path: Path, parse: Callable[[Any], _T]) -> _T:
+    if path.stat().st_size > _JSON_MIB << 20:
+        raise ValueError(f"{path}: is past the limit of {_JSON_MIB} MiB")
+    try:
+        saved = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: is not JSON: {error}") from None
+    try:
+        return parse(saved)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _parse_settings(saved: Any) -> dict[str, Any]:
+    if not isinstance(saved, dict) or _VERSION_KEY not in saved:
+        raise ValueError("was not written by kancil train")
+    if (version := saved.pop(_VERSION_KEY)) != _VERSION:
+        raise ValueError(
+            f"has version {version!r}, but this Kancil reads {_VERSION}: upgrade Kancil"
+        )
+    return settings.from_json(saved)
+
+
+def _parse_classes(saved: Any) -> tuple[str, ...]:
+    if not (isinstance(saved, list) and saved and all(isinstance(name, str) for name in saved)):
+        raise ValueError("must be a list of class names")
+    if len(set(saved)) < len(saved):
+        raise ValueError("has a class name twice")
+    return tuple(saved)

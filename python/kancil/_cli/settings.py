@@ -1,4 +1,4 @@
-"""The settings of a training run: each comes from its option, the resumed run or its default."""
+"""A run's settings: each comes from its option, the resumed run, its default or the recipe."""
 
 import argparse
 import math
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kancil._cli import options
-from kancil._cli.networks import NETWORKS
-
-SMALL_SET = 10_000
+from kancil._cli.networks import IMAGENET, NETWORKS, SMALL_IMAGE
+from kancil._cli.recipe import SMALL_SET
+from kancil.data._window import MOST_SIDE
 
 
 class _Setting(NamedTuple):
@@ -18,17 +18,40 @@ class _Setting(NamedTuple):
     metavar: str | None  # None for a switch
     help: str = ""
     fixed: bool = True  # whether a resumed run must keep it
+    optional: bool = False  # whether it may stay None
+    bare: str | None = None  # what the option means without a value
 
+
+def _switch(text: str) -> bool:
+    return options.one_of(["True", "False"])(text) == "True"
+
+
+_share = options.number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
 
 _SETTINGS = {
     "data": _Setting(
         Path,
         None,
         "PATH",
-        "a folder of IDX files, plain or gzipped (default: built-in handwritten digits)",
+        "a folder with a subfolder of images for each class, a folder of IDX or .npy files, or an "
+        ".npz (default: built-in handwritten digits)",
         fixed=False,
+        optional=True,
     ),
-    "model": _Setting(options.one_of(NETWORKS), "convnet", "NAME", ", ".join(NETWORKS)),
+    "model": _Setting(
+        options.one_of(NETWORKS),
+        None,
+        "NAME",
+        f"{', '.join(NETWORKS)} (default: convnet up to {SMALL_IMAGE} pixels, else resnet18)",
+    ),
+    "pretrained": _Setting(
+        str,
+        None,
+        "SOURCE",
+        "fine-tune ImageNet weights, or those of a safetensors file, a folder or a Hugging Face id",
+        optional=True,
+        bare=IMAGENET,
+    ),
     "epochs": _Setting(
         options.count,
         None,
@@ -36,24 +59,59 @@ _SETTINGS = {
         f"(default: 5, or 20 with fewer than {SMALL_SET:,} training images)",
         fixed=False,
     ),
-    "batch_size": _Setting(options.count, 64, "N"),
+    "batch_size": _Setting(
+        options.count, None, "N", "over all ranks (default: 8 to 64, by the data)"
+    ),
+    "optimizer": _Setting(
+        options.one_of(["sgd", "adamw"]),
+        None,
+        "NAME",
+        "sgd or adamw (default: adamw for image files or with --pretrained, else sgd)",
+    ),
     "lr": _Setting(
         options.number(float, "a positive number", lambda x: 0 < x < math.inf),
-        0.05,
+        None,
         "X",
-        "the peak learning rate",
+        "the peak learning rate (default: by the optimizer)",
     ),
-    "momentum": _Setting(
-        options.number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1), 0.9, "X"
-    ),
+    "momentum": _Setting(_share, 0.9, "X"),
     "weight_decay": _Setting(
-        options.number(float, "a number that is 0 or more", lambda x: 0 <= x < math.inf), 5e-4, "X"
+        options.number(float, "a number that is 0 or more", lambda x: 0 <= x < math.inf),
+        None,
+        "X",
+        "(default: by the optimizer)",
+    ),
+    "image_size": _Setting(
+        options.number(int, f"an integer from 1 to {MOST_SIDE}", lambda n: 1 <= n <= MOST_SIDE),
+        None,
+        "N",
+        "the side of the square that the network sees (default: by the images, up to 224)",
+        optional=True,
+    ),
+    "crop": _Setting(
+        _share,
+        None,
+        "X",
+        "the most that a random crop cuts off a side (default: 0.3 for image files above "
+        f"{SMALL_IMAGE} pixels, else 0)",
+    ),
+    "flip": _Setting(
+        _switch,
+        None,
+        None,
+        f"mirror images at random (default: on for image files above {SMALL_IMAGE} pixels)",
+    ),
+    "held_out": _Setting(
+        options.number(float, "a number between 0 and 1", lambda x: 0 < x < 1),
+        0.2,
+        "X",
+        "the share of each class to hold out, if the data have no such part",
     ),
     "seed": _Setting(
         options.number(int, "an integer from 0 to 2**32 - 1", lambda n: 0 <= n < 2**32),
         0,
         "N",
-        "fixes the initial weights and the order of the images",
+        "fixes the initial weights, and the order, crops and flips of the images",
     ),
     "precision": _Setting(
         options.one_of(["float32", "bfloat16"]),
@@ -62,49 +120,54 @@ _SETTINGS = {
         "float32, or bfloat16 for mixed precision",
         fixed=False,
     ),
-    "threads": _Setting(options.count, None, "N", "(default: as `kancil info` reports)", False),
+    "threads": _Setting(
+        options.count, None, "N", "(default: as `kancil info` reports)", fixed=False, optional=True
+    ),
     "eager": _Setting(
-        lambda text: options.one_of(["True", "False"])(text) == "True",
-        False,
-        None,
-        "run op by op instead of replaying a recorded step",
-        fixed=False,
+        _switch, False, None, "run op by op instead of replaying a recorded step", fixed=False
     ),
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """An option that is not given stays None, until `complete`."""
-    for name, (parse, default, metavar, text, _) in _SETTINGS.items():
-        if metavar is None:
-            parser.add_argument(_option(name), action="store_true", default=None, help=text)
+def add_arguments(parser: argparse.ArgumentParser, *names: str) -> None:
+    """Adds those named, or all. An option that is not given stays None, until `complete`."""
+    for name in names or _SETTINGS:
+        setting = _SETTINGS[name]
+        how: dict[str, Any] = {"help": setting.help}
+        if setting.metavar is None:
+            how["action"] = argparse.BooleanOptionalAction
         else:
-            text += "" if default is None else f" (default: {default})"
-            parser.add_argument(_option(name), type=parse, metavar=metavar, help=text)
+            how |= {"type": setting.parse, "metavar": setting.metavar}
+            how["help"] += "" if setting.default is None else f" (default: {setting.default})"
+            how |= {"nargs": "?", "const": setting.bare} if setting.bare else {}
+        parser.add_argument(_option(name), **how)
 
 
 def complete(args: argparse.Namespace, resumed: dict[str, Any] | None = None) -> None:
-    """Fills in the options that were not given. `resumed` is what `as_json` gave that run."""
+    """Fills in the options that were not given. `resumed` is what `from_json` gave for that run."""
     for name, setting in _SETTINGS.items():
-        given, value = getattr(args, name), setting.default
-        if resumed is not None:
-            value = _parse_saved(name, resumed)
-            if setting.fixed and given not in (None, value):
-                raise ValueError(
-                    f"the run began with {_option(name)} {value}, and cannot go on with {given}"
-                )
+        given = getattr(args, name)
+        value = setting.default if resumed is None else resumed[name]
+        if resumed is not None and setting.fixed and given not in (None, value):
+            began = f"out {_option(name)}" if value is None else f" {_option(name)} {value}"
+            raise ValueError(f"the run began with{began}, and cannot go on with {given}")
         setattr(args, name, value if given is None else given)
 
 
-def as_json(args: argparse.Namespace) -> dict[str, Any]:
-    values = {name: getattr(args, name) for name in _SETTINGS}
-    return {k: str(v.absolute()) if isinstance(v, Path) else v for k, v in values.items()}
+def as_json(values: dict[str, Any]) -> dict[str, Any]:
+    chosen = {name: values[name] for name in _SETTINGS}
+    return {k: str(v.absolute()) if isinstance(v, Path) else v for k, v in chosen.items()}
+
+
+def from_json(saved: dict[str, Any]) -> dict[str, Any]:
+    """Checks and converts the settings, and keeps any other keys."""
+    return saved | {name: _parse_saved(name, saved) for name in _SETTINGS}
 
 
 def _parse_saved(name: str, saved: dict[str, Any]) -> Any:
     if name not in saved:
         raise ValueError(f"{name} is missing")
-    if saved[name] is None and _SETTINGS[name].default is None:
+    if saved[name] is None and _SETTINGS[name].optional:
         return None
     try:
         return _SETTINGS[name].parse(str(saved[name]))

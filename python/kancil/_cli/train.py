@@ -1,24 +1,27 @@
-"""`kancil train`: its options, the set-up and the report."""
+"""`kancil train`: its options, and all that comes before the first epoch."""
 
 import argparse
 import math
-import time
 import warnings
-import zlib
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kancil import data, device, model, opt, tensor
-from kancil._cli import loop, settings
-from kancil._cli.networks import NETWORKS
+from kancil import data, device, model, opt
+from kancil._cli import networks, recipe, settings, sources
+from kancil._cli.epochs import Training
+from kancil._cli.history import History
+from kancil._cli.preprocessing import Preprocessing
 from kancil._cli.run_folder import RunFolder
+from kancil._cli.text import counted, dimensions, printable
+from kancil._ranks import world
+from kancil.data._load import warn_of_skipped
 
 SUMMARY = "Train an image classifier and report its held-out accuracy."
 
-_STATISTICS_SAMPLE = 2_000
+_HEAD_LR_SCALE = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,149 +35,150 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    folder = RunFolder(args.output) if args.output else None
+    job, folder = world(), RunFolder(args.output) if args.output else None
     resumed = _complete_settings(args, folder)
     dev = device.create_cpu_device(threads=args.threads, precision=args.precision)
     dev.SetRandSeed(args.seed)
-    train_set, held_set = data.load_digits() if args.data is None else data.load_idx(args.data)
-    if train_set.labels.min() == train_set.labels.max():
-        raise ValueError(
-            f"training needs at least two classes, but every label is {train_set.labels[0]}"
-        )
-    args.epochs = args.epochs or (20 if len(train_set) < settings.SMALL_SET else 5)
-    net = _compile(args, train_set, dev)
+    source, scale = sources.read(args.data)
+    if folder and source.side and args.data.resolve() in folder.path.resolve().parents:
+        raise ValueError(f"--output is inside {args.data}, where it would be taken for a class")
+    _check_classes(source.train)
+    train_set, held_set = source.resized(recipe.image_shape(args, source)).split(args.held_out)
+    recipe.complete(args, source, len(train_set), job.size)
+    if len(train_set) < 2 * job.size:
+        raise ValueError(f"{len(train_set)} training images are too few for {job.size} ranks")
+    checksum = sources.checksum(source) if folder or job.size > 1 else 0
+    if job.from_first(np.array(checksum), "the data's checksum") != checksum:
+        raise ValueError(f"{args.data} does not hold the same data as on rank 0")
+    classes, preprocessing = train_set.classes, None
+    if folder and resumed:
+        if resumed.get("data_checksum") != checksum:
+            raise ValueError(f"{folder.path} began with other training data than these")
+        if folder.last.exists():
+            classes, preprocessing = folder.read_classes(), folder.read_preprocessing()
+    if preprocessing is None:
+        preprocessing = Preprocessing.fit(train_set, scale, bool(args.pretrained))
+    net = _network(args, train_set, dev)
+    # The other ranks get rank 0's weights before the first step.
+    if args.pretrained and job.rank == 0 and not (folder and folder.last.exists()):
+        networks.start_from(net, args.model, args.pretrained)
 
-    with folder.locked() if folder else nullcontext():
-        done = _begin(args, folder, resumed, net, train_set) if folder else 0
-        parameters = sum(p.size() for p in net.get_params().values())
-        mode = "eager" if args.eager else "recorded"
-        print(
-            f"Data:   {args.data or 'handwritten digits (UCI)'}, {len(train_set):,} training and "
-            f"{len(held_set):,} held-out images, {_size(train_set)}, "
-            f"{train_set.num_classes} classes\n"
-            f"Model:  {args.model}, {parameters:,} parameters, {mode}\n"
-            f"Device: {dev.isa}, {dev.precision}, {dev.threads} thread{'s' * (dev.threads > 1)}",
-            flush=True,
+    with folder.locked() if folder and job.rank == 0 else nullcontext():
+        job.sum(np.zeros(1), "the wait for the lock")
+        history = _begin(args, folder, resumed, net) if folder else History()
+        if len(history) != job.from_first(np.array(len(history)), "the finished epochs"):
+            raise ValueError(f"{args.output} is not on a file system that all ranks share")
+        if job.rank == 0:
+            if folder:
+                values = (resumed or {}) | settings.as_json(vars(args))
+                folder.describe(values | {"data_checksum": checksum}, classes, preprocessing)
+            _introduce(args, net, dev, train_set, held_set, history)
+        options = {"rank": job.rank, "ranks": job.size}
+        size = math.ceil(args.batch_size / job.size)
+        batches = preprocessing.batches(
+            train_set, size, train=True, seed=args.seed, crop=args.crop, flip=args.flip, **options
         )
-        if folder:
-            progress = f", resumed with {done} of {args.epochs} epochs done" if resumed else ""
-            print(f"Output: {folder.path}{progress}", flush=True)
-        _train(args, net, dev, (train_set, held_set), folder, done)
+        held_batches = preprocessing.batches(held_set, size, **options)
+        Training(net, dev, job, batches, held_batches, held_set, folder, history).run(
+            args.epochs, args.lr
+        )
+    warn_of_skipped(source.skipped)
 
 
 def _complete_settings(args: argparse.Namespace, folder: RunFolder | None) -> dict[str, Any] | None:
     """Returns the settings that the run had so far, if it is resumed."""
-    if not args.resume:
-        if folder:
-            folder.check_unused()
-        settings.complete(args)
-        return None
-    if not folder:
+    if args.resume and not folder:
         raise argparse.ArgumentError(None, "--resume needs --output RUN")
-    resumed = folder.read_settings()
-    try:
-        settings.complete(args, resumed)
-    except ValueError as error:
-        raise ValueError(f"{folder.settings}: {error}") from None
+    resumed = folder.read_settings() if folder and args.resume else None
+    if folder and not resumed:
+        folder.check_unused()
+    settings.complete(args, resumed)
     return resumed
 
 
-def _begin(
-    args: argparse.Namespace,
-    folder: RunFolder,
-    resumed: dict[str, Any] | None,
-    net: model.Model,
-    train_set: data.ArrayDataset,
-) -> int:
-    """Starts or resumes the run in a locked folder. Returns the number of finished epochs."""
-    checksum = zlib.crc32(np.ascontiguousarray(train_set.images).data)
-    checksum = zlib.crc32(train_set.labels.data, checksum)
-    done = 0
-    if resumed is None:
-        folder.check_unused()  # again, since another run may have come and gone meanwhile
-    else:
-        if resumed.get("data_checksum") != checksum:
-            raise ValueError(f"{folder.path} began with other training data than these")
-        done = folder.restore(net)
-        if done > args.epochs:
-            raise ValueError(f"{folder.path} has done {done} epochs, past --epochs {args.epochs}")
-        if done and args.epochs != resumed["epochs"]:
-            warnings.warn(
-                f"the run was planned for {resumed['epochs']} epochs; from here on, its learning "
-                f"rate is that of a run of {args.epochs}",
-                stacklevel=1,
-            )
-    folder.write_settings((resumed or {}) | settings.as_json(args) | {"data_checksum": checksum})
-    return done
-
-
-def _train(
-    args: argparse.Namespace,
-    net: model.Model,
-    dev: device.Device,
-    sets: tuple[data.ArrayDataset, data.ArrayDataset],
-    folder: RunFolder | None,
-    done: int,
-) -> None:
-    """Runs the epochs after the first `done`."""
-    (train_set, held_set), epochs = sets, args.epochs
-    mean, std = _pixel_statistics(train_set)
-    training = data.Batches(
-        train_set, args.batch_size, train=True, seed=args.seed, mean=mean, std=std
-    )
-    training.epoch = done
-    held_out = data.Batches(held_set, args.batch_size, mean=mean, std=std)
-    rates = loop.learning_rates(args.lr, epochs * len(training), done * len(training))
-    began = time.perf_counter()
-    correct = loop.count_correct(net, held_out, dev) if done == epochs else 0
-    for epoch in range(done + 1, epochs + 1):
-        title = f"Epoch {epoch:>{len(str(epochs))}}/{epochs}"
-        loss, speed = loop.train_epoch(net, training, rates, dev, title)
-        correct = loop.count_correct(net, held_out, dev)
-        if folder:
-            folder.save(net, epoch)
-        print(
-            f"{title}  loss {loss:.4f}  held-out {correct / len(held_set):7.2%}  "
-            f"{speed:,.0f} images/s",
-            flush=True,
-        )
-    print(
-        f"Held-out accuracy: {correct / len(held_set):.2%} ({correct:,} of {len(held_set):,}) "
-        f"after {time.perf_counter() - began:.1f} s"
-    )
-
-
-def _compile(
-    args: argparse.Namespace, dataset: data.ArrayDataset, dev: device.Device
-) -> model.Model:
-    net = NETWORKS[args.model](dataset.num_classes, max(dataset.image_shape[1:]))
-    net.set_optimizer(
-        opt.SGD(
-            lr=args.lr,
-            momentum=args.momentum,
-            weight_decay=args.weight_decay,
-            nesterov=args.momentum > 0,
-        )
-    )
-    batch = min(args.batch_size, len(dataset))
-    try:
-        net.compile(
-            [tensor.Tensor((batch, *dataset.image_shape), dev)],
-            is_train=True,
-            use_graph=not args.eager,
-        )
-    except ValueError as error:
+def _check_classes(images: data.Dataset) -> None:
+    if images.labels.min() == images.labels.max():
         raise ValueError(
-            f"{args.model} cannot train on {_size(dataset)} images in batches of {batch}: {error}"
-        ) from error
+            "training needs at least two classes, "
+            f"but every image is of {images.classes[images.labels[0]]!r}"
+        )
+
+
+def _network(args: argparse.Namespace, images: data.Dataset, dev: device.Device) -> model.Model:
+    pretrained = bool(args.pretrained)
+    net = networks.build(args.model, images.num_classes, images.image_shape, pretrained, dev)
+    shared = {"lr": args.lr, "weight_decay": args.weight_decay}
+    if pretrained:
+        head = networks.head(net).get_params().values()
+        shared["groups"] = {parameter.name: {"lr_scale": _HEAD_LR_SCALE} for parameter in head}
+    optimizer: opt.Optimizer
+    if args.optimizer == "sgd":
+        optimizer = opt.SGD(momentum=args.momentum, nesterov=args.momentum > 0, **shared)
+    else:
+        optimizer = opt.AdamW(beta_1=args.momentum, **shared)
+    net.set_optimizer(opt.DistOpt(optimizer))
+    net.graph(not args.eager)
     return net
 
 
-def _pixel_statistics(dataset: data.ArrayDataset) -> tuple[float, float]:
-    """The mean and standard deviation of an evenly spaced sample of the images."""
-    sample = dataset.images[:: math.ceil(len(dataset) / _STATISTICS_SAMPLE)]
-    return float(np.mean(sample)), float(np.std(sample)) or 1.0
+def _begin(
+    args: argparse.Namespace, folder: RunFolder, resumed: dict[str, Any] | None, net: model.Model
+) -> History:
+    """Starts or resumes the run in a locked folder."""
+    if resumed is None:
+        folder.check_unused()  # again, since another run may have come and gone meanwhile
+        return History()
+    history = folder.restore(net)
+    if (done := len(history)) > args.epochs:
+        raise ValueError(f"{folder.path} has done {done} epochs, past --epochs {args.epochs}")
+    if done and args.epochs != resumed["epochs"]:
+        warnings.warn(
+            f"the run was planned for {resumed['epochs']} epochs; from here on, its learning "
+            f"rate is that of a run of {args.epochs}",
+            stacklevel=1,
+        )
+    return history
 
 
-def _size(dataset: data.ArrayDataset) -> str:
-    return "x".join(map(str, dataset.image_shape))
+def _introduce(
+    args: argparse.Namespace,
+    net: model.Model,
+    dev: device.Device,
+    train_set: data.Dataset,
+    held_set: data.Dataset,
+    history: History,
+) -> None:
+    parameters, ranks = sum(p.size() for p in net.get_params().values()), world().size
+    facts = {
+        "Data": [
+            args.data or "handwritten digits (UCI)",
+            f"{len(train_set):,} training and {len(held_set):,} held-out images",
+            dimensions(train_set.image_shape),
+            f"{train_set.num_classes:,} classes",
+        ],
+        "Model": [
+            args.model,
+            args.pretrained and f"pretrained ({args.pretrained})",
+            f"{parameters:,} parameters",
+            "eager" if args.eager else "recorded",
+        ],
+        "Recipe": [
+            args.optimizer,
+            f"lr {args.lr:g}",
+            f"batches of {math.ceil(args.batch_size / ranks) * ranks}",
+            args.crop and f"crops of up to {args.crop:.0%}",
+            args.flip and "flips",
+        ],
+        "Device": [
+            dev.isa,
+            dev.precision,
+            f"{ranks} ranks of " * (ranks > 1) + counted(dev.threads, "thread"),
+        ],
+        "Output": [
+            args.output,
+            args.resume and f"resumed with {len(history)} of {args.epochs} epochs done",
+        ],
+    }
+    for name, parts in facts.items():
+        if parts[0]:
+            print(f"{name + ':':<7}", ", ".join(map(printable, filter(None, parts))), flush=True)

@@ -1,12 +1,17 @@
 """The seeded batch iterator."""
 
 import numbers
-from collections.abc import Iterator
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil.data._dataset import ArrayDataset
+from kancil import _checks
+from kancil.data._dataset import Dataset, Indices
+from kancil.data._window import Window
 
 Batch = tuple[NDArray[np.float32], NDArray[np.int32]]
 
@@ -14,15 +19,24 @@ Batch = tuple[NDArray[np.float32], NDArray[np.int32]]
 class Batches:
     """An iterable of `(images, labels)` batches: float32 `(pixels - mean) / std`, and int32.
 
-    Each iteration is one epoch. With `train`, the order depends only on `seed` and on `epoch`,
-    which counts the iterations begun and can be assigned, and a final batch of one is dropped,
-    since batch norm cannot train on it. Otherwise the samples come in order. `drop_last` drops
+    Each iteration is one epoch. With `train`, the images are shuffled, and a final batch of one is
+    dropped, since batch norm cannot train on it. Otherwise they come in order. `drop_last` drops
     any short final batch. `mean` and `std` are a number, or one number per channel.
+
+    With `train`, `crop` cuts up to that share off the height and width, at a random place, and
+    enlarges the rest; `flip` mirrors half of the images. All that is random depends only on `seed`
+    and on `epoch`, which counts the iterations begun and can be assigned.
+
+    `rank` of `ranks` gets its own share, in batches of `batch_size`. Training shares are equal, so
+    an epoch may leave out up to `ranks - 1` more images. Other shares hold every image once.
+
+    `workers` threads prepare a batch each, ahead of time. By default there are none for arrays
+    in memory that need no resizing, and otherwise 2 to 8.
     """
 
     def __init__(
         self,
-        dataset: ArrayDataset,
+        dataset: Dataset,
         batch_size: int,
         *,
         train: bool = False,
@@ -30,18 +44,35 @@ class Batches:
         drop_last: bool = False,
         mean: ArrayLike = 0.0,
         std: ArrayLike = 1.0,
+        crop: float = 0.0,
+        flip: bool = False,
+        rank: int = 0,
+        ranks: int = 1,
+        workers: int | None = None,
     ) -> None:
-        if not isinstance(dataset, ArrayDataset):
-            raise TypeError(f"Batches: needs an ArrayDataset, got {type(dataset).__name__}")
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"Batches: needs a Dataset, got {type(dataset).__name__}")
         _check_integer("batch_size", batch_size, least=1)
         _check_integer("seed", seed, least=0)
-        self._mean = _per_channel("mean", mean, dataset.image_shape)
-        self._std = _per_channel("std", std, dataset.image_shape)
+        _check_integer("ranks", ranks, least=1)
+        _checks.integer("Batches", "rank", rank, 0, ranks - 1)
+        shape = dataset.image_shape
+        self._mean, self._std = _per_channel("mean", mean, shape), _per_channel("std", std, shape)
         if (self._std <= 0).any():
             raise ValueError(f"Batches: std must be positive, got {std!r}")
-        remainder = len(dataset) % batch_size
-        dropped = remainder if drop_last or (train and remainder == 1) else 0
-        self._starts = range(0, len(dataset) - dropped, batch_size)
+        if not 0 <= _checks.real("Batches", "crop", crop) < 1:
+            raise ValueError(f"Batches: crop must be from 0 to below 1, got {crop}")
+        if (crop or flip) and len(shape) != 3:
+            raise ValueError(f"Batches: crop and flip need (C, H, W) images, got {shape}")
+        self._crop, self._flip = crop if train else 0.0, flip and train
+        if workers is None:
+            workers = 0 if dataset._is_ready(shape) and not self._crop else default_workers()
+        self._workers = _checks.integer("Batches", "workers", workers, 0, 1024)
+        count = len(dataset) // ranks if train else len(range(rank, len(dataset), ranks))
+        remainder = count % batch_size
+        count -= remainder if drop_last or (train and remainder == 1) else 0
+        self._share = slice(rank, rank + count * ranks, ranks)
+        self._starts = range(0, count, batch_size)
         self._dataset, self._train, self._seed = dataset, train, seed
         self.epoch = 0
 
@@ -50,17 +81,51 @@ class Batches:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[Batch]:
-        order = np.arange(len(self._dataset))
+        order, rng = np.arange(len(self._dataset)), np.random.default_rng([self._seed, self.epoch])
         if self._train:
-            np.random.default_rng([self._seed, self.epoch]).shuffle(order)
+            rng.shuffle(order)
         self.epoch += 1
-        return (self._gather(order[start : start + self._starts.step]) for start in self._starts)
+        # Drawn by image and in advance, so that neither threads nor ranks change them.
+        draws = rng.random((len(order), 4 if self._crop or self._flip else 0), np.float32)
+        share = order[self._share]
+        chunks = (share[start : start + self._starts.step] for start in self._starts)
+        return _prefetched(lambda chunk: self._gather(chunk, draws[chunk]), chunks, self._workers)
 
-    def _gather(self, indices: NDArray[np.intp]) -> Batch:
-        images = self._dataset.images[indices].astype(np.float32, copy=False)
+    def _gather(self, indices: Indices, draws: NDArray[np.float32]) -> Batch:
+        windows = None
+        if self._crop:
+            windows = [Window(1 - self._crop * cut, x, y) for cut, x, y, _ in draws.tolist()]
+        pixels = self._dataset._read(indices, windows, self._dataset.image_shape)
+        if self._flip:
+            mirrored = draws[:, 3] < 0.5
+            pixels[mirrored] = pixels[mirrored, ..., ::-1]
+        images = pixels.astype(np.float32, order="C", copy=False)
         images -= self._mean
         images /= self._std
         return images, self._dataset.labels[indices]
+
+
+def default_workers() -> int:
+    return min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
+
+
+def _prefetched(
+    prepare: Callable[[Indices], Batch], chunks: Iterable[Indices], workers: int
+) -> Iterator[Batch]:
+    if not workers:
+        yield from map(prepare, chunks)
+        return
+    pool = ThreadPoolExecutor(workers, "kancil-data")
+    pending: deque[Future[Batch]] = deque()
+    try:
+        for chunk in chunks:
+            pending.append(pool.submit(prepare, chunk))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _check_integer(name: str, value: object, least: int) -> None:

@@ -1,50 +1,140 @@
-"""A data set held in memory."""
+"""What every data set has, the one held in arrays, and views of either."""
 
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kancil.data._window import CENTRE, Shape, Window, resampled
 
-class ArrayDataset:
-    """Images of shape (N, C, spatial...) with one class index each.
+Indices = NDArray[np.intp]
+_CHUNK_BYTES = 1 << 24
 
-    `images` keeps its dtype and is not copied. `labels` is stored as int32.
+
+class Dataset(ABC):
+    """Labelled images for `Batches`. This is the type that loaders return, not one to subclass.
+
+    `labels` holds an int32 class index for each image, and `image_shape` is (C, spatial...).
     """
 
-    def __init__(self, images: ArrayLike, labels: ArrayLike) -> None:
-        images, labels = np.asarray(images), np.asarray(labels)
-        if images.dtype.kind not in "biuf":
-            raise TypeError(f"ArrayDataset: images must be real numbers, got {images.dtype}")
+    labels: NDArray[np.int32]
+    image_shape: Shape
+
+    def __init__(
+        self, count: int, labels: ArrayLike, classes: Sequence[str] | None, image_shape: Shape
+    ) -> None:
+        op, labels = type(self).__name__, np.asarray(labels)
         if labels.dtype.kind not in "iu":
-            raise TypeError(f"ArrayDataset: labels must be integers, got {labels.dtype}")
-        if images.ndim < 2 or images.size == 0:
+            raise TypeError(f"{op}: labels must be integers, got {labels.dtype}")
+        if labels.shape != (count,):
             raise ValueError(
-                "ArrayDataset: images must be a non-empty (N, C, spatial...) array, "
-                f"got shape {images.shape}"
+                f"{op}: {count} images need labels of shape {(count,)}, got {labels.shape}"
             )
-        if labels.shape != images.shape[:1]:
+        if isinstance(classes, str) or not all(
+            isinstance(name, str) for name in (() if classes is None else classes)
+        ):
+            raise TypeError(f"{op}: classes must be a list of names, got {classes!r}")
+        last = np.iinfo(np.int32).max if classes is None else len(classes) - 1
+        if labels.min() < 0 or labels.max() > last:
             raise ValueError(
-                f"ArrayDataset: {len(images)} images need labels of shape {images.shape[:1]}, "
-                f"got {labels.shape}"
-            )
-        if labels.min() < 0 or labels.max() > np.iinfo(np.int32).max:
-            raise ValueError(
-                "ArrayDataset: labels must be class indices from 0 to 2**31 - 1, "
+                f"{op}: labels must be class indices from 0 to {last}, "
                 f"got {labels.min()} to {labels.max()}"
             )
-        self.images: NDArray[Any] = images
-        self.labels: NDArray[np.int32] = labels.astype(np.int32)
+        self.labels, self.image_shape = labels.astype(np.int32), image_shape
+        self._names = None if classes is None else tuple(map(str, classes))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
-    def image_shape(self) -> tuple[int, ...]:
-        """The shape of one image, (C, spatial...)."""
-        return self.images.shape[1:]
+    def num_classes(self) -> int:
+        """The number of names, or without names, one more than the largest label."""
+        return int(self.labels.max()) + 1 if self._names is None else len(self._names)
 
     @property
-    def num_classes(self) -> int:
-        """One more than the largest label."""
-        return int(self.labels.max()) + 1
+    def classes(self) -> tuple[str, ...]:
+        """The name of each class index. Without names, it is the index as text."""
+        return self._names or tuple(map(str, range(self.num_classes)))
+
+    @abstractmethod
+    def _read(
+        self, indices: Indices, windows: Sequence[Window] | None, shape: Shape
+    ) -> NDArray[Any]:
+        """A new array of those images, each as `shape`. No `windows` means the central ones."""
+
+    @abstractmethod
+    def _checksum(self, indices: Indices, crc: int) -> int:
+        """Continues a CRC-32 over those images. It is the same after the data set has moved."""
+
+    @abstractmethod
+    def _is_ready(self, shape: Shape) -> bool:
+        """Whether reading as `shape` is a mere copy from memory."""
+
+
+class ArrayDataset(Dataset):
+    """Images of shape (N, C, spatial...) with one class index each, and optionally class names.
+
+    `images` keeps its dtype and is not copied, so a memory-mapped array is read as needed.
+    """
+
+    def __init__(
+        self, images: ArrayLike, labels: ArrayLike, classes: Sequence[str] | None = None
+    ) -> None:
+        self._mapped = isinstance(images, np.memmap)
+        images = np.asarray(images)
+        if images.dtype.kind not in "biuf":
+            raise TypeError(f"ArrayDataset: images must be real numbers, got {images.dtype}")
+        if images.ndim < 2 or images.size == 0:
+            raise ValueError(
+                "ArrayDataset: images must be a non-empty (N, C, spatial...) array, "
+                f"got shape {images.shape}"
+            )
+        super().__init__(len(images), labels, classes, images.shape[1:])
+        self.images: NDArray[Any] = images
+
+    def _read(
+        self, indices: Indices, windows: Sequence[Window] | None, shape: Shape
+    ) -> NDArray[Any]:
+        images = self.images[indices]
+        if windows is None and shape == self.image_shape:
+            return images
+        pairs = zip(images, windows or [CENTRE] * len(images), strict=True)
+        return np.stack([resampled(image, window, shape) for image, window in pairs])
+
+    def _chunks(self, indices: Indices) -> Iterator[NDArray[Any]]:
+        step = max(1, _CHUNK_BYTES // self.images[0].nbytes)
+        return (self.images[indices[i : i + step]] for i in range(0, len(indices), step))
+
+    def _checksum(self, indices: Indices, crc: int) -> int:
+        for chunk in self._chunks(indices):
+            crc = zlib.crc32(chunk.tobytes(), crc)
+        return crc
+
+    def _is_ready(self, shape: Shape) -> bool:
+        return shape == self.image_shape and not self._mapped
+
+
+class View(Dataset):
+    """Some of a data set's images, or all of them in another shape. No image is copied."""
+
+    def __init__(
+        self, source: Dataset, indices: Indices | None = None, shape: Shape | None = None
+    ) -> None:
+        self._source = source
+        self._indices = np.arange(len(source)) if indices is None else indices
+        labels = source.labels[self._indices]
+        super().__init__(len(labels), labels, source.classes, shape or source.image_shape)
+
+    def _read(
+        self, indices: Indices, windows: Sequence[Window] | None, shape: Shape
+    ) -> NDArray[Any]:
+        return self._source._read(self._indices[indices], windows, shape)
+
+    def _checksum(self, indices: Indices, crc: int) -> int:
+        return self._source._checksum(self._indices[indices], crc)
+
+    def _is_ready(self, shape: Shape) -> bool:
+        return self._source._is_ready(shape)

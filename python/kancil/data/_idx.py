@@ -69,6 +69,12 @@ def load_idx(folder: str | os.PathLike[str]) -> tuple[ArrayDataset, ArrayDataset
     return train, test
 
 
+def is_in(folder: Path) -> bool:
+    """Whether the folder has a file named as one of the four."""
+    name = re.compile(r"(?!\.).*[-_.]idx[13][-_.]ubyte(\.gz)?", re.IGNORECASE)
+    return any(name.fullmatch(entry) for entry in os.listdir(folder))
+
+
 def read_pair(images_path: Path, labels_path: Path) -> ArrayDataset:
     """The one-channel data set in an image file and its label file."""
     images = _read_bytes(images_path, ("images", "height", "width"))

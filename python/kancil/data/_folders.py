@@ -1,0 +1,176 @@
+"""Folders of image files, with a subfolder for each class."""
+
+import os
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from kancil.data._batches import default_workers
+from kancil.data._images import ImageDataset, inspect
+from kancil.data._source import Source, listed
+
+_SMALLEST_SIDE, LARGEST_SIDE = 8, 224
+
+_TRAIN = ("train", "training")
+_HELD = ("val", "valid", "validation", "test", "testing")  # by preference
+_CLUTTER = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found")
+# Those on the second line cannot be read, which their owner should be told.
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+)
+_CHUNK = 256
+
+Files = dict[str, list[str]]  # by class
+_T = TypeVar("_T")
+
+
+def read_folder(folder: Path) -> Source:
+    """Decodes every image once, so that the counts are final before training is planned."""
+    check = _Check()
+    parts = [check.readable(part) for part in _parts(folder)]
+    classes = sorted(parts[0])
+    if not classes:
+        raise ValueError(
+            f"{folder}: has no IDX files, no .npy files, and no subfolder with readable images: "
+            "put each class's images in a subfolder of its own"
+        )
+    if unknown := sorted(parts[-1].keys() - set(classes)):
+        raise ValueError(f"{folder}: has held-out but no training images of {listed(unknown)}")
+    side = int(np.median(check.sides))
+    shape = (1 if check.grey else 3, *[min(max(side, _SMALLEST_SIDE), LARGEST_SIDE)] * 2)
+    train, *held = (
+        ImageDataset(
+            [path for name in classes for path in part.get(name, ())],
+            np.repeat(np.arange(len(classes)), [len(part.get(name, ())) for name in classes]),
+            classes,
+            image_shape=shape,
+        )
+        for part in parts
+        if part
+    )
+    return Source(train, held[0] if held else None, side, check.skipped)
+
+
+def image_files(folder: Path, inside: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Those at any depth, in an order that is the same on every file system."""
+    real = os.path.realpath(folder)
+    if real in inside:  # a link that leads back up
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from image_files(Path(entry), inside | {real})
+        elif _is_image(entry):
+            yield entry.path
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        visible = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
+    return sorted(visible, key=lambda entry: (_text(entry.name), entry.name))
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    return entry.name.rstrip().lower().endswith(_SUFFIXES) and not entry.is_dir()
+
+
+def _text(name: str) -> str:
+    """macOS stores an accent apart from its letter, and an old archive's names are not UTF-8."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """Those with an image somewhere in them."""
+    above = frozenset([os.path.realpath(folder)])
+    folders = (Path(entry) for entry in _entries(folder) if entry.is_dir())
+    return [path for path in folders if any(image_files(path, above))]
+
+
+def _parts(folder: Path) -> list[Path]:
+    """The folder that has the training classes, then that of the held-out ones, if any."""
+    subfolders = _subfolders(folder)
+    train, held = (
+        [path for name in names for path in subfolders if path.name.lower() == name]
+        for names in (_TRAIN, _HELD)
+    )
+    if not train or not _subfolders(train[0]):
+        return [folder]
+    if len(train) > 1:
+        raise ValueError(f"{folder}: has both {train[0].name} and {train[1].name}: rename one")
+    if not held and len(subfolders) > 1:
+        if any(map(_is_image, _entries(train[0]))):
+            return [folder]  # trains, beside buses and cars
+        raise ValueError(
+            f"{folder}: {train[0].name} may be a class or the training set, since it has no "
+            f"{_HELD[0]} beside it: rename it, or give {train[0]} as the data"
+        )
+    parts = [train[0], *[path for path in held if _subfolders(path)][:1]]
+    if unused := [path.name for path in subfolders if path not in parts]:
+        _warn(f"{folder}: {listed(unused)} left unused")
+    return parts
+
+
+class _Check:
+    """Sorts out the files that cannot be read, and notes what the others are like."""
+
+    def __init__(self) -> None:
+        self.sides: list[int] = []
+        self.grey, self.skipped = True, 0
+
+    def readable(self, folder: Path) -> Files:
+        from tqdm import tqdm
+
+        subfolders, above = _subfolders(folder), frozenset([os.path.realpath(folder)])
+        loose = [entry.name for entry in _entries(folder) if _is_image(entry)]
+        if loose and subfolders:
+            _warn(f"{folder}: skipped {listed(loose)}: not in a class's subfolder")
+            self.skipped += len(loose)
+        found = [(_text(path.name), list(image_files(path, above))) for path in subfolders]
+        total = sum(len(paths) for _, paths in found)
+        files: Files = {}
+        with (
+            ThreadPoolExecutor(default_workers()) as pool,
+            tqdm(
+                desc="Checking", total=total, unit="img", leave=False, disable=None, delay=1
+            ) as bar,
+        ):
+            for name, paths in found:
+                for start in range(0, len(paths), _CHUNK):
+                    chunk = paths[start : start + _CHUNK]
+                    if kept := self._sorted_out(chunk, pool):
+                        files.setdefault(name, []).extend(kept)
+                    bar.update(len(chunk))
+        return files
+
+    def _sorted_out(self, paths: Sequence[str], pool: ThreadPoolExecutor) -> list[str]:
+        kept = []
+        for path, result in zip(paths, pool.map(partial(attempt, inspect), paths), strict=True):
+            if isinstance(result, str):
+                _warn(f"skipped {result}")
+                self.skipped += 1
+            else:
+                kept.append(path)
+                self.sides.append(result[0])
+                self.grey &= result[1]
+        return kept
+
+
+def attempt(read: Callable[[str], _T], path: str) -> _T | str:
+    """What `read` makes of an image file, or else why the file cannot be read."""
+    try:
+        return read(path)
+    except OSError as error:
+        return f"{path}: {error.strerror}"
+    except ValueError as error:
+        return str(error)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

@@ -1,0 +1,58 @@
+"""The part of an image that a network sees."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kancil import _checks
+
+Shape = tuple[int, ...]
+MOST_SIDE = 8192
+
+
+class Window(NamedTuple):
+    """A box with the proportions of the output. The default is the largest one, centred."""
+
+    zoom: float = 1.0  # its side, as a share of the largest one's
+    x: float = 0.5  # the share of the spare width that lies to its left
+    y: float = 0.5
+
+    def box(self, height: int, width: int, shape: Shape) -> tuple[float, float, float, float]:
+        """Left, top, right and bottom, for an output of `shape`."""
+        ratio = shape[2] / shape[1]
+        wide, high = self.zoom * min(width, height * ratio), self.zoom * min(height, width / ratio)
+        left, top = (width - wide) * self.x, (height - high) * self.y
+        return left, top, min(left + wide, width), min(top + high, height)
+
+
+CENTRE = Window()
+
+
+def resampled(image: NDArray[Any], window: Window, shape: Shape) -> NDArray[np.float32]:
+    """The window of a (C, H, W) array as `shape`, by Pillow's bilinear filter but not rounded."""
+    _, height, width = image.shape
+    left, top, right, bottom = window.box(height, width, shape)
+    rows = _filtered(image.astype(np.float32).swapaxes(1, 2), top, bottom, shape[1])
+    return np.broadcast_to(_filtered(rows.swapaxes(1, 2), left, right, shape[2]), shape)
+
+
+def _filtered(array: NDArray[Any], start: float, end: float, count: int) -> NDArray[np.float32]:
+    """`count` values from `start` to `end` of the last axis. The triangle widens to shrink."""
+    step = (end - start) / count
+    reach = max(step, 1.0)
+    centres = start + step * (np.arange(count) + 0.5) - 0.5
+    taps = np.floor(centres - reach).astype(np.intp) + 1 + np.arange(np.ceil(2 * reach))[:, None]
+    weights = np.maximum(1 - np.abs(taps - centres) / reach, 0)
+    weights *= (taps >= 0) & (taps < array.shape[-1])
+    weights = (weights / weights.sum(axis=0)).astype(np.float32)
+    gathered = np.take(array, taps.astype(np.intp), axis=-1, mode="clip")
+    result: NDArray[np.float32] = (gathered * weights).sum(axis=-2)
+    return result
+
+
+def checked_shape(op: str, value: Any) -> Shape:
+    shape = _checks.integers(op, "image_shape", value, 1, MOST_SIDE)
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise ValueError(f"{op}: image_shape must be (1 or 3, height, width), not {value!r}")
+    return shape
