@@ -272,3 +272,63 @@ def test_only_safetensors_needs_the_extra(tmp_path, monkeypatch):
     with pytest.raises(ModuleNotFoundError, match=r"pip install .*\[pretrained\]"):
         net.load_states(TESTS / "checkpoints/version1.safetensors")
     assert os.listdir(tmp_path) == ["a.zip"]
+
+
+class Scaling(layer.Layer):
+    def __init__(self, size):
+        self.W = tensor.Tensor(data=np.ones((size, 1)), stores_grad=True, name="W")
+
+    def forward(self, x):
+        return x * tensor.sum(self.W)
+
+
+class Chain(model.Model):
+    def __init__(self, optimizer, *sizes):
+        self.links, self.optimizer = layer.Sequential(*map(Scaling, sizes)), optimizer
+
+    def train_one_batch(self, x):
+        self.optimizer(self.links(x) ** 2)
+
+
+def test_parameters_of_one_name_each_get_their_own_state_back(tmp_path):
+    x, (first, second) = tensor.ones((1,)), (Chain(opt.Adam(), 1, 1) for _ in range(2))
+    first.get_params()["links.0.W"].set_value(2)
+    first(x)
+    for net in (first, second):
+        # So the other is the first that the new optimizer meets.
+        net.get_params()["links.1.W"].stores_grad = False
+    first.save_states(tmp_path / "a", optimizer=first.optimizer)
+    second.load_states(tmp_path / "a", optimizer=second.optimizer)
+    first(x), second(x)
+    assert bits(first.get_states()) == bits(second.get_states())
+
+
+def test_models_with_the_same_names_may_share_an_optimizer(tmp_path):
+    x = tensor.ones((1,))
+    before, after = ([Chain(shared, 2), Chain(shared, 3)] for shared in (opt.Adam(), opt.Adam()))
+    for net in before:
+        net(x)
+    for old, new in zip(before, after, strict=True):
+        old.save_states(tmp_path / "a", optimizer=old.optimizer)
+        new.load_states(tmp_path / "a", optimizer=new.optimizer)
+    for net in before + after:
+        net(x)
+    assert [bits(net.get_states()) for net in before] == [bits(net.get_states()) for net in after]
+
+
+def test_a_layer_that_compile_never_reached_is_named(tmp_path):
+    used, fresh = Tiny(), Tiny()
+    used.extra, fresh.extra = layer.Linear(2), layer.Linear(2)
+    used.extra(tensor.ones((1, 3)))
+    used.save_states(tmp_path / "a")
+    with pytest.raises(ValueError, match=r"not in the model: extra\.W.*first called: extra$"):
+        fresh.load_states(tmp_path / "a")
+
+
+@pytest.mark.parametrize("count", [-1, np.nan, np.inf])
+def test_a_step_counter_that_is_no_count_changes_nothing(count):
+    net = trained(1)[0]
+    before = everything(net)
+    with pytest.raises(ValueError, match="step_counter"):
+        net.optimizer.set_states({"step_counter": count, "moments": {}})
+    assert everything(net) == before

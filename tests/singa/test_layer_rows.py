@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from graph.twins import Net, Run, arrays, assert_same
-from kancil import autograd, device, initializer, layer, tensor
+from kancil import autograd, device, handles, initializer, layer, tensor
 from kancil.tensor import from_numpy, to_numpy
 from oracle import assert_close, convolution
 
@@ -264,3 +264,40 @@ def test_there_is_one_default_device():
 def test_gpus_and_device_graphs_say_what_to_use(action, remedy):
     with pytest.raises(NotImplementedError, match=remedy):
         action()
+
+
+def by_conv_handle(op, x):
+    return handles.CpuConvForward(x, op.W, op.b, op.handle)
+
+
+def by_pooling_handle(op, x):
+    return autograd.pooling_2d(op.handle, x)
+
+
+def by_norm_handle(op, x):
+    return autograd.batchnorm_2d(op.handle, x, op.scale, op.bias, op.running_mean, op.running_var)
+
+
+@pytest.mark.parametrize(
+    ("op", "by_handle"),
+    [
+        (layer.Conv2d(6, 3, padding=(0, 1, 2, 3), dilation=2, group=2), by_conv_handle),
+        (layer.ConvTranspose2d(3, 3, stride=2, output_padding=1, bias=False), by_conv_handle),
+        (layer.AvgPool2d(3, 2, pad_mode="SAME_LOWER"), by_pooling_handle),
+        (layer.MaxPool1d(3, padding=1), by_pooling_handle),
+        (layer.BatchNorm2d(eps=0.5), by_norm_handle),
+    ],
+)
+def test_a_layers_handle_has_its_settings(op, by_handle):
+    assert not hasattr(op, "handle")
+    x = from_numpy(normal(2, 4, 6, 7))
+    y = op(x)
+    assert (op.handle.batchsize, op.handle.channels) == (2, 4)
+    assert_close(to_numpy(by_handle(op, x)), to_numpy(y))
+
+
+def test_no_handle_stands_for_ceil_mode():
+    pool = layer.MaxPool2d(2, ceil_mode=True)
+    pool(from_numpy(normal(1, 1, 3, 3)))
+    with pytest.raises(AttributeError, match="ceil_mode"):
+        _ = pool.handle

@@ -272,3 +272,25 @@ def test_to_onnx_needs_the_tape_and_says_what_it_cannot_see():
     y = net.forward(x)
     with pytest.warns(UserWarning, match="batch norm ran in training mode"):
         assert_close(runtime(sonnx.to_onnx([x], [y]), np.array(x))[0], y)
+
+
+@pytest.mark.parametrize("function", [lambda x: x + 1, lambda x: 1 - x, lambda x: (x > 0.5) * x])
+def test_to_onnx_takes_numbers(training, function):
+    x, other = T(noise(2, 3)), noise(2, 3, seed=1)
+    assert_close(runtime(sonnx.to_onnx([x], [function(x)]), other)[0], function(other))
+
+
+def test_to_onnx_warns_of_an_untracked_scalar(training):
+    x = T(noise(2, 3))
+    with pytest.warns(UserWarning, match=r"shape \(\) became a constant"):
+        sonnx.to_onnx([x], [x * ag.reduce_sum(x, keepdims=0).data])
+
+
+def test_momentum_is_written_as_onnx_counts_it_and_no_parameter_is_gained():
+    net = layer.Sequential(layer.BatchNorm2d(momentum=0.25), layer.GroupNorm(2))
+    x = T(noise(2, *SHAPE))
+    for _ in range(2):
+        proto = sonnx.export(net, [x])
+        assert [a.f for a in proto.graph.node[0].attribute if a.name == "momentum"] == [0.75]
+        net = sonnx.SONNXModel(proto)
+        assert set(net.get_params()) == {"0.scale", "0.bias", "1.scale", "1.bias"}

@@ -146,3 +146,11 @@ def test_a_missing_extra_names_its_install_command():
     code = "import sys; sys.modules['onnx'] = None; from kancil import sonnx; sonnx.export"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[onnx]"' in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", [b"Relu", b"middle"])
+def test_a_name_that_is_not_text_is_damage(tmp_path, name):
+    whole = model_of([node("Relu", "x", "middle"), node("Neg", "middle")], (2,)).SerializeToString()
+    (tmp_path / "m.onnx").write_bytes(whole.replace(name, b"\xff" + name[1:]))
+    with pytest.raises(ValueError, match=r"damaged: the name .* is not UTF-8"):
+        sonnx.prepare(tmp_path / "m.onnx")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kancil import models, opt, sonnx, tensor
-from sonnx.helpers import Classifier, assert_close, noise, replayed_kernels
+from sonnx.helpers import Classifier, assert_close, noise, replayed_kernels, runtime
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -66,6 +66,8 @@ class Everything(nn.Module):
     def forward(self, x):
         n, c, h, w = x.shape
         first, second = x.chunk(2, 1)
+        edited = x.clone()
+        edited[:, 1:3] = x[:, 4:6].sigmoid()
         return (
             *(layer(x) for layer in self.layers),
             x.view(n, 2, c // 2, h, w).transpose(1, 2).reshape(n, -1, h, w),
@@ -76,6 +78,8 @@ class Everything(nn.Module):
             torch.cat([x.amax(1, keepdim=True), x.max(1, keepdim=True)[0], x.std(1, keepdim=True)]),
             torch.where(x > 0, x, torch.ones_like(x)),
             x.argmax(1),
+            edited.logsumexp(1),
+            torch.nan_to_num(x.log()),
         )
 
 
@@ -112,6 +116,54 @@ def test_fine_tuning_follows_pytorch_even_where_the_exporter_merged_fresh_weight
     assert len(net.get_states()) == len(net.get_params()) + 4
     for name, state in net.get_states().items():
         np.testing.assert_allclose(state, twin.state_dict()[name], atol=1e-5, err_msg=name)
+
+
+class Token(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token = nn.Parameter(torch.rand(1, 1, 4))
+
+    def forward(self, x):
+        x = torch.where(x > 0, x, torch.ones_like(x))
+        return torch.cat([self.token.expand(x.shape[0], -1, -1), x], 1)
+
+
+@EXPORTERS
+def test_constants_spread_over_the_batch_export_again_with_it_free(tmp_path, dynamo):
+    twin, x = Token().eval(), noise(7, 3, 4)
+    net = sonnx.SONNXModel(exported(twin, (2, 3, 4), tmp_path / "m.onnx", dynamo))
+    assert_close(runtime(sonnx.export(net, [x[:2]]), x)[0], twin(torch.from_numpy(x)).detach())
+
+
+class Unpooling(nn.Module):
+    def __init__(self, dynamo):
+        super().__init__()
+        self.conv, self.group = nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)
+        self.last = nn.InstanceNorm2d(4, affine=dynamo)
+        self.unpools = dynamo  # tracing cannot export it
+
+    def forward(self, x):
+        x = self.group(self.conv(x)).clone()
+        x[:, :2] = x[:, 1:3].tanh()
+        if self.unpools:
+            x = F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+        return self.last(x).logsumexp(1).flatten(1)
+
+
+@EXPORTERS
+def test_fine_tuning_goes_through_scatters_and_trains_no_stand_in_for_a_weight(tmp_path, dynamo):
+    twin = trained_looking(Unpooling(dynamo))
+    net = Classifier(exported(twin, (2, 4, 4, 4), tmp_path / "m.onnx", dynamo))
+    assert len(net.get_params()) == len(list(twin.parameters()))
+    x, y = noise(5, 4, 4, 4), np.arange(5)
+    net.set_optimizer(opt.SGD(0.5))
+    net.compile([tensor.from_numpy(x)], use_graph=True)
+    optimizer = torch.optim.SGD(twin.parameters(), 0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.cross_entropy(out := twin(torch.from_numpy(x)), torch.from_numpy(y)).backward()
+        optimizer.step()
+        assert_close(net(tensor.from_numpy(x), tensor.from_numpy(y))[0], out.detach(), 1e-4)
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.large)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,7 @@ def save(net: Layer, path: FilePath, aux: Mapping[str, Any] | None, optimizer: A
     values = states | {AUX + name: value for name, value in aux.items()}
     arrays = {k: by_value(f"{op}: {k.removeprefix(AUX)}", value) for k, value in values.items()}
     if optimizer is not None:
+        _tell_apart(states)
         arrays |= _optimizer_arrays(_optimizer_states(op, optimizer))
         for i, device in enumerate(_devices(states)):
             arrays[f"{RANDOM}{i}"] = current.scope.fetch(device._random).view(np.uint64)
@@ -52,10 +54,20 @@ def load(net: Layer, path: FilePath, optimizer: Any) -> dict[str, Tensor]:
     with files.naming(op, path), transaction() as scope:
         arrays = files.read(path)
         saved = format.model_section(arrays)
-        check_match(states, saved)
+        try:
+            check_match(states, saved)
+        except ValueError as error:
+            unmade = [x.name for x in net._descendants() if x._awaits_input() and x.name]
+            if not unmade:
+                raise
+            raise ValueError(
+                f"{error}. compile() runs only forward, so these layers have no parameters until "
+                f"they are first called: {_listed(unmade)}"
+            ) from None
         aux = {k: Tensor(device=devices[0], data=a) for k, a in format.section(arrays, AUX).items()}
         net.set_states(saved)
         if optimizer is not None:
+            _tell_apart(states)
             restored = _restored(
                 format.section(arrays, OPTIMIZER), _optimizer_states(op, optimizer)
             )
@@ -107,6 +119,14 @@ def _devices(states: Mapping[str, Tensor]) -> list[Device]:
     return list(dict.fromkeys(t.device for t in states.values())) or [get_default_device()]
 
 
+def _tell_apart(states: Mapping[str, Tensor]) -> None:
+    """Among namesakes, the order of their first updates would decide whose state is whose."""
+    counts = Counter(t.name for t in states.values())
+    for key, t in states.items():
+        if counts[t.name] > 1:
+            t._key = key
+
+
 def _optimizer_states(op: str, optimizer: Any) -> Mapping[str, Any]:
     if isinstance(optimizer, Layer) or not hasattr(optimizer, "get_states"):
         raise TypeError(f"{op}: optimizer must be one, such as net.optimizer, not {optimizer!r}")
@@ -147,7 +167,7 @@ def _restored(arrays: Arrays, own: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_parameters(restored: Mapping[str, Any], states: Mapping[str, Tensor]) -> None:
     """An optimizer that has yet to see the parameters would take any state, and fail later."""
-    shapes = {t.name: t.shape for t in states.values()}
+    shapes = {t._key or t.name: t.shape for t in states.values()}
     for kind, arrays in restored.items():
         if not (isinstance(arrays, dict) and arrays):
             continue
@@ -157,7 +177,10 @@ def _check_parameters(restored: Mapping[str, Any], states: Mapping[str, Tensor])
                 f"the optimizer's {kind} is for {list(arrays)[:3]}, not for {list(shapes)[:3]}"
             )
         for name in shapes.keys() & arrays.keys():
-            if arrays[name].shape != shapes[name]:
+            namesakes = (a for key, a in arrays.items() if key.rpartition("#")[0] == name)
+            if arrays[name].shape != shapes[name] and all(
+                a.shape != shapes[name] for a in namesakes
+            ):
                 raise ValueError(
                     f"the optimizer's {kind} of {name} has shape {arrays[name].shape}, "
                     f"not {shapes[name]}"

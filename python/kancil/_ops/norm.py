@@ -26,6 +26,7 @@ class Norm(Op):
     masks: bool = False
     low: float = -math.inf
     high: float = math.inf
+    momentum: float = 0.1  # of a frozen one's statistics, which only export reads
 
     def infer(self, xs: Specs) -> Specs:
         batch, channels = xs[0].shape[:2]

@@ -82,8 +82,11 @@ def batch_norm(
     the running ones as constants.
     """
     name = "batch_norm"
-    op = Norm(0, _checks.real(name, "eps", eps, 0), bool(frozen) or not is_training())
-    momentum = _checks.real(name, "momentum", momentum, 0, 1)
+    eps, momentum = (
+        _checks.real(name, "eps", eps, 0),
+        _checks.real(name, "momentum", momentum, 0, 1),
+    )
+    op = Norm(0, eps, True, momentum=momentum) if frozen or not is_training() else Norm(0, eps)
     y = batch_statistics_norm(name, op, x, [scale, bias, running_mean, running_var], momentum)[0]
     as_given = all(t is not None and t.ndim() == 1 for t in (scale, bias))
     return y if as_given else as_one_op(y, x, scale, bias)

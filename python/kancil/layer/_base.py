@@ -14,8 +14,10 @@ from numpy.typing import ArrayLike
 
 from kancil import _checks
 from kancil._dispatch import immediately, transaction
+from kancil._ir import Shape, Spec, Value
 from kancil._mode import current, setting
 from kancil._watched import Watched
+from kancil.device import get_default_device
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 
@@ -99,6 +101,7 @@ class Layer(Watched):
     _initialized = False
     _owner: weakref.ref[Layer] | None = None
     _key = ""
+    _first_shape: Shape | None = None  # of the first input that `check_rank` passed
     _buffers: tuple[str, ...] = ()  # attributes that are state, but not parameters
     _names_from_itself = False  # whether its keys leave out its own name
 
@@ -272,3 +275,12 @@ def check_rank(layer: Layer, x: Tensor, *ranks: int) -> None:
     if x.ndim() not in ranks:
         allowed = " or ".join(map(str, ranks))
         raise ValueError(f"{name}: input must have {allowed} axes, not shape {x.shape}")
+    if layer._first_shape is None:
+        layer._first_shape = x.shape
+
+
+def first_input(layer: Layer) -> Tensor:
+    """A tensor without values, from which to make the layer's `handle`."""
+    if layer._first_shape is None:
+        raise AttributeError(f"{type(layer).__name__}: handle exists only after the first call")
+    return Tensor._of(Value(Spec(layer._first_shape), get_default_device()))

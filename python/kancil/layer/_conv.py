@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,8 +11,9 @@ from kancil._ir import Shape, Spec
 from kancil._ops.conv import convolution
 from kancil._ops.window import explicit_padding
 from kancil.autograd._conv import Padding, Sizes
+from kancil.handles import ConvHandle
 from kancil.layer._activation import activation_function
-from kancil.layer._base import Layer, check_rank, parameter
+from kancil.layer._base import Layer, check_rank, first_input, parameter
 from kancil.tensor import Tensor
 
 
@@ -89,6 +91,23 @@ class _Convolution(Layer):
         self.in_channels = x.shape[1]
         self.W = parameter(x, weight.shape).gaussian(0, (2 / fans) ** 0.5)
         self.b = parameter(x, (self.nb_kernels,)) if self.bias else None
+
+    @functools.cached_property
+    def handle(self) -> ConvHandle:
+        """The layer's settings for `handles`. The layer itself does not read it."""
+        return ConvHandle(
+            first_input(self),
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.in_channels,
+            self.nb_kernels,
+            self.bias,
+            self.group,
+            dilation=self.dilation,
+            transposed=self.output_padding is not None,
+            output_padding=self.output_padding or 0,
+        )
 
     def _convolve(self, x: Tensor) -> Tensor:
         settings: dict[str, Any] = {

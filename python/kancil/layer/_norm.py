@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import ClassVar
 
 from kancil import _checks, autograd
 from kancil._ir import Shape
+from kancil.handles import BatchNormHandle
 from kancil.layer._activation import activation_function
-from kancil.layer._base import Layer, check_rank, parameter
+from kancil.layer._base import Layer, check_rank, first_input, parameter
 from kancil.tensor import Tensor
 
 
@@ -57,6 +59,11 @@ class _BatchNorm(_Norm):
         super().initialize(x)
         self.running_mean = Tensor(x.shape[1:2], x.device, requires_grad=False)
         self.running_var = Tensor(x.shape[1:2], x.device, requires_grad=False).set_value(1)
+
+    @functools.cached_property
+    def handle(self) -> BatchNormHandle:
+        """The layer's settings for `handles`. The layer itself does not read it."""
+        return BatchNormHandle(self.momentum, first_input(self), self.eps)
 
     def forward(self, x: Tensor) -> Tensor:
         check_rank(self, x, *self._ranks)

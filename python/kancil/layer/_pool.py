@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from kancil import _checks, autograd
 from kancil.autograd._conv import Padding, Sizes
 from kancil.autograd._pool import resize
-from kancil.layer._base import Layer, check_rank
+from kancil.handles import PoolingHandle
+from kancil.layer._base import Layer, check_rank, first_input
 from kancil.layer._conv import layer_padding
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op
@@ -35,18 +37,25 @@ class _Pooling(Layer):
         self.padding = layer_padding(op, padding, pad_mode, rank)
         self.ceil_mode = bool(ceil_mode)
 
-    def forward(self, x: Tensor) -> Tensor:
-        check_rank(self, x, *((3, 4) if self._rank == 1 else (self._rank + 2,)))
+    def _window(self, x: Tensor) -> tuple[Sizes, Sizes, Padding]:
         # As in SINGA, the 1-D forms also take 4-D input, and pool its last axis.
         idle = x.ndim() - 2 - self._rank
         padding = self.padding if isinstance(self.padding, str) else [*[0] * idle, *self.padding]  # type: ignore[misc]
-        return (autograd.max_pool if self.is_max else autograd.avg_pool)(
-            x,
-            (1,) * idle + self.kernel_size,
-            stride=(1,) * idle + self.stride,
-            padding=padding,
-            ceil_mode=self.ceil_mode,
-        )
+        return (1,) * idle + self.kernel_size, (1,) * idle + self.stride, padding
+
+    @functools.cached_property
+    def handle(self) -> PoolingHandle:
+        """The layer's settings for `handles`. The layer itself does not read it."""
+        if self.ceil_mode:
+            raise AttributeError(f"{type(self).__name__}: a handle cannot hold ceil_mode")
+        x = first_input(self)
+        return PoolingHandle(x, *self._window(x), self.is_max)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_rank(self, x, *((3, 4) if self._rank == 1 else (self._rank + 2,)))
+        kernel, stride, padding = self._window(x)
+        pool = autograd.max_pool if self.is_max else autograd.avg_pool
+        return pool(x, kernel, stride=stride, padding=padding, ceil_mode=self.ceil_mode)
 
 
 class Pooling2d(_Pooling):

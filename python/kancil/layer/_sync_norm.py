@@ -91,9 +91,8 @@ class SyncBatchNorm(_BatchNorm):
             Tensor(device=x.device, requires_grad=False),
         )
         rule = _Synchronized(eps, what)
-        track(
-            lambda: OpNode(rule, saved, [y._value], Tensor), [x, scale, bias, *[constant] * 3], [y]
-        )
+        inputs = [x, scale, bias, *[constant] * 3]
+        track(lambda: OpNode(rule, saved, [y._value], inputs), inputs, [y])
         running = self.running_mean, self.running_var
         # The variance is unbiased already, so the blend is told of endless samples.
         blend = RunningStatistics(self.momentum, 2**62)

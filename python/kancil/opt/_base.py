@@ -269,8 +269,9 @@ class Optimizer(Watched):
         seen: Counter[str] = Counter()
         named = {}
         for p, state in self._state.get(name, {}).values():
-            seen[p.name] += 1
-            named[p.name if seen[p.name] == 1 else f"{p.name}#{seen[p.name]}"] = state
+            key = p._key or p.name
+            seen[key] += 1
+            named[key if seen[key] == 1 else f"{key}#{seen[key]}"] = state
         return named
 
     def get_states(self) -> dict[str, Any]:
@@ -297,6 +298,7 @@ class Optimizer(Watched):
         }
         with transaction():
             self.step_counter.copy_from(states["step_counter"])
+            _checks.real("set_states", "step_counter", self.step_counter.item(), 0)
             self._calls.copy_from(states.get("calls", 0))
             for name, values in loaded.items():
                 for key, state in self._named(name).items():

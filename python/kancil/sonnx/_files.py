@@ -91,6 +91,11 @@ def checked(source: Source) -> tuple[ModelProto, int]:
     if model.functions:
         model = inliner.inline_local_functions(model)
     nodes = [node for graph in graphs(model.graph) for node in graph.node]
+    for node in nodes:
+        # protobuf gives bytes for a string that is not UTF-8.
+        texts = [node.name, node.op_type, node.domain, *node.input, *node.output]
+        if odd := [t for t in (*texts, *(a.name for a in node.attribute)) if isinstance(t, bytes)]:
+            raise ValueError(f"the ONNX model is damaged: the name {odd[0]!r} is not UTF-8")
     if refused := sorted(set(filter(None, (_refusal(node, opset) for node in nodes)))):
         raise NotImplementedError(f"the model has unsupported ONNX ops: {', '.join(refused)}")
     for value in (*model.graph.input, *model.graph.output):

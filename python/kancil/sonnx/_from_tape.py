@@ -79,7 +79,7 @@ class _Rebuilder:
                 f"to_onnx: {step._op.kernel} read a tensor that is neither among the inputs nor a "
                 f"parameter, and the tape does not have its value: {_INSTEAD}"
             )
-        if kept.shape and not (isinstance(step._op, Norm) and i > 2):
+        if (edge or kept.shape) and not (isinstance(step._op, Norm) and i > 2):
             self.doubts.add(f"an untracked tensor of shape {kept.shape} became a constant")
         return kept
 

@@ -133,6 +133,19 @@ def _product(x: Tensor, axes: list[int]) -> Tensor:
     return x
 
 
+def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
+    # A finite shift, since an infinite one would give NaN.
+    most = float(np.finfo(np.float32).max)
+    top = autograd.clip(autograd.reduce_max(floating(x).data, axes), -most, most)
+    return like(autograd.log(_sum(autograd.exp(x - top), axes)) + top, x)
+
+
+def _is_infinite(n: Call) -> Tensor:
+    x = n.tensor()
+    above, below = (bool(n.get(f"detect_{sign}", 1)) for sign in ("positive", "negative"))
+    return (x == math.inf) * above + (x == -math.inf) * below
+
+
 def _reduction(function: Callable[[Tensor, list[int]], Tensor]) -> Function:
     def run(n: Call) -> Tensor:
         x = n.tensor()
@@ -183,6 +196,8 @@ OPS: dict[str, Function] = {
     "Greater": _binary(operator.gt),
     "GreaterOrEqual": _binary(operator.ge),
     "Equal": _binary(operator.eq),
+    "IsNaN": lambda n: n.tensor() != n.tensor(),
+    "IsInf": _is_infinite,
     "And": _across(autograd._and),
     "Or": _across(autograd._or),
     "Xor": _across(autograd._xor),
@@ -202,6 +217,7 @@ OPS: dict[str, Function] = {
     "ReduceL1": _reduction(lambda x, axes: _sum(_abs(x), axes)),
     "ReduceL2": _reduction(lambda x, axes: autograd.sqrt(_sum(x**2, axes))),
     "ReduceSumSquare": _reduction(lambda x, axes: _sum(x**2, axes)),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ArgMax": _position,
     "ArgMin": _position,
 }

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil import _checks
+from kancil import _checks, autograd
 from kancil.device import Device
 from kancil.tensor import Tensor, float32
 
@@ -54,6 +54,10 @@ class Call:
         return [self.tensor(i) for i in range(len(self.inputs))]
 
     def constant(self, value: Tensor | ArrayLike) -> Tensor:
+        if isinstance(value, np.ndarray) and value.size and 0 in value.strides:
+            # An array that the host spread over the batch must not tie an export to that size.
+            once = value[tuple(slice(None if stride else 1) for stride in value.strides)]
+            return autograd.expand(as_tensor(once, self.device), value.shape)
         return as_tensor(value, self.device)
 
     def get(self, name: str, default: Any = None) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 from kancil import _checks, autograd
 from kancil._dispatch import check_size
 from kancil._ir import Spec
-from kancil.sonnx._node import Array, Call, Function
+from kancil._ops.elementwise import broadcast_shapes
+from kancil.sonnx._node import Array, Call, Function, Operand
 from kancil.tensor import Tensor, float32
 
 
@@ -50,7 +51,12 @@ def _pad(n: Call) -> Tensor:
 
 
 def _scatter_elements(n: Call) -> Tensor:
-    (x, indices, updates), axis, reduction = n.tensors(), n.axis(0), n.get("reduction", "none")
+    x, indices, updates = n.tensors()
+    return _scatter(n, x, indices, updates, n.axis(0))
+
+
+def _scatter(n: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    reduction = n.get("reduction", "none")
     if reduction in ("none", "add"):
         return autograd.scatter_elements(x, indices, updates, axis, reduction=reduction)
     if reduction == "mean":
@@ -69,9 +75,11 @@ def _scatter_elements(n: Call) -> Tensor:
     return x
 
 
-def _gather_nd(n: Call) -> Tensor:
-    """Turns each tuple of indices into one index over the axes that it spans."""
+def _rows(n: Call) -> tuple[Tensor, Tensor]:
+    """Makes one axis of those that the tuples of indices span, and one index of each tuple."""
     x, indices, shared = n.tensor(), n.tensor(1), n.get("batch_dims", 0)
+    if not (indices.shape and shared + indices.shape[-1] <= x.ndim()):
+        raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}")
     end = shared + indices.shape[-1]
     places = np.arange(math.prod(x.shape[:shared]))
     flat = n.constant(places.reshape(x.shape[:shared] + (1,) * (indices.ndim() - shared)))
@@ -80,7 +88,21 @@ def _gather_nd(n: Call) -> Tensor:
         index = autograd.gather(n.constant(np.arange(length)), 0, indices[..., i])
         flat = flat * n.constant(length) + index
     rows = x.reshape(math.prod(x.shape[:end]), *x.shape[end:])
-    return autograd.gather(rows, 0, flat.reshape(indices.shape[:-1]))
+    return rows, flat.reshape(indices.shape[:-1])
+
+
+def _gather_nd(n: Call) -> Tensor:
+    rows, places = _rows(n)
+    return autograd.gather(rows, 0, places)
+
+
+def _scatter_nd(n: Call) -> Tensor:
+    (rows, places), updates = _rows(n), n.tensor(2)
+    if updates.shape != (wanted := places.shape + rows.shape[1:]):
+        raise ValueError(f"updates must have shape {wanted}, not {updates.shape}")
+    shape = (places.size(), *rows.shape[1:])
+    places = autograd.expand(places.reshape(shape[0], *[1] * len(shape[1:])), shape)
+    return _scatter(n, rows, places, updates.reshape(shape), 0).reshape(n.operand(0).shape)
 
 
 def _one_hot(n: Call) -> Tensor:
@@ -92,6 +114,15 @@ def _constant_of_shape(n: Call) -> Array:
     shape = _checks.integers(n.op, "each extent", n.setting(0, ""))
     check_size(n.op, Spec(shape))
     return np.broadcast_to(n.get("value", np.zeros(1, np.float32)).reshape(()), shape)
+
+
+def _expand(n: Call) -> Operand:
+    x, shape = n.operand(0), _checks.integers(n.op, "each extent", n.setting(1, ""))
+    if isinstance(x, Tensor):
+        return autograd.expand(x, shape)
+    shape = broadcast_shapes(n.op, x.shape, shape)
+    check_size(n.op, Spec(shape))
+    return np.broadcast_to(x, shape)
 
 
 def _range(n: Call) -> Array:
@@ -118,12 +149,12 @@ OPS: dict[str, Function] = {
     "Split": _split,
     "Slice": _slice,
     "Pad": _pad,
-    "Expand": lambda n: autograd.expand(n.tensor(), n.setting(1, "")),
     "Tile": lambda n: autograd.tile(n.tensor(), n.setting(1, "")),
     "Gather": lambda n: autograd.gather(n.tensor(), n.axis(0), n.tensor(1)),
     "GatherElements": lambda n: autograd.gather_elements(n.tensor(), n.tensor(1), n.axis(0)),
     "GatherND": _gather_nd,
     "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
     "OneHot": _one_hot,
     "NonZero": lambda n: autograd.nonzero(n.tensor()),
     "DepthToSpace": lambda n: autograd.depth_to_space(
@@ -134,11 +165,12 @@ OPS: dict[str, Function] = {
     ),
 }
 
-# These run no kernel, whatever their inputs are.
+# These take what the host knows as it is, without ONNX's evaluator.
 ON_HOST: dict[str, Function] = {
     "Identity": lambda n: n.operand(0),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
     "Range": _range,
     "Shape": lambda n: np.array(n.operand(0).shape[n.get("start") : n.get("end")], np.int64),
     "Size": lambda n: np.array(math.prod(n.operand(0).shape), np.int64),

@@ -67,6 +67,12 @@ class _Roles:
             maker = self._makers.get(other)
             bias = step.op_type == "Add" and maker is not None and maker.op_type == "MatMul"
             return array.size in array.shape and (array.size > 1 or bias)
+        if step.op_type == "InstanceNormalization" and (array == (i == 1)).all():
+            # The op needs a scale and a bias, even for a layer without them or a group norm.
+            maker = self._makers.get(step.inputs[0])
+            readers = {reader.op_type for reader, _ in self.uses[step.outputs[0]]}
+            if not initializer or (maker and maker.op_type == "Reshape" and readers == {"Reshape"}):
+                return False
         return i in _WEIGHTS.get(step.op_type, ())
 
 

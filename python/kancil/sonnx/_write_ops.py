@@ -109,7 +109,8 @@ def _matmul(w: Writer, op: matmul.Matmul, node: Node, *xs: str) -> str:
 def _norm(w: Writer, op: norm.Norm, node: Node, x: str, scale: str, bias: str, *rest: str) -> str:
     size = node.inputs[0].shape
     if op.frozen:
-        return w("BatchNormalization", x, scale, bias, *rest, epsilon=op.eps, momentum=0.9)
+        kept = 1.0 - op.momentum  # ONNX's momentum is the weight of the old statistics
+        return w("BatchNormalization", x, scale, bias, *rest, epsilon=op.eps, momentum=kept)
     if op.groups == size[1] and len(size) > 2:
         return w("InstanceNormalization", x, scale, bias, epsilon=op.eps)
     if op.groups:

@@ -74,6 +74,7 @@ class TensorBase:
     _creator: Node | None = None
     _output = 0
     _name: str | Callable[[], str] | None = None
+    _key: str | None = None  # what its optimizer state goes by, if its name is ambiguous
 
     @classmethod
     def _of(cls, value: Value) -> Self:
@@ -154,9 +155,13 @@ class OpNode(Creator):
 
     _arguments: Sequence[Edge | None] | None = None  # see `as_one_op`
 
-    def __init__(self, op: Op, xs: Sequence[Value], ys: Sequence[Value], kind: type[TensorBase]):
-        self._op, self._kind = op, kind
+    def __init__(
+        self, op: Op, xs: Sequence[Value], ys: Sequence[Value], given: Sequence[TensorBase]
+    ) -> None:
+        self._op, self._kind = op, type(given[0])
         inputs, outputs = op.keeps()
+        # Constants are kept as well, for `sonnx.to_onnx`.
+        inputs += tuple(i for i, t in enumerate(given) if not (t.requires_grad or t._stores_grad))
         self._values = [
             *(x if i in inputs else Value(x.spec, x.device) for i, x in enumerate(xs)),
             *(y if i in outputs else Value(y.spec, y.device) for i, y in enumerate(ys)),
@@ -264,7 +269,7 @@ def call_all(op: Op, *inputs: T) -> list[T]:
     xs = [scope.read(x._slot, x) for x in inputs]
     ys = scope.apply(op, xs, xs[0].device)
     outputs = [kind._of(y) for y in ys]
-    track(lambda: OpNode(op, xs, ys, kind), inputs, outputs)
+    track(lambda: OpNode(op, xs, ys, inputs), inputs, outputs)
     return outputs
 
 
