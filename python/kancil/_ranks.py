@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
+import signal
 import sys
 import time
 import zlib
@@ -14,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kancil._extras import require
-from kancil._server.launch import launch
+from kancil._server.launch import in_job, launch
 
 
 class Exchange:
@@ -91,16 +93,15 @@ class _MpiWorld(World):
         # A rank that exits tells the next one how many sums it took part in.
         self._peer, self._peer_count = (self.rank - 1) % self.size, np.zeros(1, np.int64)
         self._farewell = self.communicator.Irecv(self._peer_count, self._peer)
-        atexit.register(self._leave, os.getpid())
-        report = sys.excepthook
-
-        def report_and_abort(*error: Any) -> None:
-            report(*error)
-            self.abort()
-
-        sys.excepthook = report_and_abort
+        self._pid = os.getpid()
+        atexit.register(self._leave)
+        _end_job_on_errors()
 
     def start_sum(self, array: NDArray[Any], what: str) -> Exchange:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                f"a child made by fork is not a rank, so it cannot sum {what}: train in the parent"
+            )
         self.started += 1
         exchange = _MpiExchange(self, array, what)
         self._pending.append(exchange)
@@ -120,30 +121,71 @@ class _MpiWorld(World):
             )
 
     def abort(self) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(1)  # or the launcher drops the output that says why
-        self.mpi.COMM_WORLD.Abort(1)
+        _end_job()
 
-    def _leave(self, pid: int) -> None:
-        if pid != os.getpid() or self.mpi.Is_finalized():
+    def _leave(self) -> None:
+        if os.getpid() != self._pid or self.mpi.Is_finalized():
             return
         if self._pending:
+            print(f"rank {self.rank} is exiting in the middle of a sum", file=sys.stderr)
             self.abort()
         self.communicator.Send(np.array([self.started]), (self.rank + 1) % self.size)
         self._farewell.Wait()
 
 
+def _end_job() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    time.sleep(1)  # or the launcher drops the output that says why
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.COMM_WORLD.Abort(1)
+    # After a mere exit, MPICH's launcher would let the others wait for ever for this rank to join.
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _end_job_on_errors() -> None:
+    report, pid = sys.excepthook, os.getpid()
+
+    def report_and_end(*error: Any) -> None:
+        try:
+            report(*error)
+        finally:
+            if os.getpid() == pid:
+                _end_job()
+
+    sys.excepthook = report_and_end
+
+
+def _started_mpi() -> Any:
+    """mpi4py would finalize MPI at the exit of a forked child too, where that never returns."""
+    if "mpi4py.MPI" in sys.modules:
+        return sys.modules["mpi4py.MPI"]
+    require("mpi4py", "mpi").rc.finalize = False
+    mpi, pid = require("mpi4py.MPI", "mpi"), os.getpid()
+
+    @atexit.register
+    def finalize() -> None:
+        if os.getpid() == pid and not mpi.Is_finalized():
+            mpi.Finalize()
+
+    return mpi
+
+
 @functools.cache
 def world() -> World:
     """The first call joins the job, and so must be made by every rank."""
-    expected = launch(os.environ).size
-    if expected == 1 and "mpi4py.MPI" not in sys.modules:
+    if not in_job(os.environ) and "mpi4py.MPI" not in sys.modules:
         return World()
-    mpi = require("mpi4py.MPI", "mpi")
+    mpi, expected = _started_mpi(), launch(os.environ).size
     if mpi.COMM_WORLD.size < expected:
         raise RuntimeError(
             f"{expected} ranks were launched, but MPI sees {mpi.COMM_WORLD.size}: mpi4py must load "
             "the MPI library that the launcher belongs to, and srun needs its --mpi option"
         )
     return _MpiWorld(mpi) if mpi.COMM_WORLD.size > 1 else World()
+
+
+if in_job(os.environ):
+    _end_job_on_errors()

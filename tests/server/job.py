@@ -1,5 +1,6 @@
 """What each rank runs: `python -m server.job FUNCTION FOLDER [ARGUMENT...]`."""
 
+import copy
 import os
 import signal
 import sys
@@ -8,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from graph.twins import Doubling, Net, arrays, everything
-from kancil import _debug, autograd, device, layer, opt, tensor
+from kancil import _debug, autograd, device, layer, model, opt, tensor
+from kancil._server.launch import launch
 
 SAMPLES, STEPS = 12, 6
 
@@ -79,9 +81,149 @@ def by_hand():
     d.fused_all_reduce([c.data])
     d.wait()
     autograd.training = True
+    if d.global_rank:
+        assert a.is_dummy()  # which uses up a serial number on this rank alone
     w = tensor.Tensor(data=np.float32([5 + d.global_rank]), stores_grad=True)
     d(w * (1.0 + 2 * d.global_rank))
     return {"a": a, "b": b, "c": c, "w": w}
+
+
+def batch(rng, size, dev):
+    parts = rng.normal(1, 2, (size, 2, 5, 5)), rng.integers(3, size=size)
+    return [tensor.from_numpy(part, dev) for part in parts]
+
+
+def ragged():
+    """Batches of any size, so ranks record at different times, and rank 2 never."""
+    d = opt.DistOpt(opt.Adam(0.01, accumulate=2, clip_norm=0.1))
+    rank = d.global_rank
+    dev = device.create_cpu_device(threads=1 + rank)
+    dev.SetRandSeed(rank)
+    net, rng = Synchronized(True), np.random.default_rng(rank)
+    net.set_optimizer(d)
+    net.compile([tensor.zeros((2, 2, 5, 5), dev)], use_graph=rank < 2)
+    for step, sizes in enumerate([(2, 2, 2), (2, 0, 1), (3, 2, 0), (0, 0, 0), (2, 0, 4)] * 2):
+        net.conv.W.stores_grad = step < 7
+        net = copy.deepcopy(net) if step == 5 else net
+        net(*batch(rng, sizes[rank], dev), 100)
+    return everything(net)
+
+
+class Gan(model.Model):
+    def __init__(self, shared):
+        super().__init__()
+        self.maker = layer.Sequential(layer.Linear(4), layer.SyncBatchNorm(activation="tanh"))
+        self.judge = layer.Linear(1)
+        self.optimizer = opt.DistOpt(opt.SGD(0.1, momentum=0.9))
+        self.other = self.optimizer if shared else opt.DistOpt(opt.SGD(0.05, momentum=0.5))
+
+    def forward(self, z):
+        return self.judge(self.maker(z))
+
+    def train_one_batch(self, z, real):
+        fake = self.maker(z)
+        self.optimizer(autograd.mse_loss(self.judge(real) - self.judge(fake.data), z[:, :1].data))
+        self.other(autograd.mse_loss(self.judge(fake), real[:, :1].data))
+
+
+def gans():
+    states = []
+    for use_graph, shared in ((False, False), (True, False), (True, True)):
+        net, rng = Gan(shared), np.random.default_rng(0)
+        rank, size = net.optimizer.global_rank, net.optimizer.world_size
+        dev = device.create_cpu_device(threads=1)
+        dev.SetRandSeed(rank)
+        net.compile([tensor.zeros((2, 4), dev)], use_graph=use_graph)
+        for pair in rng.normal(size=(STEPS, 2, SAMPLES, 4)):
+            net(*(tensor.from_numpy(part[rank::size], dev) for part in pair))
+        states.append(net.get_states())
+    return states
+
+
+def late():
+    """A frozen layer that is made by the first step, with each rank's own random numbers."""
+
+    class Frozen(layer.Linear):
+        def initialize(self, x):
+            super().initialize(x)
+            self.W.stores_grad = False
+
+    net, dev = Net(), device.create_cpu_device(threads=1)
+    net.bn, net.fc = layer.SyncBatchNorm(), Frozen(3)
+    net.set_optimizer(opt.DistOpt())
+    dev.SetRandSeed(net.optimizer.global_rank)
+    for _ in range(2):
+        net(*batch(np.random.default_rng(0), 4, dev))
+    return everything(net)
+
+
+def drifting(folder):
+    """The error after each thing that rank 0 does alone, and none when all ranks do it."""
+    errors = {}
+    for how in ("skips", "slows", "loads", "all load"):
+        d = opt.DistOpt(opt.SGD(0.1, momentum=0.9))
+        dev, rng = device.create_cpu_device(threads=1), np.random.default_rng(d.global_rank)
+        net, path = Synchronized(False), Path(folder, f"{d.global_rank}.zip")
+        net.set_optimizer(d)
+        net.compile([tensor.zeros((2, 2, 5, 5), dev)], use_graph=how != "slows")
+        net(*batch(rng, 4, dev), 100)
+        net.save_states(path, optimizer=d)
+        net(*batch(rng, 4, dev), 100)
+        if how == "all load" or (how, d.global_rank) == ("skips", 0):
+            net.load_states(path, optimizer=d)
+        elif (how, d.global_rank) == ("loads", 0):
+            net.load_states(path)
+        elif d.global_rank == 0:
+            d.lr = 0.05
+        errors[how] = ""
+        try:
+            for _ in range(2):
+                net(*batch(rng, 4, dev), 100)
+        except RuntimeError as error:
+            errors[how] = str(error)
+    return errors
+
+
+def offset_batch(mean):
+    x, dy = np.random.default_rng(0).normal(size=(2, 7, 3, 4, 5))
+    return np.float32(x + mean + np.arange(7).reshape(7, 1, 1, 1)), np.float32(dy)
+
+
+def offset():
+    """Three ranks hold 5, 0 and 2 samples that lie far from zero; then all hold none."""
+    part = [slice(5), slice(0), slice(5, 7)][opt.DistOpt().global_rank]
+    autograd.training, found = True, {}
+    for mean in (0, 1000):
+        x, dy = (tensor.from_numpy(a[part]) for a in offset_batch(mean))
+        norm = layer.SyncBatchNorm(momentum=0.25)
+        y = norm(x)
+        gradients = autograd.grad(y, [x, norm.scale, norm.bias], dy)
+        norm(tensor.zeros((0, 3, 4, 5)))
+        found[mean] = [y, *gradients, norm.running_mean, norm.running_var]
+    return found
+
+
+def forking():
+    """Rank 1's children exit, raise and try to train. Gives their statuses and one more sum."""
+    d, statuses = opt.DistOpt(), []
+    t = tensor.ones((1,))
+    for act in (sys.exit, lambda: t.reshape(7), lambda: d.all_reduce(t)) * d.global_rank:
+        if not (child := os.fork()):
+            act()
+            os._exit(0)
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    d.all_reduce(t)
+    d.wait()
+    return {"statuses": np.array(statuses), "sum": t}
+
+
+def failing_early(how):
+    """One rank raises before it has made a DistOpt."""
+    if how == "in MPI":
+        import mpi4py.MPI  # noqa: F401
+    if launch(os.environ).local_rank == 1:
+        raise OSError("no data")
+    opt.DistOpt()
 
 
 def placement():

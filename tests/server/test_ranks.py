@@ -9,11 +9,11 @@ import pytest
 from graph.twins import arrays, assert_same
 from kancil import opt
 from server import job
-from server.processes import mpiexec, run
+from server.processes import mpiexec, python, run
 
 
-def results(count, function, folder, **options):
-    done = mpiexec(count, "-m", "server.job", function, folder, **options)
+def results(count, function, folder, *arguments, **options):
+    done = mpiexec(count, "-m", "server.job", function, folder, *arguments, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return [dict(np.load(folder / f"{rank}.npz")) for rank in range(count)]
 
@@ -45,13 +45,65 @@ def test_sums_by_hand_and_a_parameter_outside_any_model(tmp_path):
         assert rank["/w"] == 5 - (1 + 3) / 2
 
 
+def test_far_from_zero_synchronized_statistics_match_pytorch(tmp_path):
+    torch = pytest.importorskip("torch")
+    found = results(3, "offset", tmp_path)
+    for mean in (0, 1000):
+        x, dy = (torch.tensor(a).double() for a in job.offset_batch(mean))
+        norm = torch.nn.BatchNorm2d(3, momentum=0.25).double()
+        y = norm(x.requires_grad_())
+        gradients = torch.autograd.grad(y, [x, norm.weight, norm.bias], dy)
+        wanted = [y.detach(), *gradients, norm.running_mean, norm.running_var]
+        joins = [np.concatenate] * 2 + [sum] * 2 + [lambda parts: parts[1]] * 2
+        for i, (join, right) in enumerate(zip(joins, wanted, strict=True)):
+            error = join([rank[f"/{mean}/{i}"] for rank in found]) - right.numpy()
+            assert np.linalg.norm(error) <= 1e-4 * np.linalg.norm(right.numpy()), (mean, i)
+
+
+@pytest.mark.parametrize(("count", "function"), [(3, "ragged"), (2, "late")])
+def test_ranks_stay_identical(tmp_path, count, function):
+    first, *others = results(count, function, tmp_path)
+    for other in others:
+        assert_same(other, first)
+
+
+def test_two_updates_in_a_step_match_one_process(tmp_path):
+    first, second = results(2, "gans", tmp_path)
+    assert_same(first, arrays(job.gans()), 1e-5)
+    assert_same(second, first)
+
+
+def test_ranks_that_drift_apart_are_told(tmp_path):
+    for rank in results(2, "drifting", tmp_path, tmp_path):
+        assert "made 1 to 2 updates" in str(rank["/skips"])
+        assert all("fc.b differs" in str(rank[name]) for name in ("/slows", "/loads"))
+        assert rank["/all load"] == ""
+
+
+def test_a_forked_child_leaves_the_job_alone(tmp_path):
+    _, rank = results(2, "forking", tmp_path)
+    assert (rank["/statuses"].tolist(), rank["/sum"]) == ([0, 1, 1], 2)
+
+
+def test_a_launcher_that_does_not_tell_the_size_still_joins_the_ranks(tmp_path):
+    for rank in results(2, "by_hand", tmp_path, options=["-pmi-port"]):
+        assert (rank["/a"] == 3).all()
+
+
+@pytest.mark.parametrize("how", ["before MPI", "in MPI"])
+def test_a_rank_that_fails_before_it_joins_ends_the_job(tmp_path, how):
+    done = mpiexec(2, "-m", "server.job", "failing_early", tmp_path, how)
+    assert done.returncode != 0
+    assert "no data" in done.stderr
+
+
 def test_unbound_ranks_take_separate_cpus(tmp_path):
-    alone = job.placement()
-    if alone["threads"] < 2:
+    alone = int(python("from server import job; print(job.placement()['threads'])"))
+    if alone < 2:
         pytest.skip("needs two cores")
     first, second = results(2, "placement", tmp_path)
     assert sorted([*first["/cpus"], *second["/cpus"]]) == sorted(os.sched_getaffinity(0))
-    assert first["/threads"] + second["/threads"] <= alone["threads"]
+    assert first["/threads"] + second["/threads"] <= alone
 
 
 @pytest.mark.parametrize(
@@ -83,7 +135,8 @@ def test_without_a_launcher_it_is_a_world_of_one():
     d = opt.DistOpt(opt.SGD(0.5))
     assert (d.world_size, d.global_rank, d.local_rank) == (1, 0, 0)
     assert hasattr(d, "communicator")
-    assert "mpi4py.MPI" not in sys.modules
+    code = "import sys; from kancil import opt; opt.DistOpt(); print('mpi4py' in sys.modules)"
+    assert python(code) == "False"
     d.lr = 0.25
     assert d.opt.lr_value.item() == 0.25
     with pytest.raises(ValueError, match=r"world_size=4.*world of 1"):

@@ -23,6 +23,14 @@ _VARIABLES = (
 _SLURM = ("SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_NODEID")
 
 
+def in_job(environment: Mapping[str, str]) -> bool:
+    """Whether there may be other ranks. Some launchers tell how many only to the MPI library."""
+    job = launch(environment)
+    if job.marker:
+        return job.size > 1
+    return any(name in environment for name in ("PMI_RANK", "PMI_ID", "PMIX_RANK"))
+
+
 def launch(environment: Mapping[str, str]) -> Launch:
     for names in _VARIABLES:
         if all(name in environment for name in names):

@@ -12,7 +12,7 @@ from kancil._dispatch import apply, download, run, upload
 from kancil._ir import Backward, Gradients, Kept, Op, Spec, Value
 from kancil._mode import current, is_training
 from kancil._ops.elementwise import ADD, MUL
-from kancil._ops.norm import Norm, NormBackward, RunningStatistics
+from kancil._ops.norm import Norm, NormBackward
 from kancil._ranks import world
 from kancil.autograd._norm import shaped
 from kancil.layer._activation import activation_function
@@ -22,19 +22,26 @@ from kancil.tensor import Tensor
 from kancil.tensor._base import OpNode, track
 
 
-def _pooled(xs: Sequence[Value], samples: int, eps: float, what: str) -> list[Value]:
-    """From this rank's mean and variance: all ranks', the unbiased variance, and -gain / count."""
-    mean, variance = (download(x).astype(np.float64) for x in xs)
+def _pooled(
+    xs: Sequence[Value], samples: int, eps: float, momentum: float, what: str
+) -> list[Value]:
+    """From this rank's mean and variance and the running ones: all ranks', and -gain / count."""
+    mean, variance, *running = (download(x).astype(np.float64) for x in xs)
     moments = samples * np.stack([np.ones_like(mean), mean, variance + mean**2])
-    count, total, squares = world().sum(moments, f"the statistics of {what}")
-    if (count < 2).any():
+    counts, total, squares = world().sum(moments, f"the statistics of {what}")
+    count = counts.max(initial=0)
+    if count == 1:
         raise ValueError(
             f"SyncBatchNorm: training needs more than one value per channel over all ranks, "
-            f"but {what} has {count[0]:.0f}"
+            f"but {what} has 1"
         )
-    mean = total / count
-    variance = np.maximum(squares / count - mean**2, 0)
-    results = mean, variance, variance * count / (count - 1), -1 / np.sqrt(variance + eps) / count
+    results = [mean, variance, *running, np.zeros_like(mean)]
+    if count:
+        mean = total / count
+        variance = np.maximum(squares / count - mean**2, 0)
+        news = mean, variance * count / (count - 1)
+        blended = ((1 - momentum) * a + momentum * b for a, b in zip(running, news, strict=True))
+        results = [mean, variance, *blended, -1 / np.sqrt(variance + eps) / count]
     return [upload(result.astype(np.float32), xs[0].device) for result in results]
 
 
@@ -80,10 +87,11 @@ class SyncBatchNorm(_BatchNorm):
             shaped(name, n, getattr(self, n), x, x.shape[1:2]) for n in ("scale", "bias")
         )
         samples, xs = x.shape[0] * math.prod(x.shape[2:]), [t._value for t in (x, scale, bias)]
-        mean, variance, unbiased, factor = current.scope.host(
-            lambda own: _pooled(own, samples, eps, what),
-            apply(Norm(0, eps), *xs)[1:],
-            (Spec(scale.shape),) * 4,
+        running, momentum = (self.running_mean, self.running_var), self.momentum
+        mean, variance, *blended, factor = current.scope.host(
+            lambda own: _pooled(own, samples, eps, momentum, what),
+            [*apply(Norm(0, eps), *xs)[1:], *(t._value for t in running)],
+            (Spec(scale.shape),) * 5,
         )
         y = Tensor._of(run(Norm(0, eps, frozen=True), *xs, mean, variance))
         saved, constant = (
@@ -93,11 +101,6 @@ class SyncBatchNorm(_BatchNorm):
         rule = _Synchronized(eps, what)
         inputs = [x, scale, bias, *[constant] * 3]
         track(lambda: OpNode(rule, saved, [y._value], inputs), inputs, [y])
-        running = self.running_mean, self.running_var
-        # The variance is unbiased already, so the blend is told of endless samples.
-        blend = RunningStatistics(self.momentum, 2**62)
-        for t, value in zip(
-            running, apply(blend, *(t._value for t in running), mean, unbiased), strict=True
-        ):
+        for t, value in zip(running, blended, strict=True):
             t._overwrite(value)
         return activation_function(name, self.activation)(y)
