@@ -14,6 +14,7 @@ from benchmarks.suites import (
     imported,
     imports,
     inference,
+    loading,
     models,
     ranks,
     single_layers,
@@ -77,6 +78,7 @@ def _parser() -> ArgumentParser:
     steady = suite("steadiness", steadiness.run, steadiness.CASES, seconds=0.6)
     steady.add_argument("--mode", choices=["eager", "recorded"], default="recorded")
     suite("imported", imported.run, imported.WORKLOADS, seconds=0.6)
+    suite("loading", loading.run, loading.CASES, seconds=None)
     suite("import", imports.run, imports.PRELUDES, seconds=None)
 
     drawing = commands.add_parser("chart", help=chart.run.__doc__, description=chart.run.__doc__)
