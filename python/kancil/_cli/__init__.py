@@ -10,8 +10,6 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tqdm import tqdm
-
 import kancil
 from kancil._cli import evaluate, export, info, predict, train
 from kancil._cli.text import printable
@@ -85,5 +83,4 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _report(message: str) -> None:
-    with tqdm.external_write_mode(sys.stderr, nolock=True):
-        print("kancil:", *map(printable, message.splitlines()), file=sys.stderr)
+    print("kancil:", *map(printable, message.splitlines()), file=sys.stderr)

@@ -10,6 +10,7 @@ SMALL_SET = 10_000
 
 _OPTIMIZERS = {"sgd": (0.05, 5e-4), "adamw": (2e-3, 0.01)}  # the rate and the weight decay
 _PHOTO_CROP = 0.3
+_LEAST_PRETRAINED_SIDE = 160
 _LEAST_BATCH, _WANTED_STEPS = 8, 20
 
 
@@ -17,7 +18,7 @@ def image_shape(args: argparse.Namespace, source: Source) -> tuple[int, ...]:
     channels, *sides = source.train.image_shape
     if args.pretrained:
         # These networks shrink an image 32 times, so small ones gain by being enlarged.
-        side = min(max(4 * min(sides), LARGEST_SIDE // 2), LARGEST_SIDE)
+        side = min(max(4 * min(sides), _LEAST_PRETRAINED_SIDE), LARGEST_SIDE)
         channels, sides = 3, [side, side]
     return (channels, *([args.image_size] * 2 if args.image_size else sides))
 

@@ -136,7 +136,7 @@ def _read(path: Path, parse: Callable[[Any], _T]) -> _T:
 
 
 def _parse_settings(saved: Any) -> dict[str, Any]:
-    if not isinstance(saved, dict) or _VERSION_KEY not in saved:
+    if not isinstance(saved, dict) or not isinstance(saved.get(_VERSION_KEY), int | float):
         raise ValueError("was not written by kancil train")
     if (version := saved.pop(_VERSION_KEY)) != _VERSION:
         raise ValueError(

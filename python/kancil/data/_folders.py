@@ -20,7 +20,7 @@ _SMALLEST_SIDE, LARGEST_SIDE = 8, 224
 _TRAIN = ("train", "training")
 _HELD = ("val", "valid", "validation", "test", "testing")  # by preference
 _CLUTTER = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found")
-# Those on the second line cannot be read, which their owner should be told.
+# Some of these cannot be read, which their owner should be told.
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg"),
@@ -135,6 +135,7 @@ class _Check:
         found = [(_text(path.name), list(image_files(path, above))) for path in subfolders]
         total = sum(len(paths) for _, paths in found)
         files: Files = {}
+        problems: list[str] = []
         with (
             ThreadPoolExecutor(default_workers()) as pool,
             tqdm(
@@ -144,17 +145,21 @@ class _Check:
             for name, paths in found:
                 for start in range(0, len(paths), _CHUNK):
                     chunk = paths[start : start + _CHUNK]
-                    if kept := self._sorted_out(chunk, pool):
+                    if kept := self._sorted_out(chunk, pool, problems):
                         files.setdefault(name, []).extend(kept)
                     bar.update(len(chunk))
+        for problem in problems:  # once the bar is out of the way
+            _warn(f"skipped {problem}")
+        self.skipped += len(problems)
         return files
 
-    def _sorted_out(self, paths: Sequence[str], pool: ThreadPoolExecutor) -> list[str]:
+    def _sorted_out(
+        self, paths: Sequence[str], pool: ThreadPoolExecutor, problems: list[str]
+    ) -> list[str]:
         kept = []
         for path, result in zip(paths, pool.map(partial(attempt, inspect), paths), strict=True):
             if isinstance(result, str):
-                _warn(f"skipped {result}")
-                self.skipped += 1
+                problems.append(result)
             else:
                 kept.append(path)
                 self.sides.append(result[0])

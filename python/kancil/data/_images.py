@@ -17,6 +17,7 @@ from kancil.data._window import CENTRE, Shape, Window, checked_shape
 FilePath = str | os.PathLike[str]
 
 MOST_PIXELS = 80_000_000
+_SAMPLE_BYTES = 4096
 # Pillow knows others, but some of those it reads by running a program on the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 
@@ -65,7 +66,10 @@ class ImageDataset(Dataset):
 
     def _checksum(self, indices: Indices, crc: int) -> int:
         for index in indices:
-            crc = zlib.crc32(os.path.getsize(self._paths[index]).to_bytes(8, "little"), crc)
+            with open(self._paths[index], "rb") as file:
+                length = file.seek(0, os.SEEK_END)
+                file.seek(length // 2)
+                crc = zlib.crc32(length.to_bytes(8, "little") + file.read(_SAMPLE_BYTES), crc)
         return crc
 
     def _is_ready(self, shape: Shape) -> bool:
