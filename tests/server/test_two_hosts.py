@@ -33,6 +33,8 @@ def hosts():
         ip("-n", first, "link", "add", "wire", "type", "veth", "peer", "wire", "netns", second)
         for name, address in zip(names, ADDRESSES, strict=True):
             ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
+            # MPI might choose an automatic IPv6 address, which cannot be bound for a second or two.
+            ip("-n", name, "link", "set", "wire", "addrgenmode", "none")
             for link in ("wire", "lo"):
                 ip("-n", name, "link", "set", link, "up")
         yield names
