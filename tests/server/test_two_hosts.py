@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,15 @@ def hosts():
         ip("-n", first, "link", "add", "wire", "type", "veth", "peer", "wire", "netns", second)
         for name, address in zip(names, ADDRESSES, strict=True):
             ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            # MPI might choose an automatic IPv6 address, which cannot be bound for a second or two.
-            ip("-n", name, "link", "set", "wire", "addrgenmode", "none")
             for link in ("wire", "lo"):
                 ip("-n", name, "link", "set", link, "up")
+        # MPI cannot start on a link until its automatic IPv6 address is ready.
+        for name in names:
+            for _ in range(100):
+                shown = ip("-n", name, "address", "show", "wire")
+                if "inet6" in shown and "tentative" not in shown:
+                    break
+                time.sleep(0.1)
         yield names
     finally:
         for name in names:
