@@ -1,6 +1,8 @@
 // A bounded, thread-safe map that forgets its least recently used entry.
 #pragma once
 
+#include <malloc.h>
+
 #include <list>
 #include <memory>
 #include <string>
@@ -41,6 +43,10 @@ class Cache {
     if (recent_.size() > info_.capacity) {
       index_.erase(recent_.back().first);
       recent_.pop_back();
+      // Entries that keep being replaced leave holes in the heap, which would stay resident.
+      const bool due = info_.misses % 1024 == 0;
+      lock.unlock();
+      if (due) malloc_trim(0);
     }
     return entry;
   }

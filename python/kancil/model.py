@@ -54,8 +54,9 @@ class Model(Layer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.training is not None or current.scope.records:
             return self.forward(*args, **kwargs)
-        if self._training and isinstance(self.optimizer, DistOpt):
-            self.optimizer._begin(self)
+        if self._training:
+            for optimizer in [value for value in vars(self).values() if isinstance(value, DistOpt)]:
+                optimizer._begin(self)
         body = self.train_one_batch if self._training else self.forward
         if self._replayer is None:
             with transaction():
