@@ -163,7 +163,12 @@ def _started_mpi() -> Any:
     if "mpi4py.MPI" in sys.modules:
         return sys.modules["mpi4py.MPI"]
     require("mpi4py", "mpi").rc.finalize = False
-    mpi, pid = require("mpi4py.MPI", "mpi"), os.getpid()
+    try:
+        mpi, pid = require("mpi4py.MPI", "mpi"), os.getpid()
+    except RuntimeError as error:
+        raise OSError(
+            "mpi4py found no MPI library: load your cluster's, or run pip install mpich"
+        ) from error
 
     @atexit.register
     def finalize() -> None:
