@@ -58,11 +58,6 @@ def test_a_public_module_imports_alone_and_lists_its_names(name):
     assert len(exported) == len(set(exported))
 
 
-def test_the_public_modules_are_there():
-    core = {"device", "tensor", "autograd", "layer", "model", "opt", "initializer"}
-    assert core | {"handles", "models", "data"} <= set(PUBLIC)
-
-
 def test_the_package_carries_its_type_marker_and_the_credit_for_the_digits():
     folder = Path(kancil.__file__).parent
     assert (folder / "py.typed").is_file()

@@ -1,8 +1,8 @@
 """Kancil: a small, fast CPU runtime for training convolutional networks, built on oneDNN."""
 
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import types as _types
+import typing as _typing
 
 from kancil import (
     autograd,
@@ -17,7 +17,7 @@ from kancil import (
     tensor,
 )
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from kancil import data, sonnx
 
 __version__ = "0.1.0"
@@ -38,8 +38,8 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _types.ModuleType:
     """The modules that read files load when first used, which keeps `import kancil` quick."""
     if name in ("data", "sonnx"):
-        return importlib.import_module(f"kancil.{name}")
+        return _importlib.import_module(f"kancil.{name}")
     raise AttributeError(f"module 'kancil' has no attribute {name!r}")

@@ -17,7 +17,7 @@ MOST_AXES = 12
 
 
 def is_sequence(value: object) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def integer(op: str, name: str, value: Any, low: float = 1, high: float = LARGEST) -> int:
@@ -47,16 +47,20 @@ def choice(op: str, name: str, value: Any, allowed: Iterable[str]) -> str:
 
 def integers(op: str, name: str, value: Any, low: float = 0, high: float = math.inf) -> Shape:
     """One integer or a sequence of them."""
-    return tuple(
-        integer(op, name, v, low, high) for v in (value if is_sequence(value) else [value])
-    )
+    values = tuple(value) if is_sequence(value) else (value,)
+    for v in values:
+        if type(v) is not int or not low <= v <= high:
+            return tuple(integer(op, name, v, low, high) for v in values)
+    return values
 
 
 def per_axis(op: str, name: str, value: Any, rank: int, low: int = 1) -> Shape:
     result = integers(op, name, value, low, LARGEST)
-    if is_sequence(value) and len(result) != rank:
+    if len(result) == rank:
+        return result
+    if is_sequence(value):
         raise ValueError(f"{op}: {name} {value} must have a value for each of {rank} spatial axes")
-    return result if is_sequence(value) else result * rank
+    return result * rank
 
 
 def axis(op: str, value: Any, shape: Shape, *, spare: int = 0) -> int:

@@ -1,12 +1,10 @@
 """Differentiable functions, and the backward pass.
 
 `training` is the mode of code outside any Model. It starts False, and can be assigned.
+A class beside a function is an `Operator` that takes the tensors when called, and gives a tuple.
 """
 
-import sys
-from types import ModuleType
-
-from kancil._mode import Mode, is_training
+from kancil.autograd import _flag as _flag
 from kancil.autograd._by_handle import batchnorm_2d, conv2d, pooling_2d
 from kancil.autograd._classes import (
     Abs,
@@ -250,16 +248,3 @@ __all__ = [
 
 Operation = Operator
 training: bool
-
-
-class _Module(ModuleType):
-    @property
-    def training(self) -> bool:
-        return is_training()
-
-    @training.setter
-    def training(self, value: bool) -> None:
-        Mode.default_training = bool(value)
-
-
-sys.modules[__name__].__class__ = _Module

@@ -45,6 +45,7 @@ def conv2d(
     b: Tensor | None = None,
     odd_padding: Sequence[int] = (0, 0, 0, 0),
 ) -> Tensor:
+    """`conv` or `conv_transpose` by a handle. `odd_padding` adds (top, bottom, left, right)."""
     _check("conv2d", handle, "ConvHandle", x, W)
     if W.shape != handle._weight:
         raise ValueError(f"conv2d: the handle needs a weight {handle._weight}, not {W.shape}")
@@ -64,6 +65,7 @@ def batchnorm_2d(
     running_mean: Tensor,
     running_var: Tensor,
 ) -> Tensor:
+    """`batch_norm` with a handle's momentum and eps."""
     _check("batchnorm_2d", handle, "BatchNormHandle")
     return batch_norm(
         x, scale, bias, running_mean, running_var, momentum=handle.factor, eps=handle.eps
@@ -73,6 +75,7 @@ def batchnorm_2d(
 def pooling_2d(
     handle: PoolingHandle, x: Tensor, odd_padding: Sequence[int] = (0, 0, 0, 0)
 ) -> Tensor:
+    """`max_pool` or `avg_pool` by a handle. `odd_padding` adds (top, bottom, left, right)."""
     _check("pooling_2d", handle, "PoolingHandle", x)
     kernel, stride, padding = handle._settings
     padding = _padding("pooling_2d", x, odd_padding, padding)

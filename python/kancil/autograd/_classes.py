@@ -81,6 +81,7 @@ def _class(name: str, function: Callable[..., Any], inputs: str = "x") -> type[_
 
 
 def _concat(*xs: Tensor, axis: int = 0) -> Tensor:
+    """Joins tensors along `axis`. Their dtypes and other extents must agree."""
     return _shape.cat(xs, axis)
 
 

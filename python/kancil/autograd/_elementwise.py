@@ -46,10 +46,12 @@ def elu(x: Tensor, alpha: float = 1) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(-x))."""
     return unary("sigmoid", x)
 
 
 def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
     return unary("tanh", x)
 
 
@@ -79,31 +81,38 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def erf(x: Tensor) -> Tensor:
+    """The error function."""
     return unary("erf", x)
 
 
 def exp(x: Tensor) -> Tensor:
+    """e to the power x."""
     return unary("exp", x)
 
 
 def log(x: Tensor) -> Tensor:
+    """The natural logarithm."""
     return unary("log", x)
 
 
 def sqrt(x: Tensor) -> Tensor:
+    """The square root."""
     return unary("sqrt", x)
 
 
 def reciprocal(x: Tensor) -> Tensor:
+    """1 / x."""
     return unary("reciprocal", x)
 
 
 def abs(x: Tensor) -> Tensor:
+    """The absolute value."""
     check_tensors("abs", x)
     return x.__abs__()
 
 
 def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1."""
     return unary("sign", x)
 
 
@@ -131,10 +140,12 @@ def softsign(x: Tensor) -> Tensor:
 
 
 def ceil(x: Tensor) -> Tensor:
+    """Rounds up."""
     return unary("ceil", x)
 
 
 def floor(x: Tensor) -> Tensor:
+    """Rounds down."""
     return unary("floor", x)
 
 
@@ -149,76 +160,94 @@ def rounde(x: Tensor) -> Tensor:
 
 
 def sin(x: Tensor) -> Tensor:
+    """The sine."""
     return unary("sin", x)
 
 
 def cos(x: Tensor) -> Tensor:
+    """The cosine."""
     return unary("cos", x)
 
 
 def tan(x: Tensor) -> Tensor:
+    """The tangent."""
     return unary("tan", x)
 
 
 def asin(x: Tensor) -> Tensor:
+    """The inverse sine."""
     return unary("asin", x)
 
 
 def acos(x: Tensor) -> Tensor:
+    """The inverse cosine."""
     return unary("acos", x)
 
 
 def atan(x: Tensor) -> Tensor:
+    """The inverse tangent."""
     return unary("atan", x)
 
 
 def sinh(x: Tensor) -> Tensor:
+    """The hyperbolic sine."""
     return unary("sinh", x)
 
 
 def cosh(x: Tensor) -> Tensor:
+    """The hyperbolic cosine."""
     return unary("cosh", x)
 
 
 def asinh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic sine."""
     return unary("asinh", x)
 
 
 def acosh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic cosine."""
     return unary("acosh", x)
 
 
 def atanh(x: Tensor) -> Tensor:
+    """The inverse hyperbolic tangent."""
     return unary("atanh", x)
 
 
 def negative(x: Tensor) -> Tensor:
+    """-x."""
     check_tensors("negative", x)
     return -x
 
 
 def identity(x: Tensor) -> Tensor:
+    """The same values in storage of their own."""
     check_tensors("identity", x)
     return x.clone()
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
+    """a + b, broadcasting."""
     return _binary("add", a, b)
 
 
 def sub(a: Tensor, b: Tensor) -> Tensor:
+    """a - b, broadcasting."""
     return _binary("sub", a, b)
 
 
 def mul(x: Tensor, y: Tensor) -> Tensor:
+    """x * y, broadcasting."""
     return _binary("mul", x, y)
 
 
 def div(a: Tensor, b: Tensor) -> Tensor:
+    """a / b, broadcasting."""
     return _binary("div", a, b)
 
 
 def pow(a: Tensor, b: Tensor) -> Tensor:
+    """a ** b, broadcasting."""
     return _binary("pow", a, b)
 
 
@@ -250,10 +279,12 @@ def sum(*xs: Tensor) -> Tensor:
 
 
 def add_all(*xs: Tensor) -> Tensor:
+    """The same as `sum`."""
     return _across("add_all", "add", xs)
 
 
 def mean(*xs: Tensor) -> Tensor:
+    """The mean of the tensors' elements at each place. `reduce_mean` averages within one."""
     return _across("mean", "add", xs)
 
 
@@ -263,18 +294,22 @@ def max(*xs: Tensor) -> Tensor:
 
 
 def min(*xs: Tensor) -> Tensor:
+    """As `max`, for the smallest."""
     return _across("min", "min", xs)
 
 
 def less(x: Tensor, y: Tensor) -> Tensor:
+    """1 where x < y, and else 0."""
     return lt(x, y)
 
 
 def greater(x: Tensor, y: Tensor) -> Tensor:
+    """1 where x > y, and else 0."""
     return gt(x, y)
 
 
 def equal(x: Tensor, y: Tensor) -> Tensor:
+    """1 where x == y, and else 0."""
     return eq(x, y)
 
 
@@ -289,14 +324,17 @@ def _and(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _or(a: Tensor, b: Tensor) -> Tensor:
+    """1 where either is not 0, and else 0."""
     return _logical("_or", "add", a, b)
 
 
 def _xor(a: Tensor, b: Tensor) -> Tensor:
+    """1 where exactly one is 0, and else 0."""
     return _logical("_xor", "sub", a, b)
 
 
 def _not(x: Tensor) -> Tensor:
+    """1 where x is 0, and else 0."""
     check_tensors("_not", x)
     return x == 0
 

@@ -100,6 +100,7 @@ def infer_dependency(op: Node) -> tuple[Counter[Node], Counter[int]]:
 
 
 def ctensor2numpy(x: Tensor) -> NDArray[Any]:
+    """The same as `tensor.to_numpy`."""
     return to_numpy(x)
 
 

@@ -164,6 +164,7 @@ def argmax(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
 
 
 def argmin(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
+    """As `argmax`, for the minimum."""
     return _arg_extreme("argmin", x, axis, keepdims)
 
 
@@ -183,6 +184,7 @@ def reduce_max(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
 
 
 def reduce_min(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
+    """As `reduce_max`, for the minimum."""
     return _reduce_extreme("min", x, axes, keepdims)
 
 

@@ -19,6 +19,7 @@ def softmax(x: Tensor, axis: int = 1, *, flatten: bool = True) -> Tensor:
 
 
 def reduce_sum(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
+    """The sum over `axes`, or over all."""
     return summed("reduce_sum", x, axes, keepdims)
 
 

@@ -31,9 +31,11 @@ class Operator(Creator):
             self.name = name
 
     def forward(self, *xs: Any) -> Any:
+        """The result, or a tuple of them."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def backward(self, *dys: Any) -> Any:
+        """From each result's gradient, each input's."""
         raise NotImplementedError(f"{type(self).__name__} has no backward method")
 
     def __call__(self, *xs: Tensor) -> tuple[Tensor, ...]:

@@ -35,6 +35,7 @@ def transpose(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def cat(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Joins tensors along `axis`. Their dtypes and other extents must agree."""
     return concatenate(xs, axis)
 
 

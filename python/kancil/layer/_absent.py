@@ -6,8 +6,6 @@ from kancil.layer._base import Layer
 
 
 class _Recurrent(Layer):
-    """Raises, since Kancil has no recurrent layers."""
-
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise NotImplementedError(
             f"{type(self).__name__}: Kancil has no recurrent layers. Use Conv1d over the sequence, "
@@ -16,12 +14,12 @@ class _Recurrent(Layer):
 
 
 class RNN(_Recurrent):
-    pass
+    """Raises, since Kancil has no recurrent layers."""
 
 
 class LSTM(_Recurrent):
-    pass
+    """Raises, since Kancil has no recurrent layers."""
 
 
 class CudnnRNN(_Recurrent):
-    pass
+    """Raises, since Kancil has no recurrent layers."""

@@ -136,6 +136,7 @@ class Layer(Watched):
         return not self._initialized and type(self).initialize is not Layer.initialize
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Computes the result. Calling the layer runs it."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     @property

@@ -33,21 +33,29 @@ class Sequential(Layer):
 
 
 class ReLU(Layer):
+    """`autograd.relu`."""
+
     def forward(self, x: Tensor) -> Tensor:
         return autograd.relu(x)
 
 
 class Sigmoid(Layer):
+    """`autograd.sigmoid`."""
+
     def forward(self, x: Tensor) -> Tensor:
         return autograd.sigmoid(x)
 
 
 class SoftMax(Layer):
+    """`autograd.softmax`, over axis 1 and all later axes."""
+
     def forward(self, x: Tensor) -> Tensor:
         return autograd.softmax(x)
 
 
 class Flatten(Layer):
+    """`autograd.flatten`."""
+
     def __init__(self, axis: int = 1) -> None:
         self.axis = axis
 
@@ -66,11 +74,15 @@ class Dropout(Layer):
 
 
 class Add(Layer):
+    """`autograd.add`: it is called with two tensors."""
+
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return autograd.add(a, b)
 
 
 class Cat(Layer):
+    """`autograd.cat`: it is called with a list."""
+
     def __init__(self, axis: int = 0) -> None:
         self.axis = axis
 
@@ -79,6 +91,8 @@ class Cat(Layer):
 
 
 class Reshape(Layer):
+    """`autograd.reshape`: it is called with a tensor and a shape."""
+
     def forward(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return autograd.reshape(x, shape)
 
@@ -116,5 +130,7 @@ class BinaryCrossEntropy(Layer):
 
 
 class MeanSquareError(Layer):
+    """`autograd.mse_loss`."""
+
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         return autograd.mse_loss(x, t)

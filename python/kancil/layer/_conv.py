@@ -30,11 +30,6 @@ def layer_padding(op: str, padding: Any, pad_mode: str, rank: int) -> Padding:
 
 
 class _Convolution(Layer):
-    """Two positional arguments are (out, kernel); more are (in, out, kernel, stride, padding).
-
-    The input's channels come from the first call. The parameters are `W`, and `b` or None.
-    """
-
     _rank: ClassVar[int]
     output_padding: Sizes | None = None
     W: Tensor
@@ -137,7 +132,9 @@ class Conv1d(_Convolution):
 class Conv2d(_Convolution):
     """A convolution of (N, C, H, W): `Conv2d(out, kernel)` or `Conv2d(in, out, kernel, ...)`.
 
-    `W` is (out, in / group, kh, kw). `padding` may also be (top, bottom, left, right).
+    Stride and padding may follow by position. `in` is ignored: it comes from the first call.
+    `W` is (out, in / group, kh, kw), and `b` is (out,) or None. `padding` may also be
+    (top, bottom, left, right).
     """
 
     _rank = 2

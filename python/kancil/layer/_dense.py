@@ -16,7 +16,7 @@ from kancil.tensor._base import check_tensors
 class Linear(Layer):
     """x @ W + b, for x of (N, in): `Linear(out)`, `Linear(in, out)` or `Linear(in, out, bias)`.
 
-    `W` is (in, out), with `in` from the first call.
+    `W` is (in, out), with `in` from the first call, which sets `in_features`.
     """
 
     def __init__(self, out_features: int, *args: Any, bias: bool = True, **kwargs: Any) -> None:
@@ -48,7 +48,8 @@ class Linear(Layer):
 class Gemm(Layer):
     """alpha * x @ W + beta * b, with x transposed first if `transA`, and W if `transB`.
 
-    So `W` is (out, in) by default. `b` is (1, out), or of `bias_shape`.
+    So `W` is (out, in) by default. `b` is (1, out), or of `bias_shape`. The first call sets
+    `in_features`.
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""Optimizers and learning-rate schedules."""
+"""Optimizers and learning-rate schedules.
+
+State starts at 0. All but AdamW add weight_decay * p to the gradient g of a parameter p.
+"""
 
 from kancil.opt._base import Optimizer
 from kancil.opt._distributed import DistOpt

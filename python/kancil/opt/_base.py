@@ -125,6 +125,7 @@ class Optimizer(Watched):
         return value.reshape(1).as_type(float32)  # type: ignore[no-any-return]
 
     def __call__(self, loss: Tensor) -> None:
+        """Backward from `loss`, then the update. Calling the optimizer does the same."""
         ours = all(
             getattr(type(self), name).__module__.startswith("kancil.")
             for name in ("call", "apply", "step")
@@ -173,6 +174,7 @@ class Optimizer(Watched):
         self._update(param_value, param_grad, settings)
 
     def update(self, param: Tensor, grad: Tensor) -> None:
+        """`apply`, under the parameter's own name."""
         self.apply(param.name, param, grad)
 
     def step(self) -> None:

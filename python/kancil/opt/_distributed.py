@@ -219,6 +219,7 @@ class DistOpt(Watched):
             self._started.append((tensors, _Bucket(tensors, what)))
 
     def wait(self) -> None:
+        """Finishes the sums that were started, and writes them into their tensors."""
         self.fused_all_reduce([])
         started, self._started = self._started, []
         for tensors, bucket in started:
@@ -226,6 +227,7 @@ class DistOpt(Watched):
                 t._overwrite(alias(total._value))
 
     def backward_and_update_half(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raises: there are no half, partial or sparse sums."""
         raise NotImplementedError(
             "DistOpt has no half, partial or sparse sums: use backward_and_update or all_reduce"
         )

@@ -1,4 +1,4 @@
-"""The optimizers. State starts at 0. All but AdamW add weight_decay * p to the gradient g."""
+"""The optimizers, each with its update op and its state."""
 
 from __future__ import annotations
 

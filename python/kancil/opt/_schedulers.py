@@ -23,10 +23,13 @@ class DecayScheduler(Watched):
         return self.call(step)
 
     def call(self, step: Tensor) -> Tensor:
+        """The value at that step."""
         raise NotImplementedError(f"{type(self).__name__} has no call method")
 
 
 class Constant(DecayScheduler):
+    """`init_value` at every step."""
+
     def call(self, step: Tensor) -> Tensor:
         return tensor.from_numpy([float(self.init_value)], step.device)
 

@@ -1,12 +1,10 @@
 """ONNX import and export. The onnx package is imported when a name is first used."""
 
-from __future__ import annotations
+import typing as _typing
 
-from typing import TYPE_CHECKING, Any
+from kancil._extras import require as _require
 
-from kancil._extras import require
-
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from kancil.sonnx._api import (
         Backend,
         SingaBackend,
@@ -38,10 +36,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require("onnx", "onnx")
+    _require("onnx", "onnx")
     from kancil.sonnx import _api
 
     return getattr(_api, name)

@@ -33,7 +33,7 @@ class Port(NamedTuple):
     shape: tuple[int | str | None, ...] | None
 
     @classmethod
-    def of(cls, value: ValueInfoProto) -> Port:
+    def _of(cls, value: ValueInfoProto) -> Port:
         kind = value.type.tensor_type
         shape = tuple(
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
@@ -41,7 +41,7 @@ class Port(NamedTuple):
         )
         return cls(value.name, kind.elem_type, shape if kind.HasField("shape") else None)
 
-    def fits(self, shape: tuple[int, ...]) -> bool:
+    def _fits(self, shape: tuple[int, ...]) -> bool:
         """Whether the shape is as declared, apart from the batch."""
         return self.shape is None or (
             len(shape) == len(self.shape)
@@ -67,12 +67,12 @@ class SingaRep(base.BackendRep):
         self.dev, self.is_graph = _device(device), False
         model, opset = checked(model)
         self._body = Body(model.graph, opset)
-        self.inputs = [Port.of(v) for v in model.graph.input if v.name not in self._body.stored]
-        self.outputs = [Port.of(v) for v in model.graph.output]
+        self.inputs = [Port._of(v) for v in model.graph.input if v.name not in self._body.stored]
+        self.outputs = [Port._of(v) for v in model.graph.output]
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.layers = [(step, OPS[step.op_type]) for step in self._body.steps]
         self._dtypes = {
-            p.name: p.dtype for p in (*map(Port.of, model.graph.value_info), *self.outputs)
+            p.name: p.dtype for p in (*map(Port._of, model.graph.value_info), *self.outputs)
         }
         make_states(self._body, self.dev)
         self._tensors = {k: v for k, v in self._body.stored.items() if isinstance(v, Tensor)}
@@ -141,7 +141,7 @@ class SingaRep(base.BackendRep):
         given: dict[str, Operand] = {}
         for port, value in zip(self.inputs, xs, strict=True):
             t = as_tensor(value, device)
-            if not port.fits(t.shape):
+            if not port._fits(t.shape):
                 raise ValueError(
                     f"the ONNX model's input {port.name!r} has shape {port.shape}, not {t.shape}"
                 )
@@ -166,7 +166,7 @@ class SingaRep(base.BackendRep):
             for port in self.outputs:
                 if port.name in results and port.shape and port.shape[0] == fixed:
                     shape = results[port.name].shape
-                    if not port.fits(shape) or shape[0] != batch:
+                    if not port._fits(shape) or shape[0] != batch:
                         raise ValueError(
                             f"the ONNX model has a batch of {fixed} built in: a batch of {batch} "
                             f"gave {port.name!r} shape {shape}. Export it with a dynamic batch"
@@ -185,6 +185,7 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: Any = "CPU", **kwargs: Any) -> bool:
+        """Whether all of the model's ops import, and the device is supported."""
         try:
             checked(model)
         except NotImplementedError:
@@ -193,6 +194,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: Any) -> bool:
+        """True for "CPU", "CPU:0" and a Device."""
         return isinstance(device, Device) or device in ("CPU", "CPU:0")
 
     @classmethod
@@ -249,6 +251,7 @@ class SONNXModel(Model):
         self._buffers = tuple(p + name for name in self.sg_ir._tensors for p in ("", "sg_ir."))
 
     def forward(self, *input: Tensor, aux_output: Sequence[str] = (), **kwargs: Any) -> Any:
+        """A list of Tensors. It takes the keywords of `SingaRep.run`."""
         check_tensors(type(self).__name__, *input)
         if unknown := set(kwargs) - {"last_layers"}:
             raise TypeError(f"{type(self).__name__}: unknown keywords {sorted(unknown)}")

@@ -28,10 +28,12 @@ class Creator(Node):
 
     @functools.cached_property
     def name(self) -> str:
+        """The op's name and a serial number, unless one was assigned."""
         return f"{type(getattr(self, '_op', self)).__name__}#{next(_serials)}"
 
     @property
     def requires_grad(self) -> bool:
+        """Whether any input takes a gradient."""
         return any(self._edges)
 
     @functools.cached_property
@@ -43,15 +45,19 @@ class Creator(Node):
 
     @functools.cached_property
     def y_id2idx(self) -> dict[int, int]:
+        """The position of each output, by its id."""
         return {key: i for i, key in enumerate(self._output_ids)}
 
     def output_name(self, idx: int) -> str:
+        """A name for that output."""
         return f"{self.name}:{idx}"
 
     def grad_name(self, idx: int) -> str:
+        """A name for that output's gradient."""
         return f"{self.output_name(idx)}_g"
 
     def get_params(self) -> dict[str, Any]:
+        """Empty, since ops hold no parameters."""
         return {}
 
 
@@ -59,6 +65,7 @@ class Dummy(Creator):
     """The creator of a tensor that no op made."""
 
     def backward(self, *dys: object) -> NoReturn:
+        """Raises."""
         raise RuntimeError(
             "backward: no op on the tape made this tensor. Compute it in training mode "
             "or under autograd.enable_grad()"
@@ -96,14 +103,17 @@ class TensorBase:
 
     @property
     def shape(self) -> Shape:
+        """The extents, as a tuple."""
         return self._slot.value.spec.shape
 
     @property
     def dtype(self) -> int:
+        """`float32` or `int32`."""
         return self._slot.value.spec.dtype
 
     @property
     def device(self) -> Device:
+        """The device that runs ops on it."""
         return self._slot.value.device
 
     @property
@@ -125,6 +135,7 @@ class TensorBase:
 
     @property
     def name(self) -> str:
+        """Its dotted path in a layer, or the name assigned, or else `Dummy#` and a number."""
         if self._name is None:
             self._name = f"Dummy#{next(_serials)}"
         return self._name if isinstance(self._name, str) else self._name()
@@ -134,6 +145,7 @@ class TensorBase:
         self._name = value
 
     def is_dummy(self) -> bool:
+        """Whether it has no name of its own."""
         return self.name.startswith("Dummy#")
 
     def _edge(self) -> Edge | None:

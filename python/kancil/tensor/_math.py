@@ -67,79 +67,98 @@ def _comparison(op: str, t: Tensor, x: Tensor | float) -> Tensor:
 
 
 def abs(t: Tensor) -> Tensor:
+    """The absolute value."""
     check_tensors("abs", t)
     return t.__abs__()
 
 
 def exp(t: Tensor) -> Tensor:
+    """e to the power t."""
     return unary("exp", t)
 
 
 def ceil(t: Tensor) -> Tensor:
+    """Rounds up."""
     return unary("ceil", t)
 
 
 def log(t: Tensor) -> Tensor:
+    """The natural logarithm."""
     return unary("log", t)
 
 
 def sigmoid(t: Tensor) -> Tensor:
+    """1 / (1 + exp(-t))."""
     return unary("sigmoid", t)
 
 
 def sign(t: Tensor) -> Tensor:
+    """-1, 0 or 1."""
     return unary("sign", t)
 
 
 def sqrt(t: Tensor) -> Tensor:
+    """The square root."""
     return unary("sqrt", t)
 
 
 def square(t: Tensor) -> Tensor:
+    """t * t."""
     return unary("square", t)
 
 
 def tanh(t: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
     return unary("tanh", t)
 
 
 def lt(t: Tensor, x: Tensor | float) -> Tensor:
+    """1 where t < x, and else 0."""
     return _comparison("lt", t, x)
 
 
 def le(t: Tensor, x: Tensor | float) -> Tensor:
+    """1 where t <= x, and else 0."""
     return _comparison("le", t, x)
 
 
 def gt(t: Tensor, x: Tensor | float) -> Tensor:
+    """1 where t > x, and else 0."""
     return _comparison("gt", t, x)
 
 
 def ge(t: Tensor, x: Tensor | float) -> Tensor:
+    """1 where t >= x, and else 0."""
     return _comparison("ge", t, x)
 
 
 def eq(t: Tensor, x: Tensor | float) -> Tensor:
+    """1 where t == x, and else 0."""
     return _comparison("eq", t, x)
 
 
 def add(lhs: Tensor, rhs: Tensor | float, ret: Tensor | None = None) -> Tensor:
+    """lhs + rhs, into `ret` if given."""
     return _binary("add", lhs, rhs, ret)
 
 
 def sub(lhs: Tensor, rhs: Tensor | float, ret: Tensor | None = None) -> Tensor:
+    """lhs - rhs, into `ret` if given."""
     return _binary("sub", lhs, rhs, ret)
 
 
 def eltwise_mult(lhs: Tensor, rhs: Tensor | float, ret: Tensor | None = None) -> Tensor:
+    """lhs * rhs, into `ret` if given."""
     return _binary("mul", lhs, rhs, ret)
 
 
 def div(lhs: Tensor, rhs: Tensor | float, ret: Tensor | None = None) -> Tensor:
+    """lhs / rhs, into `ret` if given."""
     return _binary("div", lhs, rhs, ret)
 
 
 def pow(t: Tensor, x: Tensor | float, out: Tensor | None = None) -> Tensor:
+    """t ** x, into `out` if given."""
     return _binary("pow", t, x, out)
 
 

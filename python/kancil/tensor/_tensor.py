@@ -6,7 +6,7 @@ import contextlib
 import numbers
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,9 +22,10 @@ from kancil._ops.shape import Reshape, alias
 from kancil._tape import Node
 from kancil.device import Device, get_default_device
 from kancil.tensor import _rearrange
-from kancil.tensor._base import TensorBase, as_one_op, call, check_tensors
+from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._combine import combine
 from kancil.tensor._convert import by_value, dtype_code
+from kancil.tensor._operators import Operators
 
 
 def device_or_default(op: str, device: object) -> Device:
@@ -35,7 +36,7 @@ def device_or_default(op: str, device: object) -> Device:
     return device
 
 
-class Tensor(TensorBase):
+class Tensor(Operators):
     """An array of float32 or int32 on a device.
 
     It is zero-filled unless given `data`: an ndarray, which is copied, or a Tensor, whose storage
@@ -81,15 +82,19 @@ class Tensor(TensorBase):
             self._overwrite(alias(value._value))
 
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def size(self) -> int:
+        """The number of elements."""
         return self._slot.value.spec.size
 
     def memsize(self) -> int:
+        """Its size in bytes, at 4 for each element."""
         return 4 * self.size()
 
     def is_empty(self) -> bool:
+        """Whether it has no elements."""
         return self.size() == 0
 
     def is_transpose(self) -> bool:
@@ -97,6 +102,7 @@ class Tensor(TensorBase):
         return False
 
     def item(self) -> Any:
+        """Its only element, as a Python number."""
         if self.size() != 1:
             raise ValueError(f"item: needs a tensor of one element, not of shape {self.shape}")
         return self.__array__().item()
@@ -173,6 +179,7 @@ class Tensor(TensorBase):
         return result
 
     def contiguous(self) -> Tensor:
+        """The same as `clone`."""
         return self.clone()
 
     def as_type(self, dtype: int | str) -> Tensor:
@@ -186,9 +193,11 @@ class Tensor(TensorBase):
         return call(_rearrange.reshaping(self.shape, shape[0] if len(shape) == 1 else shape), self)
 
     def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
+        """Axis i of the result is `axes[i]`. None reverses them."""
         return call(_rearrange.transposition(self._slot.value.spec, axes), self)
 
     def T(self) -> Tensor:
+        """The axes reversed. It is a method, as in SINGA."""
         return self.transpose()
 
     def repeat(self, repeats: Sequence[int] | int, axis: int | None = None) -> Tensor:
@@ -220,19 +229,23 @@ class Tensor(TensorBase):
         return self._overwrite(value if self.dtype == float32 else run(Cast(), value))
 
     def set_value(self, x: float, inplace: bool = True) -> Tensor:
+        """Fills it with x, and returns it."""
         _require_inplace("set_value", inplace)
         return self._overwrite(create.filled(self._slot.value.spec, float(x), self.device))
 
     def gaussian(self, mean: float, std: float, inplace: bool = True) -> Tensor:
+        """Fills it with normal samples, and returns it."""
         mean, std = _checks.real("gaussian", "mean", mean), _checks.real("gaussian", "std", std, 0)
         return self._fill_randomly("gaussian", mean, std, inplace)
 
     def uniform(self, low: float, high: float, inplace: bool = True) -> Tensor:
+        """Fills it with uniform samples, and returns it."""
         low = _checks.real("uniform", "low", low)
         high = _checks.real("uniform", "high", high, low)
         return self._fill_randomly("uniform", low, high, inplace)
 
     def bernoulli(self, p: float, inplace: bool = True) -> Tensor:
+        """Fills it with 1 at probability p and else 0, and returns it."""
         return self._fill_randomly("bernoulli", _checks.real("bernoulli", "p", p, 0, 1), 1, inplace)
 
     def _prepared_copy(self, op: str, source: Tensor | ArrayLike) -> Value:
@@ -259,13 +272,16 @@ class Tensor(TensorBase):
         self._overwrite(self._prepared_copy("copy_from", t))
 
     def copy_from_numpy(self, np_array: ArrayLike, offset: int = 0) -> None:
+        """Takes the values of an ndarray with as many elements."""
         _checks.integer("copy_from_numpy", "offset", offset, 0, 0)
         self._overwrite(self._prepared_copy("copy_from_numpy", np_array))
 
     def copy_data(self, t: Tensor) -> None:
+        """Takes the values of a Tensor with as many elements."""
         self._overwrite(self._prepared_copy("copy_data", t))
 
     def to_type(self, dtype: int | str) -> Tensor:
+        """`as_type`, in place."""
         if dtype_code("to_type", dtype) != self.dtype:
             self._overwrite(run(Cast(), self._value))
         return self
@@ -282,24 +298,12 @@ class Tensor(TensorBase):
                 current.scope.write(self._slot, value)
 
     def to_host(self) -> None:
+        """`to_device` for the default device."""
         self.to_device(get_default_device())
 
     def reset_like(self, t: Tensor) -> None:
         """Takes the shape, dtype and device of `t`, and becomes zeros."""
         self._overwrite(create.filled(t._slot.value.spec, 0, t.device)).to_device(t.device)
-
-    def _combine(self, function: str, other: object, reflected: bool = False) -> Tensor:
-        if not isinstance(other, Tensor | numbers.Real | np.bool_):
-            if isinstance(other, np.ndarray):
-                check_tensors(function, other)
-            return cast(Tensor, NotImplemented)
-        return combine(function, other, self) if reflected else combine(function, self, other)
-
-    def _compare(self, function: str, other: object, reflected: bool = False) -> Tensor:
-        result = self._combine(function, other, reflected)
-        if result is not NotImplemented:
-            result._is_comparison = True
-        return result
 
     def _update(self, function: str, other: object) -> Tensor:
         if isinstance(other, Tensor) and self._is_parameter:
@@ -340,88 +344,28 @@ class Tensor(TensorBase):
         return v.reshape((1, v.size()) if axis else (v.size(), 1))
 
     def add_row(self, v: Tensor) -> None:
+        """Adds v to each row, in place."""
         self._update("add", self._line("add_row", v, 1))
 
     def add_column(self, v: Tensor) -> None:
+        """Adds v to each column, in place."""
         self._update("add", self._line("add_column", v, 0))
 
     def mult_row(self, v: Tensor) -> None:
+        """Multiplies each row by v, in place."""
         self._update("mul", self._line("mult_row", v, 1))
 
     def mult_column(self, v: Tensor) -> None:
+        """Multiplies each column by v, in place."""
         self._update("mul", self._line("mult_column", v, 0))
 
     def div_row(self, v: Tensor) -> None:
+        """Divides each row by v, in place."""
         self._update("div", self._line("div_row", v, 1))
 
     def div_column(self, v: Tensor) -> None:
+        """Divides each column by v, in place."""
         self._update("div", self._line("div_column", v, 0))
-
-    def __add__(self, other: Tensor | float) -> Tensor:
-        return self._combine("add", other)
-
-    def __radd__(self, other: Tensor | float) -> Tensor:
-        return self._combine("add", other, reflected=True)
-
-    def __iadd__(self, other: Tensor | float) -> Tensor:
-        return self._update("add", other)
-
-    def __sub__(self, other: Tensor | float) -> Tensor:
-        return self._combine("sub", other)
-
-    def __rsub__(self, other: Tensor | float) -> Tensor:
-        return self._combine("sub", other, reflected=True)
-
-    def __isub__(self, other: Tensor | float) -> Tensor:
-        return self._update("sub", other)
-
-    def __mul__(self, other: Tensor | float) -> Tensor:
-        return self._combine("mul", other)
-
-    def __rmul__(self, other: Tensor | float) -> Tensor:
-        return self._combine("mul", other, reflected=True)
-
-    def __imul__(self, other: Tensor | float) -> Tensor:
-        return self._update("mul", other)
-
-    def __truediv__(self, other: Tensor | float) -> Tensor:
-        return self._combine("div", other)
-
-    def __rtruediv__(self, other: Tensor | float) -> Tensor:
-        return self._combine("div", other, reflected=True)
-
-    def __itruediv__(self, other: Tensor | float) -> Tensor:
-        return self._update("div", other)
-
-    def __floordiv__(self, other: Tensor | float) -> Tensor:
-        return self._combine("floor_div", other)
-
-    def __rfloordiv__(self, other: Tensor | float) -> Tensor:
-        return self._combine("floor_div", other, reflected=True)
-
-    def __pow__(self, other: Tensor | float) -> Tensor:
-        return self._combine("pow", other)
-
-    def __rpow__(self, other: Tensor | float) -> Tensor:
-        return self._combine("pow", other, reflected=True)
-
-    def __lt__(self, other: Tensor | float) -> Tensor:
-        return self._compare("less", other)
-
-    def __le__(self, other: Tensor | float) -> Tensor:
-        return self._compare("less_equal", other)
-
-    def __gt__(self, other: Tensor | float) -> Tensor:
-        return self._compare("less", other, reflected=True)
-
-    def __ge__(self, other: Tensor | float) -> Tensor:
-        return self._compare("less_equal", other, reflected=True)
-
-    def __eq__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
-        return self._compare("equal", other)
-
-    def __ne__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
-        return self._compare("not_equal", other)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         check_tensors("matmul", other)
@@ -434,8 +378,6 @@ class Tensor(TensorBase):
 
     def __abs__(self) -> Tensor:
         return call(Unary("abs"), self) if self.dtype == float32 else combine("max", self, -self)
-
-    __hash__ = object.__hash__
 
 
 def _require_inplace(op: str, inplace: bool) -> None:

@@ -1,7 +1,4 @@
-"""Functions that fill a weight in place, from its device's random state.
-
-A matrix is (fan_in, fan_out). A convolution's weight is (out, in, kernel...).
-"""
+"""The initializers, and the fans that scale them."""
 
 from __future__ import annotations
 
@@ -16,21 +13,6 @@ from kancil._ir import Shape, Value
 from kancil._mode import current
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
-
-__all__ = [
-    "eye",
-    "gaussian",
-    "glorot",
-    "glorot_normal",
-    "glorot_uniform",
-    "he_normal",
-    "he_uniform",
-    "lecun_normal",
-    "lecun_uniform",
-    "msra",
-    "orthogonal",
-    "xavier",
-]
 
 
 def _shape(op: str, t: Tensor, fewest_axes: int = 0) -> Shape:
@@ -60,32 +42,32 @@ def _uniform(t: Tensor, gain: float, fan: float) -> None:
 
 
 def he_normal(t: Tensor) -> None:
-    """Variance 2 / fan_in."""
+    """Normal, with variance 2 / fan_in."""
     _normal(t, 2, _fans(t)[0])
 
 
 def he_uniform(t: Tensor) -> None:
-    """Variance 2 / fan_in."""
+    """Uniform, with variance 2 / fan_in."""
     _uniform(t, 2, _fans(t)[0])
 
 
 def lecun_normal(t: Tensor) -> None:
-    """Variance 1 / fan_in."""
+    """Normal, with variance 1 / fan_in."""
     _normal(t, 1, _fans(t)[0])
 
 
 def lecun_uniform(t: Tensor) -> None:
-    """Variance 1 / fan_in."""
+    """Uniform, with variance 1 / fan_in."""
     _uniform(t, 1, _fans(t)[0])
 
 
 def glorot_normal(t: Tensor) -> None:
-    """Variance 2 / (fan_in + fan_out)."""
+    """Normal, with variance 2 / (fan_in + fan_out)."""
     _normal(t, 2, sum(_fans(t)))
 
 
 def glorot_uniform(t: Tensor) -> None:
-    """Variance 2 / (fan_in + fan_out)."""
+    """Uniform, with variance 2 / (fan_in + fan_out)."""
     _uniform(t, 2, sum(_fans(t)))
 
 

@@ -1,4 +1,4 @@
-"""The Model class: a layer with a mode, an optimizer and a training step."""
+"""The Model class."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from kancil.layer import Layer
 from kancil.layer._base import Method, wrap_method
 from kancil.opt import DistOpt
 from kancil.tensor import Tensor
-
-__all__ = ["Model"]
 
 
 def _in_own_mode(method: Method) -> Method:
@@ -71,16 +69,19 @@ class Model(Layer):
         return sum(layer._awaits_input() for layer in self._descendants())
 
     def train_one_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """One training step: forward, the loss, and `self.optimizer(loss)`."""
         raise NotImplementedError(
             f"{type(self).__name__} is in training mode but has no train_one_batch method: "
             "define one, or call eval() first"
         )
 
     def set_optimizer(self, optimizer: Any) -> None:
+        """Sets the `optimizer` attribute."""
         self.optimizer = optimizer
 
     @property
     def training(self) -> bool:
+        """Its mode. Assigning it leaves the models inside it as they are."""
         return self._training
 
     @training.setter
@@ -89,6 +90,7 @@ class Model(Layer):
 
     @property
     def graph_mode(self) -> bool:
+        """Whether its steps are recorded. It can be assigned."""
         return self._replayer is not None
 
     @graph_mode.setter
@@ -108,6 +110,7 @@ class Model(Layer):
             Mode.default_training = bool(mode)
 
     def eval(self) -> None:
+        """`train(False)`."""
         self.train(False)
 
     def graph(self, mode: bool = True, sequential: bool = False) -> None:

@@ -1,9 +1,4 @@
-"""The explicit API: each direction of convolution, batch norm and pooling as one call.
-
-Nothing here is put on the tape. A handle holds settings only: shapes come from each call, and
-prepared primitives from the device's cache. Every backward function takes `accumulate_into`, a
-Tensor to which the gradient is added and which is then returned.
-"""
+"""The handles, and each one's forward and backward functions."""
 
 from __future__ import annotations
 
@@ -23,21 +18,6 @@ from kancil.autograd._conv import Padding, Sizes
 from kancil.autograd._norm import batch_statistics_norm, check_input, shaped
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
-
-__all__ = [
-    "BatchNormHandle",
-    "ConvHandle",
-    "CpuBatchNormBackwardx",
-    "CpuBatchNormForwardInference",
-    "CpuBatchNormForwardTraining",
-    "CpuConvBackwardW",
-    "CpuConvBackwardb",
-    "CpuConvBackwardx",
-    "CpuConvForward",
-    "CpuPoolingBackward",
-    "CpuPoolingForward",
-    "PoolingHandle",
-]
 
 
 class _WindowHandle:
@@ -246,6 +226,7 @@ def CpuBatchNormForwardInference(
     running_mean: Tensor,
     running_var: Tensor,
 ) -> Tensor:
+    """y, from the running statistics."""
     name = "CpuBatchNormForwardInference"
     return _batch_norm(name, handle, True, x, scale, bias, running_mean, running_var)[0]
 
@@ -293,6 +274,7 @@ def CpuBatchNormBackwardx(
 
 
 def CpuPoolingForward(handle: PoolingHandle, x: Tensor) -> Tensor:
+    """y, the maximum or the mean of each window."""
     _check("CpuPoolingForward", handle, PoolingHandle, x)
     return Tensor._of(run(handle._op(x), x._value))
 

@@ -1,4 +1,4 @@
-"""Devices: a thread count, a precision, a memory pool, a kernel cache and a random state."""
+"""The CPU device, and the functions that make one."""
 
 from __future__ import annotations
 
@@ -14,25 +14,6 @@ from kancil._ir import Slot, Spec, Value, int32
 from kancil._server.cgroups import memory_limits
 from kancil._server.threads import placement
 from kancil.profiler import Profile
-
-__all__ = [
-    "CacheInfo",
-    "Device",
-    "create_cpu_device",
-    "create_cuda_gpu",
-    "create_cuda_gpu_on",
-    "create_cuda_gpus",
-    "create_cuda_gpus_on",
-    "create_opencl_device",
-    "device_query",
-    "enable_lazy_alloc",
-    "get_default_device",
-    "get_gpu_ids",
-    "get_gpu_mem_size",
-    "get_num_gpus",
-    "get_num_opencl_devices",
-    "get_num_opencl_platforms",
-]
 
 _CAPACITY = 2048
 _MOST_THREADS = 1024
@@ -84,6 +65,7 @@ class Device:
 
     @property
     def threads(self) -> int:
+        """The number of threads that its kernels use."""
         return self._native.threads
 
     @property
@@ -98,9 +80,11 @@ class Device:
 
     @property
     def kernels(self) -> str:
+        """The choice of kernels: "auto" or "onednn"."""
         return self._kernels
 
     def cache_info(self) -> CacheInfo:
+        """The counts of its kernel cache."""
         return CacheInfo(*self._native.cache_info())
 
     def clear_cache(self) -> None:
@@ -125,12 +109,15 @@ class Device:
         self._skipped_calls = _checks.integer("SetSkipIteration", "count", skip_iteration, 0)
 
     def PrintTimeProfiling(self) -> None:
+        """Prints the table of the kernels timed since `SetVerbosity(1)`."""
         print(self._profile.table() if self._profile else "No timings: call SetVerbosity(1) first.")
 
     def id(self) -> int:
+        """-1, which is SINGA's number for a CPU."""
         return -1
 
     def host(self) -> Device:
+        """The device itself."""
         return self
 
     def Reset(self) -> None:
@@ -147,6 +134,7 @@ class Device:
         """Does nothing: every op has finished when it returns."""
 
     def EnableGraph(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raises: it is a Model that records a graph."""
         raise NotImplementedError(
             "a device has no graph: a Model records its own, after compile(use_graph=True)"
         )
@@ -184,11 +172,11 @@ def create_cpu_device(
 ) -> Device:
     """The default device if every argument is at its default, else a new one.
 
-    threads: at most 1024. The default is OMP_NUM_THREADS, or else the physical cores that the
-        process may use, within its cgroup's quota and shared among the MPI ranks on its host.
-    precision: "float32", or "bfloat16" for mixed precision.
-    kernels: "auto" for the fastest, or "onednn" for oneDNN's wherever it gives the right result.
-    cache_capacity: how many prepared kernels to keep; 2048 by default.
+    - `threads`: at most 1024. The default is OMP_NUM_THREADS, or else the physical cores that the
+      process may use, within its cgroup's quota and shared among the MPI ranks on its host.
+    - `precision`: "float32", or "bfloat16" for mixed precision.
+    - `kernels`: "auto" for the fastest, or "onednn" for oneDNN's wherever its result is right.
+    - `cache_capacity`: how many prepared kernels to keep; 2048 by default.
     """
     if (threads, precision, kernels, cache_capacity) == (None, "float32", "auto", None):
         return get_default_device()
@@ -199,19 +187,3 @@ def create_cpu_device(
 
 def enable_lazy_alloc(enable: bool) -> None:
     """Does nothing: memory always comes from the device's pool when it is needed."""
-
-
-def create_cuda_gpu(*args: object, **kwargs: object) -> NoReturn:
-    """Raises, since Kancil has only CPU devices."""
-    raise NotImplementedError("Kancil runs on CPUs only: use device.create_cpu_device()")
-
-
-create_cuda_gpu_on = create_cuda_gpus = create_cuda_gpus_on = create_cuda_gpu
-get_num_gpus = get_gpu_ids = get_gpu_mem_size = device_query = create_cuda_gpu
-create_opencl_device = get_num_opencl_platforms = get_num_opencl_devices = create_cuda_gpu
-
-
-def __getattr__(name: str) -> Device:
-    if name == "default_device":
-        return get_default_device()
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,15 +1,12 @@
-"""Ready-made networks. Each one's `train_one_batch(x, y)` returns (output, loss)."""
+"""LeNet, ResNet, MobileNetV2 and U-Net."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from kancil import _checks, autograd, layer
-from kancil._pretrained import load_pretrained
 from kancil.model import Model
 from kancil.tensor import Tensor
-
-__all__ = ["lenet", "load_pretrained", "mobilenet_v2", "resnet18", "resnet50", "unet"]
 
 
 class _Classifier(Model):

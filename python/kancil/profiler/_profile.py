@@ -1,4 +1,4 @@
-"""Where the time goes: every kernel that ran, eagerly or in a recorded step."""
+"""Collecting timed kernel runs, and showing them as a table or a trace."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from kancil._mode import current, setting
 if TYPE_CHECKING:
     from kancil import _core
 
-__all__ = ["Profile", "Step", "profile"]
 
 _MOST_STEPS = 200_000
 _SLOW = ("gemm:", ":ref", "simple:any", "kancil:tiled")
@@ -38,7 +37,7 @@ class Step(NamedTuple):
 
     @property
     def remark(self) -> str:
-        """ "reorder" for a mere change of layout, "fallback" for a general but slower kernel."""
+        """Says "reorder" of a change of layout, and "fallback" of a general, slower kernel."""
         slow = self.kernel != "matmul" and any(name in self.implementation for name in _SLOW)
         marks = ["reorder"] * (self.kernel == "reorder") + ["fallback"] * slow
         return ", ".join(marks)
