@@ -1,6 +1,7 @@
 """The manual's code runs, its links lead somewhere, and the names that it gives exist."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -55,3 +56,25 @@ def test_the_names_exist():
     names = {name for text in PAGES.values() for name in re.findall(pattern, text)}
     assert ("autograd", "conv") in names
     assert {(m, name) for m, name in names if not hasattr(getattr(kancil, m), name)} == set()
+
+
+def reference():
+    return runpy.run_path(str(ROOT / "tools" / "reference"))["page"]()
+
+
+def test_the_reference_is_current():
+    assert PAGES["docs/reference.md"] == reference(), "run python tools/reference"
+    assert " at 0x" not in PAGES["docs/reference.md"]
+
+
+@pytest.mark.parametrize(
+    "public", [kancil.tensor.zeros, kancil.layer.ReLU, kancil.model.Model.eval]
+)
+def test_the_reference_needs_every_docstring(public, monkeypatch):
+    monkeypatch.setattr(public, "__doc__", None)
+    with pytest.raises(ValueError, match=f"{public.__name__} has no docstring"):
+        reference()
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"]] == ["README.md"]
