@@ -14,11 +14,11 @@ def pattern(label, seed, height=20, width=20):
     return pixels
 
 
-def write_images(folder, classes=("a", "b", "c"), count=10, side=20, suffix=".png"):
+def write_images(folder, classes=("a", "b", "c"), count=10, side=20, suffix=".png", seed=0):
     for label, name in enumerate(classes):
         (folder / name).mkdir(parents=True, exist_ok=True)
         for i in range(count):
-            image = Image.fromarray(pattern(label, i, side + i % 3, side + i % 2))
+            image = Image.fromarray(pattern(label, seed + i, side + i % 3, side + i % 2))
             image.save(folder / name / f"{i}{suffix}")
     return folder
 

@@ -116,26 +116,17 @@ def test_train_records_unless_told_otherwise(train, monkeypatch):
     assert recorded == pytest.approx(eager, abs=0.01)
 
 
-def test_a_seed_repeats_a_run(train):
-    assert losses(train("--seed", 7)) == losses(train("--seed", 7))
+def test_a_run_repeats_unless_a_hyperparameter_changes(train):
+    def first_loss(*options):
+        return losses(train("--epochs=1", "--batch-size=32", *options))
 
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        "--seed=1",
-        "--lr=0.01",
-        "--momentum=0",
-        "--weight-decay=0.5",
-        "--batch-size=32",
-        "--optimizer=adamw",
-        "--crop=0.3",
-        "--flip",
-        "--image-size=12",
-    ],
-)
-def test_each_hyperparameter_takes_effect(train, option):
-    assert losses(train(option)) != losses(train())
+    plain = first_loss()
+    assert first_loss() == plain
+    for option in [
+        *("--seed=1", "--lr=0.01", "--momentum=0", "--weight-decay=0.5", "--batch-size=16"),
+        *("--optimizer=adamw", "--crop=0.3", "--flip", "--image-size=12"),
+    ]:
+        assert first_loss(option) != plain, option
 
 
 def test_threads_and_precision_reach_the_device(train, monkeypatch):
@@ -176,6 +167,9 @@ def test_learning_rates_rise_and_fall():
         ("train --lr 0,1", "--lr: expected a positive number, got '0,1'"),
         ("train --momentum 1", "--momentum: expected a number from 0 to below 1"),
         ("train --weight-decay inf", "--weight-decay: expected"),
+        ("train --data=", "--data: expected a name, got ''"),
+        ("train --pretrained=", "--pretrained: expected a name"),
+        ("train --output=", "--output: expected a name"),
         ("train --seed -1", "--seed: expected"),
         ("train --model vgg", "'vgg'.*resnet18"),
         ("train --precision half", "'half'.*bfloat16"),

@@ -19,7 +19,8 @@ from kancil import models, tensor
 from kancil._checkpoint import files
 from kancil._cli import loop, main, pictures
 from kancil._cli.history import History
-from kancil._pretrained import _pytorch_name
+from kancil._cli.run_folder import RunFolder
+from kancil.models._pretrained import _pytorch_name
 
 # ruff: noqa: F811
 
@@ -38,6 +39,12 @@ def trained(tmp_path_factory):
 def run(trained, tmp_path):
     """A copy, far from its data."""
     return Path(shutil.copytree(trained / "run", tmp_path / "run"))
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes longer than these runs' training."""
+    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
 
 
 def table(path):
@@ -108,14 +115,13 @@ def test_eval_takes_the_held_out_part_or_matches_classes_by_name(kancil, run, tr
     assert "has no class 'dog'" in kancil("eval", run, "--data", "moved", status=1)[1]
 
 
-def test_the_best_checkpoint_is_the_best_epochs(kancil, monkeypatch):
+def test_the_best_checkpoint_is_the_best_epochs(kancil, monkeypatch, no_pictures):
     evaluate, accuracies = loop.evaluate, iter([0.5, 1.0, 0.0])
 
     def scripted(*args):
         score, guesses = evaluate(*args)
         return score._replace(accuracy=next(accuracies)), guesses
 
-    monkeypatch.setattr(pictures, "curves", lambda history: b"")
     with monkeypatch.context() as patch:
         patch.setattr(loop, "evaluate", scripted)
         out, _ = kancil("train", "--data", write_images(Path("d")), "--epochs=3", "--output=r")
@@ -150,17 +156,18 @@ def test_a_run_without_matplotlib_or_some_images_succeeds(kancil, monkeypatch):
 
 def test_photos_get_resnet_crops_and_flips(kancil):
     out, _ = kancil("train", "--data", write_images(Path("d"), count=3, side=66), "--epochs=1")
-    assert re.search("3x66x66, 3 classes\nModel:  resnet18.*\nRecipe: adamw.*crops.*flips", out)
+    assert re.search("3x66x66, 3 classes\n.*\nModel:  resnet18.*\nRecipe: adamw.*crops.*flips", out)
+    assert "Output: none; add --output RUN" in out
 
 
-def test_fine_tuning_starts_from_the_weights_and_needs_them_no_more(kancil):
+def test_fine_tuning_starts_from_the_weights_and_needs_them_no_more(kancil, no_pictures):
     net = models.resnet18(7)
     net.compile([tensor.Tensor((1, 3, 32, 32))])
     weights = {_pytorch_name(k): tensor.to_numpy(t) for k, t in net.get_states().items()}
     weights["fc.weight"] = weights["fc.weight"].T.copy()
     safetensors.numpy.save_file(weights, "w.safetensors")
-    np.savez("d.npz", x=np.stack([pattern(0, i)[..., 0] for i in range(50)]), y=np.arange(50) % 2)
-    options = ["--image-size=32", "--epochs=1", "--lr=1e-9", "--batch-size=2", "--output=r"]
+    np.savez("d.npz", x=np.stack([pattern(0, i)[..., 0] for i in range(10)]), y=np.arange(10) % 2)
+    options = ["--image-size=32", "--epochs=1", "--lr=1e-9", "--output=r"]
     out, err = kancil("train", "--data=d.npz", "--pretrained=w.safetensors", *options)
     assert ("3x32x32" in out, err) == (True, "")
     np.testing.assert_allclose(
@@ -169,10 +176,10 @@ def test_fine_tuning_starts_from_the_weights_and_needs_them_no_more(kancil):
     steps = json.loads(Path("r/preprocessing.json").read_text())
     assert steps["mean"] == pytest.approx([123.675, 116.28, 103.53])
     os.remove("w.safetensors")
-    assert "of 10)" in kancil("eval", "r")[0]
+    assert "of 2)" in kancil("eval", "r")[0]
 
 
-def test_a_run_on_arrays_from_0_to_1_takes_image_files(kancil):
+def test_a_run_on_arrays_from_0_to_1_takes_image_files(kancil, no_pictures):
     labels = np.arange(60) % 3
     np.savez("d.npz", x=np.stack([pattern(y, i) for i, y in enumerate(labels)]) / 255, y=labels)
     kancil("train", "--data=d.npz", "--epochs=2", "--batch-size=8", "--lr=0.005", "--output=r")
@@ -180,6 +187,38 @@ def test_a_run_on_arrays_from_0_to_1_takes_image_files(kancil):
     new = json.loads(kancil("eval", "r", "--json", "--data", write_images(Path("new"), "012"))[0])
     assert (held["accuracy"], new["accuracy"]) == (1, 1)
     assert new["loss"] == pytest.approx(held["loss"], abs=0.1)
+
+
+def test_a_held_out_part_may_lack_the_last_classes(kancil, no_pictures):
+    x = np.stack([pattern(i % 3, i, 8, 8) for i in range(30)])
+    np.savez("d.npz", x=x, y=np.arange(30) % 3, x_val=x[:3], y_val=[0, 0, 0])
+    kancil("train", "--data=d.npz", "--epochs=1", "--output=r")
+    assert [row["images"] for row in table("r/per-class.csv")] == ["3", "0", "0"]
+
+
+def test_arrays_a_little_past_1_are_not_taken_for_dark_pixels(kancil, run, no_pictures):
+    x = np.stack([pattern(i % 2, i, 8, 8) for i in range(10)]) / 240
+    np.savez("d.npz", x=x, y=np.array(CLASSES)[np.arange(10) % 2])
+    assert "trained on pixels from 0 to 255" in kancil("eval", run, "--data=d.npz")[1]
+    kancil("train", "--data=d.npz", "--epochs=1", "--output=r")
+    _, err = kancil("predict", "r", write_images(Path("new"), count=1), status=1)
+    assert "cannot take image files" in err
+
+
+def test_a_run_without_its_last_checkpoint_keeps_its_best(kancil, run):
+    best = (run / "best.zip").read_bytes()
+    (run / "last.zip").unlink()
+    assert "would replace its best.zip" in kancil("train", "--output=run", "--resume", status=1)[1]
+    assert (run / "best.zip").read_bytes() == best
+    assert "use --checkpoint best" in kancil("eval", run, "--checkpoint=last", status=1)[1]
+
+
+def test_renamed_classes_reach_the_tables(kancil, run, no_pictures):
+    (run / "classes.json").write_text('["x", "y", "z"]')
+    assert "Labels: 'x', 'y', 'z'\n" in kancil("train", "--output=run", "--resume")[0]
+    assert [row["class"] for row in table(run / "per-class.csv")] == ["x", "y", "z"]
+    (run / "classes.json").write_text('["x", "y"]')
+    assert "names 2 classes, but" in kancil("train", "--output=run", "--resume", status=1)[1]
 
 
 def test_mistakes_get_one_line(kancil, run, monkeypatch):

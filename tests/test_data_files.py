@@ -1,6 +1,7 @@
 """Image files, folders of them, and NumPy's files."""
 
 import os
+import shutil
 import struct
 import sys
 import threading
@@ -73,6 +74,21 @@ def test_exif_turns_an_image_upright(tmp_path, suffix, orientation, turns):
     assert (reread(stored, tmp_path / f"a.{suffix}", exif=exif) == upright[:, 3:15]).all()
 
 
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("orientation", range(9))
+def test_a_tag_of_the_wrong_type_does_not_cost_the_image(tmp_path, suffix, orientation):
+    def saved(name, *tags):
+        entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+        Image.fromarray(PIXELS).save(tmp_path / f"{name}.{suffix}", exif=exif)
+        return tmp_path / f"{name}.{suffix}"
+
+    turn, resolution_as_text = (0x0112, 3, 1, bytes([orientation])), (0x011A, 2, 3, b"72")
+    with Image.open(saved("clean", turn)) as clean:
+        expected = np.asarray(ImageOps.exif_transpose(clean)).transpose(2, 0, 1)
+    assert (data.read_image(saved("odd", turn, resolution_as_text), (3, 12, 12)) == expected).all()
+
+
 @pytest.mark.parametrize("size", [(9, 31), (200, 90)])
 def test_files_and_arrays_are_resized_as_pillow_fits(tmp_path, size):
     pixels = pattern(0, 0, *size)
@@ -130,15 +146,64 @@ def test_each_class_holds_out_its_share(tmp_path):
     assert sorted([*everything(train)[0].flat, *everything(held)[0].flat]) == list(range(123))
 
 
-@pytest.mark.parametrize(("train", "held"), [("train", "val"), ("Training", "Test")])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("train", "held"),
+    [
+        ("train", "val"),
+        ("Training", "Test"),
+        ("training_set", "test_set"),
+        ("TrainData", "ValidationData"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+    ],
+)
 def test_a_given_split_is_kept(tmp_path, train, held):
     write_images(tmp_path / train, count=3)
-    write_images(tmp_path / held, ["c"], count=2)
+    write_images(tmp_path / held, ["c"], count=2, seed=50)
     sets = data.load(tmp_path)
     assert [counts(part) for part in sets] == [{"a": 3, "b": 3, "c": 3}, {"a": 0, "b": 0, "c": 2}]
     write_images(tmp_path / held, ["d"], count=1)
     with pytest.raises(ValueError, match="held-out but no training images of 'd'"):
         data.load(tmp_path)
+
+
+def test_parts_are_not_taken_for_classes_in_silence(tmp_path):
+    with pytest.raises(ValueError, match="train and test have no class folders"):
+        data.load(write_images(tmp_path / "1", ["train", "test"], count=2))
+    write_images(tmp_path / "2", ["day/cat", "day/dog", "night/cat", "night/dog"], count=2)
+    with pytest.warns(UserWarning, match="are 'day', 'night', not the folders 'cat', 'dog'"):
+        data.load(tmp_path / "2")
+    write_images(tmp_path / "pets/pets", ["strain", "train station"], count=2)
+    assert data.load(tmp_path / "pets")[0].classes == ("strain", "train station")
+
+
+def test_copies_of_a_file_stay_on_one_side(tmp_path):
+    for path in list(write_images(tmp_path).glob("*/*")):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    train, held = ([x.tobytes() for x in everything(part)[0]] for part in data.load(tmp_path))
+    assert (len(train), len(held), set(train) & set(held)) == (48, 12, set())
+
+
+def test_copies_across_classes_or_given_parts_are_named(tmp_path):
+    write_images(tmp_path / "train", count=3)
+    write_images(tmp_path / "val", ["a"], count=2, seed=50)
+    shutil.copy(tmp_path / "train/a/2.png", tmp_path / "val/a/0.png")
+    shutil.copy(tmp_path / "train/a/0.png", tmp_path / "train/c/stray.png")
+    with pytest.warns(UserWarning) as caught:
+        data.load(tmp_path)
+    assert [str(warning.message).replace(f"{tmp_path}/", "") for warning in caught] == [
+        "images that are in two classes: 1, such as train/c/stray.png, a copy of train/a/0.png",
+        "held-out images that are also training images: 1, such as val/a/0.png, "
+        "a copy of train/a/2.png",
+    ]
+
+
+def test_arrays_do_not_hide_the_images_beside_them(tmp_path):
+    np.save(write_images(tmp_path, count=2) / "x", X)
+    np.save(tmp_path / "y", Y)
+    with pytest.raises(ValueError, match=r"has both \.npy files and folders of images"):
+        data.load(tmp_path)
+    assert data.load(tmp_path / "x.npy")[0].classes == ("0", "1")
 
 
 def test_train_may_be_a_class_or_the_only_part(tmp_path):

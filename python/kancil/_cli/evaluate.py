@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kancil import data
-from kancil._cli import loop, sources, trained
+from kancil._cli import loop, options, sources, trained
 from kancil._cli.per_class import per_class
 from kancil._cli.text import counted, printable
 from kancil._ranks import World
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trained.add_arguments(parser)
     parser.add_argument(
         "--data",
-        type=Path,
+        type=options.path,
         metavar="PATH",
         help="as for train; only its held-out part counts, if it has one (default: the run's)",
     )
@@ -50,6 +50,12 @@ def run(args: argparse.Namespace) -> None:
             )
     images = Source(images, None, source.side).resized(preprocessing.shape).train
     images = images if own else _relabelled(images, classifier.classes)
+    if scale is None and preprocessing.pixel_scale and not own:
+        warnings.warn(
+            f"the run was trained on pixels from 0 to {255 * preprocessing.pixel_scale:g}, "
+            f"which the values in {path} do not seem to be",
+            stacklevel=1,
+        )
     if source.side or preprocessing.pixel_scale:
         preprocessing = preprocessing.for_scale(scale)
     batches = preprocessing.batches(images, classifier.batch_size)

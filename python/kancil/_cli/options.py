@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 
 def number(kind: type[float], rule: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
@@ -21,6 +22,17 @@ def number(kind: type[float], rule: str, holds: Callable[[float], bool]) -> Call
 
 
 count = number(int, "a positive integer", lambda n: 1 <= n < 2**31)
+
+
+def name(text: str) -> str:
+    """An unset shell variable must not stand for the current folder, or for no option."""
+    if not text:
+        raise argparse.ArgumentTypeError("expected a name, got ''")
+    return text
+
+
+def path(text: str) -> Path:
+    return Path(name(text))
 
 
 def one_of(names: Collection[str]) -> Callable[[str], str]:

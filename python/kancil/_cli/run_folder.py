@@ -91,6 +91,11 @@ class RunFolder:
     def restore(self, net: model.Model) -> History:
         """Loads the last checkpoint, if there is one."""
         if not self.last.exists():
+            if self.best.exists():
+                raise ValueError(
+                    f"{self.path} has no {self.last.name} to go on from, and starting again "
+                    f"would replace its {self.best.name}: choose another --output"
+                )
             return History()
         aux = net.load_states(self.last, optimizer=net.optimizer)
         try:

@@ -30,7 +30,7 @@ _share = options.number(float, "a number from 0 to below 1", lambda x: 0 <= x < 
 
 _SETTINGS = {
     "data": _Setting(
-        Path,
+        options.path,
         None,
         "PATH",
         "a folder with a subfolder of images for each class, a folder of IDX or .npy files, or an "
@@ -45,7 +45,7 @@ _SETTINGS = {
         f"{', '.join(NETWORKS)} (default: convnet up to {SMALL_IMAGE} pixels, else resnet18)",
     ),
     "pretrained": _Setting(
-        str,
+        options.name,
         None,
         "SOURCE",
         "fine-tune ImageNet weights, or those of a safetensors file, a folder or a Hugging Face id",

@@ -10,6 +10,8 @@ from kancil.data._load import read_source
 from kancil.data._source import Source
 
 _DIGITS_WHITE = 16
+# Arrays that end a little above 1 are not very dark pixels from 0 to 255.
+_LEAST_WHITE = 32
 
 
 def read(path: Path | None) -> tuple[Source, float | None]:
@@ -20,7 +22,9 @@ def read(path: Path | None) -> tuple[Source, float | None]:
     if not isinstance(source.train, data.ArrayDataset) or source.train.images.dtype == np.uint8:
         return source, 1.0
     low, high = source.train.images.min(), source.train.images.max()
-    return source, None if low < 0 or high > 255 else 1 / 255 if high <= 1 else 1.0
+    if low >= 0 and high <= 1:
+        return source, 1 / 255
+    return source, 1.0 if low >= 0 and _LEAST_WHITE <= high <= 255 else None
 
 
 def checksum(source: Source) -> int:

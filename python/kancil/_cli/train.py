@@ -4,30 +4,35 @@ import argparse
 import math
 import warnings
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kancil import data, device, model, opt
-from kancil._cli import networks, recipe, settings, sources
+from kancil._cli import networks, options, recipe, settings, sources
 from kancil._cli.epochs import Training
 from kancil._cli.history import History
 from kancil._cli.preprocessing import Preprocessing
 from kancil._cli.run_folder import RunFolder
 from kancil._cli.text import counted, dimensions, printable
 from kancil._ranks import world
+from kancil.data._dataset import View
 from kancil.data._load import warn_of_skipped
+from kancil.data._source import listed
 
 SUMMARY = "Train an image classifier and report its held-out accuracy."
 
 _HEAD_LR_SCALE = 3
+_CLASSES_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     settings.add_arguments(parser)
     parser.add_argument(
-        "--output", type=Path, metavar="RUN", help="a new folder, in which every epoch is saved"
+        "--output",
+        type=options.path,
+        metavar="RUN",
+        help="a new folder, in which every epoch is saved",
     )
     parser.add_argument(
         "--resume", action="store_true", help="continue the run in --output, with its settings"
@@ -56,6 +61,12 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"{folder.path} began with other training data than these")
         if folder.last.exists():
             classes, preprocessing = folder.read_classes(), folder.read_preprocessing()
+            if len(classes) != train_set.num_classes:
+                raise ValueError(
+                    f"{folder.path} names {len(classes):,} classes, "
+                    f"but its data have {train_set.num_classes:,}"
+                )
+            held_set = View(held_set, classes=classes)  # they may have been renamed
     if preprocessing is None:
         preprocessing = Preprocessing.fit(train_set, scale, bool(args.pretrained))
     net = _network(args, train_set, dev)
@@ -73,12 +84,12 @@ def run(args: argparse.Namespace) -> None:
                 values = (resumed or {}) | settings.as_json(vars(args))
                 folder.describe(values | {"data_checksum": checksum}, classes, preprocessing)
             _introduce(args, net, dev, train_set, held_set, history)
-        options = {"rank": job.rank, "ranks": job.size}
+        share = {"rank": job.rank, "ranks": job.size}
         size = math.ceil(args.batch_size / job.size)
         batches = preprocessing.batches(
-            train_set, size, train=True, seed=args.seed, crop=args.crop, flip=args.flip, **options
+            train_set, size, train=True, seed=args.seed, crop=args.crop, flip=args.flip, **share
         )
-        held_batches = preprocessing.batches(held_set, size, **options)
+        held_batches = preprocessing.batches(held_set, size, **share)
         Training(net, dev, job, batches, held_batches, held_set, folder, history).run(
             args.epochs, args.lr
         )
@@ -101,6 +112,8 @@ def _check_classes(images: data.Dataset) -> None:
         raise ValueError(
             "training needs at least two classes, "
             f"but every image is of {images.classes[images.labels[0]]!r}"
+            + "; give the folder that has a subfolder for each class"
+            * isinstance(images, data.ImageDataset)
         )
 
 
@@ -156,6 +169,7 @@ def _introduce(
             dimensions(train_set.image_shape),
             f"{train_set.num_classes:,} classes",
         ],
+        "Labels": [args.data and listed(held_set.classes, _CLASSES_SHOWN)],
         "Model": [
             args.model,
             args.pretrained and f"pretrained ({args.pretrained})",
@@ -175,7 +189,7 @@ def _introduce(
             f"{ranks} ranks of " * (ranks > 1) + counted(dev.threads, "thread"),
         ],
         "Output": [
-            args.output,
+            args.output or (args.data and "none; add --output RUN to keep the model"),
             args.resume and f"resumed with {len(history)} of {args.epochs} epochs done",
         ],
     }

@@ -22,6 +22,10 @@ class Trained:
         self.settings = saved = folder.read_settings()
         self.checkpoint = folder.best if args.checkpoint == "best" else folder.last
         if not self.checkpoint.exists():
+            for other in filter(Path.exists, (folder.best, folder.last)):
+                raise ValueError(
+                    f"{folder.path} has no {self.checkpoint.name}: use --checkpoint {other.stem}"
+                )
             raise ValueError(
                 f"{folder.path} has no {self.checkpoint.name} yet: "
                 f"let its first epoch end, or run kancil train --output {folder.path} --resume"

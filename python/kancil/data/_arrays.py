@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kancil._dispatch import MEMORY
-from kancil.data._dataset import ArrayDataset
+from kancil.data._dataset import ArrayDataset, with_classes_of
 from kancil.data._source import Source, listed
 
 MOST_CLASSES = 100_000
@@ -107,7 +107,7 @@ def _source(names: Collection[str], read: Callable[[str], Array]) -> Source:
         raise ValueError(f"has {train.num_classes:,} classes, past the limit of {MOST_CLASSES:,}")
     for (name, _), part in zip(pairs, [train, *held], strict=True):
         _check_like(name, part, train)
-    return Source(train, held[0] if held else None)
+    return Source(train, with_classes_of(train, held[0]) if held else None)
 
 
 def _check_like(name: str, part: ArrayDataset, train: ArrayDataset) -> None:

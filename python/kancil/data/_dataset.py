@@ -117,16 +117,28 @@ class ArrayDataset(Dataset):
         return shape == self.image_shape and not self._mapped
 
 
+def with_classes_of(train: Dataset, held: ArrayDataset) -> ArrayDataset:
+    """`held`, which may have no image of the last classes, made to count them too."""
+    held._names = train.classes
+    return held
+
+
 class View(Dataset):
     """Some of a data set's images, or all of them in another shape. No image is copied."""
 
     def __init__(
-        self, source: Dataset, indices: Indices | None = None, shape: Shape | None = None
+        self,
+        source: Dataset,
+        indices: Indices | None = None,
+        shape: Shape | None = None,
+        classes: Sequence[str] | None = None,
     ) -> None:
         self._source = source
         self._indices = np.arange(len(source)) if indices is None else indices
         labels = source.labels[self._indices]
-        super().__init__(len(labels), labels, source.classes, shape or source.image_shape)
+        super().__init__(
+            len(labels), labels, classes or source.classes, shape or source.image_shape
+        )
 
     def _read(
         self, indices: Indices, windows: Sequence[Window] | None, shape: Shape

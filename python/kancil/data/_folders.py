@@ -1,6 +1,8 @@
 """Folders of image files, with a subfolder for each class."""
 
+import hashlib
 import os
+import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +14,13 @@ from typing import TypeVar
 import numpy as np
 
 from kancil.data._batches import default_workers
+from kancil.data._dataset import Indices
 from kancil.data._images import ImageDataset, inspect
 from kancil.data._source import Source, listed
 
 _SMALLEST_SIDE, LARGEST_SIDE = 8, 224
 
-_TRAIN = ("train", "training")
+_TRAIN = re.compile("train(ing)?")
 _HELD = ("val", "valid", "validation", "test", "testing")  # by preference
 _CLUTTER = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found")
 # Some of these cannot be read, which their owner should be told.
@@ -28,14 +31,14 @@ _SUFFIXES = (
 )
 _CHUNK = 256
 
-Files = dict[str, list[str]]  # by class
+Files = dict[str, dict[str, bytes]]  # by class, the digest of each path
 _T = TypeVar("_T")
 
 
 def read_folder(folder: Path) -> Source:
     """Decodes every image once, so that the counts are final before training is planned."""
     check = _Check()
-    parts = [check.readable(part) for part in _parts(folder)]
+    parts = [check.readable(part) for part in _parts(_unwrapped(folder))]
     classes = sorted(parts[0])
     if not classes:
         raise ValueError(
@@ -56,7 +59,41 @@ def read_folder(folder: Path) -> Source:
         for part in parts
         if part
     )
-    return Source(train, held[0] if held else None, side, check.skipped)
+    _warn_of_copies(parts[0], parts[1] if held else {})
+    originals = _originals([parts[0][name] for name in classes])
+    return Source(train, held[0] if held else None, side, check.skipped, originals)
+
+
+def _originals(classes: Sequence[dict[str, bytes]]) -> Indices:
+    """For each file, the index of the first in its class that has the same bytes."""
+    indices: list[int] = []
+    for files in classes:
+        first: dict[bytes, int] = {}
+        indices += [first.setdefault(d, i) for i, d in enumerate(files.values(), len(indices))]
+    return np.array(indices, np.intp)
+
+
+def _warn_of_copies(train: Files, held: Files) -> None:
+    def warn(problem: str, pairs: list[tuple[str, str]]) -> None:
+        if pairs:
+            _warn(f"{problem}: {len(pairs):,}, such as {pairs[0][0]}, a copy of {pairs[0][1]}")
+
+    known: dict[bytes, str] = {}
+
+    def copies(files: dict[str, bytes]) -> list[tuple[str, str]]:
+        return [(path, known[digest]) for path, digest in files.items() if digest in known]
+
+    disputed = []
+    for files in train.values():
+        disputed += copies(files)
+        known |= {digest: path for path, digest in files.items()}
+    warn("images that are in two classes", disputed)
+    leaked = [pair for files in held.values() for pair in copies(files)]
+    warn("held-out images that are also training images", leaked)
+
+
+def has_classes(folder: Path) -> bool:
+    return len(_subfolders(folder)) > 1
 
 
 def image_files(folder: Path, inside: frozenset[str] = frozenset()) -> Iterator[str]:
@@ -93,14 +130,38 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in folders if any(image_files(path, above))]
 
 
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking `photos.zip` often gives `photos/photos`."""
+    inner = _subfolders(folder)
+    wraps = [path.name for path in inner] == [folder.name] and _subfolders(inner[0])
+    return inner[0] if wraps and not any(map(_is_image, _entries(folder))) else folder
+
+
+def _counterparts(train: Path, folders: Sequence[Path]) -> list[Path]:
+    """Those named as its held-out part would be, such as `test_set` for `training_set`."""
+    names = [_TRAIN.sub(word, train.name.lower()) for word in _HELD]
+    return [path for name in names for path in folders if path.name.lower() == name]
+
+
 def _parts(folder: Path) -> list[Path]:
     """The folder that has the training classes, then that of the held-out ones, if any."""
     subfolders = _subfolders(folder)
-    train, held = (
-        [path for name in names for path in subfolders if path.name.lower() == name]
-        for names in (_TRAIN, _HELD)
-    )
-    if not train or not _subfolders(train[0]):
+    train = [
+        path
+        for path in subfolders
+        if (word := _TRAIN.search(path.name.lower()))
+        and (word[0] == word.string or _counterparts(path, subfolders))
+    ]
+    if not train:
+        _warn_if_a_level_too_high(folder, subfolders)
+        return [folder]
+    held = _counterparts(train[0], subfolders)
+    if not _subfolders(train[0]):
+        if held:
+            raise ValueError(
+                f"{folder}: {train[0].name} and {held[0].name} have no class folders: put each "
+                "class's images in a subfolder of its own, or if these are classes, rename one"
+            )
         return [folder]
     if len(train) > 1:
         raise ValueError(f"{folder}: has both {train[0].name} and {train[1].name}: rename one")
@@ -114,7 +175,16 @@ def _parts(folder: Path) -> list[Path]:
     parts = [train[0], *[path for path in held if _subfolders(path)][:1]]
     if unused := [path.name for path in subfolders if path not in parts]:
         _warn(f"{folder}: {listed(unused)} left unused")
-    return parts
+    return [_unwrapped(part) for part in parts]
+
+
+def _warn_if_a_level_too_high(folder: Path, classes: Sequence[Path]) -> None:
+    inner = [{path.name for path in _subfolders(outer)} for outer in classes]
+    if len(inner) > 1 and len(shared := set.intersection(*inner)) > 1:
+        _warn(
+            f"{folder}: the classes are {listed([path.name for path in classes])}, "
+            f"not the folders {listed(sorted(shared))} that each of them has"
+        )
 
 
 class _Check:
@@ -146,7 +216,7 @@ class _Check:
                 for start in range(0, len(paths), _CHUNK):
                     chunk = paths[start : start + _CHUNK]
                     if kept := self._sorted_out(chunk, pool, problems):
-                        files.setdefault(name, []).extend(kept)
+                        files.setdefault(name, {}).update(kept)
                     bar.update(len(chunk))
         for problem in problems:  # once the bar is out of the way
             _warn(f"skipped {problem}")
@@ -155,16 +225,22 @@ class _Check:
 
     def _sorted_out(
         self, paths: Sequence[str], pool: ThreadPoolExecutor, problems: list[str]
-    ) -> list[str]:
-        kept = []
-        for path, result in zip(paths, pool.map(partial(attempt, inspect), paths), strict=True):
+    ) -> dict[str, bytes]:
+        kept = {}
+        for path, result in zip(paths, pool.map(partial(attempt, _survey), paths), strict=True):
             if isinstance(result, str):
                 problems.append(result)
             else:
-                kept.append(path)
-                self.sides.append(result[0])
-                self.grey &= result[1]
+                side, grey, kept[path] = result
+                self.sides.append(side)
+                self.grey &= grey
         return kept
+
+
+def _survey(path: str) -> tuple[int, bool, bytes]:
+    side, grey = inspect(path)
+    with open(path, "rb") as file:
+        return side, grey, hashlib.file_digest(file, "blake2b").digest()[:12]
 
 
 def attempt(read: Callable[[str], _T], path: str) -> _T | str:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kancil.data._dataset import ArrayDataset
+from kancil.data._dataset import ArrayDataset, with_classes_of
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -66,7 +66,7 @@ def load_idx(folder: str | os.PathLike[str]) -> tuple[ArrayDataset, ArrayDataset
             f"{folder}: the test set has label {test.num_classes - 1}, "
             f"but training labels end at {train.num_classes - 1}"
         )
-    return train, test
+    return train, with_classes_of(train, test)
 
 
 def is_in(folder: Path) -> bool:

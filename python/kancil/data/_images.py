@@ -20,6 +20,16 @@ MOST_PIXELS = 80_000_000
 _SAMPLE_BYTES = 4096
 # Pillow knows others, but some of those it reads by running a program on the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+_ORIENTATION = 0x0112
+_UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def read_image(path: FilePath, image_shape: Sequence[int]) -> NDArray[np.uint8]:
@@ -95,7 +105,7 @@ def _pixels(path: FilePath, shape: Shape, window: Window | None) -> NDArray[np.u
 
 def _decoded(path: FilePath, least_side: int | None) -> tuple[Any, int]:
     """The upright image in mode L or RGB, perhaps reduced to `least_side`, and its full side."""
-    pillow, operations = _pillow(), require("PIL.ImageOps", "images")
+    pillow = _pillow()
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise ValueError(f"{path}: is not a regular file")
     with open(path, "rb") as file:
@@ -106,9 +116,11 @@ def _decoded(path: FilePath, least_side: int | None) -> tuple[Any, int]:
                 raise pillow.DecompressionBombError
             if least_side:
                 image.draft(None, (least_side, least_side))
-            operations.exif_transpose(image, in_place=True)
             image.load()
-            return _flattened(image), side
+            # Pillow's exif_transpose also writes the tags anew, and fails on cameras' odd ones.
+            turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION))
+            image = _flattened(image)
+            return image.transpose(pillow.Transpose[turn]) if turn else image, side
         except pillow.DecompressionBombError:
             problem = f"is past the limit of {MOST_PIXELS:,} pixels"
         except pillow.UnidentifiedImageError:

@@ -35,7 +35,14 @@ def read_source(path: Path) -> Source:
     if path.is_dir():
         if _idx.is_in(path):
             return Source(*_idx.load_idx(path))
-        return _arrays.read_npy(path) if _arrays.npy_files(path) else _folders.read_folder(path)
+        if not _arrays.npy_files(path):
+            return _folders.read_folder(path)
+        if _folders.has_classes(path):
+            raise ValueError(
+                f"{path}: has both .npy files and folders of images: move the .npy files away, "
+                "or to use them, give one as the data"
+            )
+        return _arrays.read_npy(path)
     reader = {".npz": _arrays.read_npz, ".npy": _arrays.read_npy}.get(path.suffix.lower())
     if reader is None or not path.is_file():
         raise ValueError(f"{path}: is not a folder, an .npz file or an .npy file")
