@@ -12,6 +12,17 @@ bool cpu_has(dnnl::cpu_isa wanted) {
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
 }
 
+// Making these for each op would cost more than a small kernel.
+const dnnl::engine& cpu_engine() {
+  static const auto* const engine = new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  return *engine;
+}
+
+const dnnl::stream& thread_stream() {
+  thread_local const dnnl::stream stream(cpu_engine());
+  return stream;
+}
+
 // Asks oneDNN how it would lay out a typical training convolution.
 Format native_format(const dnnl::engine& engine, Type type) {
   const auto any = dnnl::memory::format_tag::any;
@@ -40,7 +51,7 @@ Device::Device(int threads, bool bf16, bool onednn_only, size_t cache_capacity)
     : threads(omp_get_max_active_levels() ? std::min(threads, omp_get_thread_limit()) : 1),
       compute_type(bf16 ? Type::bf16 : Type::f32),
       onednn_only(onednn_only),
-      engine(dnnl::engine::kind::cpu, 0),
+      engine(cpu_engine()),
       pool(std::make_shared<Pool>()),
       cache(cache_capacity),
       native_(native_format(engine, compute_type)) {
@@ -54,7 +65,7 @@ Format Device::preferred(const Shape& shape) const {
 }
 
 Session::Session(const Device& device)
-    : stream(device.engine),
+    : stream(thread_stream()),
       outer_threads_(omp_get_max_threads()),
       outer_dynamic_(omp_get_dynamic()) {
   omp_set_num_threads(device.threads);

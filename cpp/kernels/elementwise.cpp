@@ -25,9 +25,10 @@ Kernel unary(const Problem& p) {
   const bool gradient = p.inputs.size() == 2;
   const auto run = [=](const Call& call) {
     const bool half = layout.half();
+    const bool streams = outgrows_cache(layout) && call.out(0) != call.in(gradient);
     parallel_spans(layout.stored(), [&](int64_t at, int64_t count) {
       loop({advance(call.in(0), at, half), gradient ? advance(call.in(1), at, half) : nullptr,
-            advance(call.out(0), at, half), count, a, b, half});
+            advance(call.out(0), at, half), count, a, b, half, streams});
     });
     layout.clear_padding(call.out(0));
   };

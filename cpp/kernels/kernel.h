@@ -108,6 +108,10 @@ KernelPtr reorder(Device& device, const Layout& from, const Layout& to);
 // The layout itself if it has a Format, else the plain one.
 Layout unpacked(const Layout& layout);
 
+// Whether a result would have left the cache before its reader came, and so is better written past
+// it.
+inline bool outgrows_cache(const Layout& layout) { return layout.bytes() >= 8 << 20; }
+
 inline const void* advance(const void* data, int64_t elements, bool half) {
   return static_cast<const std::byte*>(data) + elements * (half ? 2 : 4);
 }

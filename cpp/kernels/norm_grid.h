@@ -39,7 +39,7 @@ struct NormGrid {
     // While a thread's second pass works in cache, its next unit can come in from memory.
     const int64_t unit_size = blocks * view.positions * view.lanes;
     next = by_unit && unit_size * images * (half ? 2 : 4) <= 2 << 20 ? unit_size : 0;
-    streams = view.lanes % vector == 0 && x.bytes() >= 8 << 20;
+    streams = view.lanes % vector == 0 && outgrows_cache(x);
   }
 
   int64_t units() const { return samples * runs; }

@@ -52,7 +52,8 @@ std::optional<Kernel> shuffle(const Problem& p, const Shape& order) {
     }
     pick->from[c % width] = source % width;
   }
-  const auto run = [=, half = origin->half()](const Call& call) {
+  const auto run = [=, half = origin->half(),
+                    streams = outgrows_cache(*origin) && view.lanes == width](const Call& call) {
     // Runs of positions keep each input vector in cache for all that pick from it.
     constexpr int64_t kRun = 1024;
     const int64_t runs = ceil_div(view.positions, kRun);
@@ -63,7 +64,7 @@ std::optional<Kernel> shuffle(const Problem& p, const Shape& order) {
         simd::loops<simd::ShuffleLoops>().pick(advance(call.in(0), start, half),
                                                advance(call.out(0), start + place(i * width), half),
                                                std::min(kRun, view.positions - first), view.lanes,
-                                               vectors[i].data(), vectors[i].size(), half);
+                                               vectors[i].data(), vectors[i].size(), half, streams);
     });
   };
   return Kernel{"kancil:shuffle", p.inputs, {Layout(p.result(), origin->desc())}, run};

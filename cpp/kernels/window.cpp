@@ -102,6 +102,9 @@ Kernel windowed(const Problem& p, const char* name, const Tables& t, bool sums, 
   const bool rounds_often = sums && t[0].widest() * t[1].widest() > simd::kMostRows;
   const Layout x(p.shape(0), rounds_often ? Type::f32 : p.inputs[0].type(), format);
   const Planes in = planes(x.shape(), format);
+  const Layout y(p.result(), x.type(), format);
+  const bool streams =
+      outgrows_cache(y) && !rounds_often && in.lanes % simd::lanes_of(simd::isa()) == 0;
   const auto run = [=, half = x.half()](const Call& call) {
     const int64_t depth = t[0].size(), height = t[1].size(), width = t[2].size();
     const int64_t work = std::max<int64_t>(width, t[2].taps.size()) * in.lanes * 2;
@@ -116,12 +119,12 @@ Kernel windowed(const Problem& p, const char* name, const Tables& t, bool sums, 
                  {advance(call.in(0), from, half), advance(call.out(0), to, half),
                   slices + t[0].starts[d], slices + t[0].starts[d + 1], t[1].view(), t[2].view(),
                   std::max<int64_t>(row - top, 0), std::min(end - top, height), width, t[1].sources,
-                  t[2].sources, in.lanes, half},
+                  t[2].sources, in.lanes, half, streams},
                  from, to, d * height * width);
           }
         });
   };
-  return {name, {x}, {Layout(p.result(), x.type(), format)}, run};
+  return {name, {x}, {y}, run};
 }
 
 const simd::WindowLoops& loops() { return simd::loops<simd::WindowLoops>(); }

@@ -11,18 +11,20 @@ template <auto kValue, auto kGradient>
     const T *x = static_cast<const T*>(span.x), *dy = static_cast<const T*>(span.dy);
     T* out = static_cast<T*>(span.out);
     const Vec a = splat(span.a), b = splat(span.b);
+    const bool streams = span.streams;
     if (dy)
       each_vector(span.count, [=](int64_t i, int n) {
-        fetch_ahead(x + i, dy + i, out + i);
+        fetch_ahead(x + i, dy + i);
         const Vec saved = load(x + i, n);
-        store(out + i, kGradient(load(dy + i, n), saved, saved, a, b), n);
+        store(out + i, kGradient(load(dy + i, n), saved, saved, a, b), n, streams);
       });
     else
       each_vector(span.count, [=](int64_t i, int n) {
-        fetch_ahead(x + i, out + i);
-        store(out + i, kValue(load(x + i, n), a, b), n);
+        fetch_ahead(x + i);
+        store(out + i, kValue(load(x + i, n), a, b), n, streams);
       });
   });
+  finish_stores(span.streams);
 }
 
 // tanh(softplus(x)), from one exponential.

@@ -12,7 +12,7 @@ struct UnarySpan {
   void* out;
   int64_t count;
   float a, b;
-  bool half;
+  bool half, streams;
 };
 
 // out[row][i] = f(left, right), for dense rows of `count`. An operand moves by `row_step` from row

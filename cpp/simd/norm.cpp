@@ -78,14 +78,11 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
         Vec v = (load(x + i, n) - mean) * gain + bias;
         if (residual) v += load(residual + i, n);
         if (mask) mask[word] = inside(v, low, high);
-        if (streams && n == W)
-          stream(y + i, clip(v, low, high));
-        else
-          store(y + i, clip(v, low, high), n);
+        store(y + i, clip(v, low, high), n, streams);
       });
     });
   });
-  if (streams) _mm_sfence();
+  finish_stores(streams);
 }
 
 [[gnu::flatten]] void gradient_sums(const NormPiece& piece, const NormBackward& b,

@@ -6,7 +6,7 @@ namespace kancil::simd {
 namespace {
 
 [[gnu::flatten]] void pick(const void* from, void* to, int64_t positions, int64_t step,
-                           const Pick* picks, int64_t count, bool half) {
+                           const Pick* picks, int64_t count, bool half, bool streams) {
   with_type(half, [&]<class T>(T) {
     const T* in = static_cast<const T*>(from);
     T* out = static_cast<T*>(to);
@@ -25,10 +25,11 @@ namespace {
 #pragma GCC unroll 4
           for (int k = 0; k < kCount; ++k)
             v = lanes[k] < 0 ? v : __builtin_shuffle(load(sources[k] + i), lanes[k]);
-          store(out + i, v);
+          store(out + i, v, W, streams && first + 4 >= count);
         }
       });
   });
+  finish_stores(streams);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ struct Pick {
 struct ShuffleLoops {
   // Makes one vector at each of `positions`, which are `step` apart. Lanes not picked are zero.
   void (*pick)(const void* in, void* out, int64_t positions, int64_t step, const Pick*,
-               int64_t picks, bool half);
+               int64_t picks, bool half, bool streams);
 };
 
 }  // namespace kancil::simd

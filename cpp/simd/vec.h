@@ -97,6 +97,15 @@ KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
 KANCIL_INLINE Vec keep(Vec v, uint16_t bits) { return (kBit & int32_t{bits}) != 0 ? v : Vec{}; }
 #endif
 
+// A whole vector goes past the cache if `streams`; `finish_stores` must then follow the last.
+template <class T>
+KANCIL_INLINE void store(T* p, Vec v, int n, bool streams) {
+  streams&& n == W ? stream(p, v) : store(p, v, n);
+}
+KANCIL_INLINE void finish_stores(bool streams) {
+  if (streams) _mm_sfence();
+}
+
 // The hardware prefetcher stops at each 4 KiB page, which leaves one core short of its bandwidth.
 template <class... T>
 KANCIL_INLINE void fetch_ahead(const T*... streams) {

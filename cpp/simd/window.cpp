@@ -84,6 +84,7 @@ KANCIL_INLINE void each_cell(const Windowing& w, Body body) {
       }
     if (count || opening) run();
   }
+  finish_stores(w.streams);
 }
 
 KANCIL_INLINE Ints load_ints(const int32_t* p, int n) {
@@ -94,14 +95,14 @@ void weighted_sum(const Windowing& w) {
   with_type(w.half, [&]<class T>(T) {
     const T* in = static_cast<const T*>(w.in);
     T* out = static_cast<T*>(w.out);
-    each_cell(w, [=](const auto c) {
+    each_cell(w, [=, streams = w.streams](const auto c) {
       Vec sum = __builtin_expect(c.opening, true) ? Vec{} : load(out + c.out(), c.n);
       c.each_column([&](Tap column) {
         Vec down = -Vec{};
         c.each_row([&](int r) { down += c.rows[r].weight * load(in + c.in(r, column), c.n); });
         sum += column.weight * down;
       });
-      store(out + c.out(), sum, c.n);
+      store(out + c.out(), sum, c.n, streams);
     });
   });
 }
@@ -144,7 +145,7 @@ void route(const Windowing& w, const int32_t* winners, int32_t first) {
   with_type(w.half, [&]<class T>(T) {
     const T* in = static_cast<const T*>(w.in);
     T* out = static_cast<T*>(w.out);
-    each_cell(w, [=](const auto c) {
+    each_cell(w, [=, streams = w.streams](const auto c) {
       Vec sum = __builtin_expect(c.opening, true) ? Vec{} : load(out + c.out(), c.n);
       const Ints here = Ints{} + static_cast<int32_t>(first + c.position);
       c.each_column([&](Tap column) {
@@ -153,7 +154,7 @@ void route(const Windowing& w, const int32_t* winners, int32_t first) {
           sum += Vec(Ints(load(in + i, c.n)) & (load_ints(winners + i, c.n) == here));
         });
       });
-      store(out + c.out(), sum, c.n);
+      store(out + c.out(), sum, c.n, streams);
     });
   });
 }

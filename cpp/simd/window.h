@@ -26,7 +26,7 @@ struct Windowing {
   const Tap *slices, *slices_end;
   Taps rows, columns;
   int64_t first, end, width, in_height, in_width, lanes;
-  bool half;
+  bool half, streams;
 };
 
 struct WindowLoops {
