@@ -3,6 +3,7 @@
 
 #include "kernels/conv.h"
 #include "kernels/primitive.h"
+#include "simd/simd.h"
 
 namespace kancil {
 namespace {
@@ -51,9 +52,11 @@ std::vector<std::optional<Format>> formats(const Conv& c) {
   if (c.groups == 1 && c.direction == Direction::data) {
     // Blocks would pad the few channels that the kernel sums over.
     if (c.out_channels < 8) return {Format::channels_last, {}};
-    // oneDNN's own choice would be channels-last, with a reorder on each side.
-    if (product(c.window.kernel) == 1 && product(c.window.stride) > 1 &&
-        c.device.compute_type == Type::f32)
+    // With a stride, oneDNN's own choice is channels-last, which needs a reorder on each side. Its
+    // blocked kernels keep up for 1x1 filters, and on AVX2 for maps that are not narrow.
+    const bool keeps_up = product(c.window.kernel) == 1 ||
+                          (simd::isa() == simd::Isa::avx2 && c.window.out.back() >= 14);
+    if (keeps_up && product(c.window.stride) > 1 && c.device.compute_type == Type::f32)
       return {c.own_format(), {}, Format::channels_last};
   }
   return {{}, Format::channels_last};

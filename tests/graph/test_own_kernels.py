@@ -97,6 +97,12 @@ def test_a_recorded_step_takes_both_depthwise_gradients_at_once(shape, kernel, o
     assert [s.name for s in program.main.steps if "conv_" in s.name] == ["conv_backward"]
 
 
+@pytest.mark.parametrize("kernel", [1, 2, 3, 4])
+@pytest.mark.parametrize("stride", [2, (1, 3)])
+def test_strided_gradients_of_wide_maps(kernel, stride, training):
+    checked((2, 20, 9, 47), (24, 20, kernel, kernel), 2, stride=stride, padding=kernel // 3)
+
+
 SHAPE = (45, 15, 14)
 
 
