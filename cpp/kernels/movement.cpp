@@ -1,4 +1,6 @@
 // Ops that copy elements unchanged: joining, splitting and strided selection.
+#include <emmintrin.h>
+
 #include <cstring>
 
 #include "kernels/kernel.h"
@@ -21,6 +23,17 @@ Format shared_format(const std::vector<Layout>& given, const std::vector<Layout>
   return Format::plain;
 }
 
+// If it `streams`, long aligned runs go past the cache, and need a fence afterwards.
+void copy_run(std::byte* to, const std::byte* from, int64_t bytes, bool streams) {
+  int64_t done = 0;
+  if (streams && bytes >= 4096 && reinterpret_cast<uintptr_t>(to) % 16 == 0)
+    for (; done + 64 <= bytes; done += 64)
+      for (int i = 0; i < 4; ++i)
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done) + i,
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + i));
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
 // In a shared Format, the whole is rows that each hold one run of every part.
 template <bool kJoin>
 Kernel join_or_split(const Problem& p) {
@@ -39,7 +52,7 @@ Kernel join_or_split(const Problem& p) {
     part = Layout(part.shape(), type, format);
     starts.push_back(starts.back() + part.bytes() / rows);
   }
-  const auto run = [rows, starts](const Call& call) {
+  const auto run = [rows, starts, streams = outgrows_cache(whole)](const Call& call) {
     const int64_t width = starts.back();
     std::byte* all = static_cast<std::byte*>(kJoin ? call.outputs[0] : call.inputs[0]);
     parallel_spans(rows * width / 2, [&](int64_t first, int64_t count) {
@@ -51,8 +64,9 @@ Kernel join_or_split(const Problem& p) {
           if (from >= to) continue;
           std::byte* part = static_cast<std::byte*>(kJoin ? call.inputs[i] : call.outputs[i]) +
                             row * size + (from - start);
-          std::memcpy(kJoin ? all + from : part, kJoin ? part : all + from, to - from);
+          copy_run(kJoin ? all + from : part, kJoin ? part : all + from, to - from, streams);
         }
+      if (streams) _mm_sfence();
     });
   };
   if (kJoin) return {"kancil:concat", parts, {whole}, run};
