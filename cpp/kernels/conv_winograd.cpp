@@ -1,4 +1,5 @@
-// 3x3, stride-1 convolution with Winograd's transforms, which need 2.25 or 4 times fewer products.
+// 3x3 and 5x5 convolution at stride 1 with Winograd's transforms, which need 2.25 to 6.25 times
+// fewer products.
 //
 // Of the two factors of those products, the smaller is transformed once and shared; each thread
 // transforms the larger a piece at a time, and uses the piece while it is in cache.
@@ -13,6 +14,11 @@ namespace {
 
 using simd::Points;
 constexpr int64_t kFewestTiles = 3;  // in a task that is made small for the sake of many threads
+
+// The longest sum that is taken in one go. The output transform magnifies its rounding.
+constexpr int64_t kMostTerms = 512;
+
+int64_t points_of(const Conv& c, int side) { return (side + c.w[2] - 1) * (side + c.w[2] - 1); }
 
 // Where a set of Points lives. Odd numbers of cache lines between rows, and between points, keep
 // them from competing for the same sets of the cache.
@@ -38,12 +44,11 @@ struct Matrices {
 // `source` and `target` are x and y, except that the input's gradient goes from dy to dx.
 struct Winograd {
   Winograd(const Conv& c, int side, Format format)
-      : loops(side == 2 ? simd::loops<simd::WinogradLoops>().two
-                        : simd::loops<simd::WinogradLoops>().four),
-        multiply(simd::loops<simd::ProductLoops>().multiply),
+      : loops(simd::loops<simd::WinogradLoops>().of(side, c.w[2])),
+        product(simd::loops<simd::ProductLoops>().multiply),
         vector(simd::lanes_of(simd::isa())),
         panel(simd::panel_of(simd::isa())),
-        points((side + 2) * (side + 2)),
+        points(points_of(c, side)),
         threads(c.device.threads),
         transposed(c.direction == Direction::data) {
     const Shape &from = transposed ? c.y : c.x, &to = transposed ? c.x : c.y;
@@ -62,7 +67,7 @@ struct Winograd {
               left};
     };
     const Shape& before = c.window.before;
-    source = transposed ? images(from, before[0] - 2, before[1] - 2)
+    source = transposed ? images(from, before[0] + 1 - c.w[2], before[1] + 1 - c.w[2])
                         : images(from, -before[0], -before[1]);
     target = images(to, 0, 0);
     tiles = c.batch * target.down * target.across;
@@ -79,6 +84,14 @@ struct Winograd {
   }
 
   int64_t width(int64_t index) const { return std::min(panel, out - index * panel); }
+
+  void multiply(simd::Product p) const {
+    for (int64_t left = p.k; left > 0; left -= p.k) {
+      p.k = std::min(left, kMostTerms);
+      product(p);
+      p.a += p.k * p.a_column, p.b += p.k * p.b_row, p.accumulate = true, p.next_count = 0;
+    }
+  }
 
   // Tiles [first, first + count) of block `index` of `blocks`.
   std::pair<int64_t, int64_t> block(int64_t index, int64_t blocks) const {
@@ -115,7 +128,7 @@ struct Winograd {
   }
 
   simd::WinogradLoops::Size loops;
-  void (*multiply)(const simd::Product&);
+  void (*product)(const simd::Product&);
   int64_t vector, panel, points, threads;
   bool transposed;
   simd::TiledImages source, target;
@@ -160,8 +173,8 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
       for (int64_t i = 0; i < g.points; ++i) {
         const float* b = right.data + i * right.point;
         g.multiply({left.data + i * left.point, b, sums.data + i * sums.point, count,
-                    g.width(index), g.in, left.row, 1, right.row, sums.row, false, b + right.point,
-                    right.point});
+                    g.width(index), g.source.channels, left.row, 1, right.row, sums.row, false,
+                    b + right.point, right.point});
       }
       g.loops.outputs(sums, {tile, count, index * g.panel, g.width(index)}, g.target, epilogue,
                       call.out(0));
@@ -279,9 +292,9 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
 // The time of a side, 1 meaning direct convolution, in that of one multiply-add on one channel.
 double cost(const Conv& c, int side) {
   const int64_t vector = simd::lanes_of(simd::isa());
-  const Shape& map = c.direction == Direction::data ? c.window.in : c.window.out;
+  const Shape& map = c.direction == Direction::data && side > 1 ? c.window.in : c.window.out;
   const double in = round_up(c.in_channels, vector), out = round_up(c.out_channels, vector);
-  const double points = (side + 2) * (side + 2);
+  const double points = points_of(c, side);
   const double tiles = c.batch * ceil_div(map[0], side) * ceil_div(map[1], side);
   // A filter must come from memory however few tiles use it; in training it is transformed too.
   const double per_filter = side == 1 || c.inference ? 12 : 24;
@@ -293,8 +306,9 @@ double cost(const Conv& c, int side) {
 
 std::optional<Kernel> winograd_conv(const Conv& c) {
   const Sliding& s = c.window;
-  if (s.kernel != Shape{3, 3} || s.stride != Shape{1, 1} || s.dilation != Shape{1, 1} ||
-      c.groups != 1 || c.device.compute_type != Type::f32 || simd::isa() == simd::Isa::baseline)
+  if ((s.kernel != Shape{3, 3} && s.kernel != Shape{5, 5}) || s.stride != Shape{1, 1} ||
+      s.dilation != Shape{1, 1} || c.groups != 1 || c.device.compute_type != Type::f32 ||
+      simd::isa() == simd::Isa::baseline)
     return std::nullopt;
   const int side = cost(c, 2) < cost(c, 4) ? 2 : 4;
   if (std::min(c.in_channels, c.out_channels) < 8 || cost(c, side) > 0.85 * cost(c, 1))

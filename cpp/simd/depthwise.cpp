@@ -24,40 +24,55 @@ KANCIL_INLINE void in_groups(int64_t total, Body body) {
         if (d >= 0 && d < box.size[0] && h >= 0 && h < box.size[1] && box.size[2] > 0) {
           const T* row = static_cast<const T*>(data) + d * box.step[0] + h * box.step[1];
           for (const int64_t start = corner[2]; w < start; ++w) store(tile + w * W, Vec{});
-          for (int64_t i = 0; i < box.size[2]; ++i, ++w)
-            store(tile + w * W, load(row + i * box.step[2], box.lanes));
+          for (int64_t i = box.size[2]; i > 0; --i, ++w, row += box.step[2]) {
+            fetch_ahead(row);
+            store(tile + w * W, load(row, box.lanes));
+          }
         }
         for (; w < width; ++w) store(tile + w * W, Vec{});
       }
   });
 }
 
-[[gnu::flatten]] void convolve(const Stencil& stencil, const float* weights, const float* bias,
-                               void* data, const Box& to) {
+// kCount positions of each row, from column w. A kStep of 0 allows any step and any lanes.
+template <int kCount, int kStep, class T>
+[[gnu::noinline]] void columns(const Stencil& stencil, const float* weights, Vec start, T* data,
+                               const Box& to, int64_t w) {
   const Stencil s = stencil;
   const Box box = to;
+  const int64_t step = kStep ? kStep : s.step[2];
+  for (int64_t d = 0; d < box.size[0]; ++d) {
+    const float* in = s.tile + d * s.step[0] + w * step;
+    T* out = data + d * box.step[0] + w * box.step[2];
+    for (int64_t h = box.size[1]; h > 0; --h, in += s.step[1], out += box.step[1]) {
+      Vec sums[kCount];
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i) sums[i] = start;
+      for (int64_t t = 0; t < s.taps; ++t) {
+        const Vec weight = load(weights + s.weight[t]);
+        const float* tap = in + s.offset[t];
+        asm("" : "+r"(tap));  // so that each load has one register and a constant
+#pragma GCC unroll 16
+        for (int i = 0; i < kCount; ++i) sums[i] += weight * load(tap + i * step);
+      }
+      Cursor<T> cells{out, box.step[2]};
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i) store(cells.next(), sums[i], kStep ? W : box.lanes);
+    }
+  }
+}
+
+void convolve(const Stencil& s, const float* weights, const float* bias, void* data,
+              const Box& box) {
   const Vec start = bias ? load(bias, box.lanes) : Vec{};
-  const auto run = [&]<class T>(T, int64_t step) {
-    in_groups<kIsa == Isa::avx512 ? 14 : 8>(box.size[2], [&](int64_t w, auto count) {
-      for (int64_t d = 0; d < box.size[0]; ++d)
-        for (int64_t h = 0; h < box.size[1]; ++h) {
-          const float* in = s.tile + d * s.step[0] + h * s.step[1] + w * step;
-          T* out = static_cast<T*>(data) + d * box.step[0] + h * box.step[1] + w * box.step[2];
-          Vec sums[count.value];
-#pragma GCC unroll 16
-          for (int i = 0; i < count.value; ++i) sums[i] = start;
-          for (int64_t t = 0; t < s.taps; ++t) {
-            const Vec weight = load(weights + s.weight[t]);
-            const float* tap = in + s.offset[t];
-#pragma GCC unroll 16
-            for (int i = 0; i < count.value; ++i) sums[i] += weight * load(tap + i * step);
-          }
-#pragma GCC unroll 16
-          for (int i = 0; i < count.value; ++i) store(out + i * box.step[2], sums[i], box.lanes);
-        }
+  with_type(box.half, [&]<class T>(T) {
+    with_count<3>(box.lanes == W ? s.step[2] / W : 3, [&](auto stride) {
+      in_groups<14>(box.size[2], [&](int64_t w, auto count) {
+        columns<count.value, stride.value % 3 * W>(s, weights, start, static_cast<T*>(data), box,
+                                                   w);
+      });
     });
-  };
-  with_type(box.half, [&](auto type) { s.step[2] == W ? run(type, W) : run(type, s.step[2]); });
+  });
 }
 
 [[gnu::flatten]] void correlate(const Stencil& stencil, float* weights, const void* data,

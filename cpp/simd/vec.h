@@ -61,7 +61,7 @@ KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
 KANCIL_INLINE Vec keep(Vec v, uint16_t bits) { return _mm512_maskz_mov_ps(bits, v); }
 #else
 #if defined(__AVX2__)
-constexpr Ints kLane = {0, 1, 2, 3, 4, 5, 6, 7}, kBit = {1, 2, 4, 8, 16, 32, 64, 128};
+constexpr Ints kLane = {0, 1, 2, 3, 4, 5, 6, 7};
 KANCIL_INLINE Vec load(const float* p, int n = W) {
   return n == W ? _mm256_loadu_ps(p) : _mm256_maskload_ps(p, __m256i(kLane < n));
 }
@@ -75,9 +75,11 @@ KANCIL_INLINE void store(float* p, Vec v, int n = W) {
 }
 KANCIL_INLINE void stream(float* p, Vec v) { _mm256_stream_ps(p, v); }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm256_sqrt_ps(v); }
-KANCIL_INLINE uint16_t signs(Ints v) { return _mm256_movemask_ps(Vec(v)); }
+KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
+  return _mm256_movemask_ps(
+      _mm256_and_ps(_mm256_cmp_ps(v, low, _CMP_NLE_UQ), _mm256_cmp_ps(v, high, _CMP_NGE_UQ)));
+}
 #else
-constexpr Ints kBit = {1, 2, 4, 8};
 KANCIL_INLINE Vec load(const float* p, int n = W) {
   if (n == W) return _mm_loadu_ps(p);
   return Vec{n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0};
@@ -89,12 +91,20 @@ KANCIL_INLINE void store(float* p, Vec v, int n = W) {
 }
 KANCIL_INLINE void stream(float* p, Vec v) { _mm_stream_ps(p, v); }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm_sqrt_ps(v); }
-KANCIL_INLINE uint16_t signs(Ints v) { return _mm_movemask_ps(Vec(v)); }
-#endif
 KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
-  return signs(~((v <= low) | (v >= high)));
+  return _mm_movemask_ps(_mm_and_ps(_mm_cmpnle_ps(v, low), _mm_cmpnge_ps(v, high)));
 }
-KANCIL_INLINE Vec keep(Vec v, uint16_t bits) { return (kBit & int32_t{bits}) != 0 ? v : Vec{}; }
+#endif
+// Looking a mask up takes half the instructions of spreading its bits.
+constexpr struct LaneMasks {
+  alignas(Ints) int32_t of[1 << W][W];
+  constexpr LaneMasks() {
+    for (int i = 0; i < W << W; ++i) of[i / W][i % W] = -(i / W >> i % W & 1);
+  }
+} kLaneMasks;
+KANCIL_INLINE Vec keep(Vec v, uint16_t bits) {
+  return Vec(Ints(v) & *reinterpret_cast<const Ints*>(kLaneMasks.of[uint8_t(bits) % (1 << W)]));
+}
 #endif
 
 // A whole vector goes past the cache if `streams`; `finish_stores` must then follow the last.
@@ -111,6 +121,20 @@ template <class... T>
 KANCIL_INLINE void fetch_ahead(const T*... streams) {
   (__builtin_prefetch(reinterpret_cast<const char*>(streams) + 4096, 0, 2), ...);
 }
+
+// Steps through memory. The compiler would otherwise keep an unrolled loop's addresses on the
+// stack.
+template <class T>
+struct Cursor {
+  T* at;
+  int64_t step;
+  KANCIL_INLINE T* next() {
+    T* here = at;
+    at += step;
+    asm("" : "+r"(at));
+    return here;
+  }
+};
 
 // Calls body(T{}) with the element type.
 template <class Body>

@@ -1,6 +1,6 @@
-// The transforms of Winograd's F(m x m, 3x3) convolution, for m of 2 or 4, on vectors of channels.
+// The transforms of Winograd's F(m x m, r x r) convolution, for m of 2 or 4 and r of 3 or 5.
 //
-// A tile of (m + 2)^2 inputs becomes as many points, and so does a filter. At each point the
+// A tile of (m + r - 1)^2 inputs becomes as many points, and so does a filter. At each point the
 // convolution is a matrix product over channels, and the products become m^2 outputs.
 #pragma once
 
@@ -32,7 +32,7 @@ struct Epilogue {
   float low, high;
 };
 
-// Filters are (out / W, in / W, 9 taps, W in, W out), zero-padded. A range of them has a row for
+// Filters are (out / W, in / W, r^2 taps, W in, W out), zero-padded. A range of them has a row for
 // each input channel and a column for each output channel, both from the start of a vector.
 struct FilterRange {
   int64_t in_vectors, row, rows, column, columns;
@@ -49,7 +49,9 @@ struct WinogradLoops {
     void (*output_gradients)(const float* dy, const TiledImages&, const TileRange&, const Points&);
     void (*filter_gradients)(const Points&, int64_t copies, int64_t copy_step, const FilterRange&,
                              float* dw);
-  } two, four;
+  } sizes[2][2];
+
+  const Size& of(int side, int taps) const { return sizes[side == 4][taps == 5]; }
 };
 
 }  // namespace kancil::simd
