@@ -4,7 +4,9 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <vector>
 
 #include "core/denormals.h"
 
@@ -28,11 +30,32 @@ void parallel_ranges(int64_t tasks, int64_t work_per_task, Body body) {
   }
 }
 
-// Calls body(task, thread) for each task.
+// Calls body(task, thread) for each task. A thread works through its own share, then helps with the
+// next few, since cores run at unequal speeds. So `thread` may choose scratch memory, but no
+// result.
 template <class Body>
 void parallel_for(int64_t tasks, int64_t work_per_task, Body body) {
-  parallel_ranges(tasks, work_per_task, [&](int64_t begin, int64_t end, int thread) {
-    for (int64_t task = begin; task < end; ++task) body(task, thread);
+  constexpr int kMostHelped = 3;
+  const int64_t shares = std::min<int64_t>(tasks, omp_get_max_threads());
+  if (shares <= 1 || tasks * work_per_task <= kSerialWork) {
+    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+  struct alignas(128) Queue {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  std::vector<Queue> queues(shares);
+  for (int64_t i = 0; i < shares; ++i)
+    queues[i].next = tasks * i / shares, queues[i].end = tasks * (i + 1) / shares;
+  const int64_t batch = std::max<int64_t>(tasks / shares / 32, 1);
+  parallel_ranges(shares, kSerialWork, [&](int64_t share, int64_t end, int thread) {
+    for (int64_t i = share; i < std::min(end + kMostHelped, share + shares); ++i) {
+      Queue& queue = queues[i % shares];
+      for (int64_t task; (task = queue.next.fetch_add(batch)) < queue.end;)
+        for (const int64_t last = std::min(task + batch, queue.end); task < last; ++task)
+          body(task, thread);
+    }
   });
 }
 
