@@ -2,6 +2,7 @@
 #include <pybind11/functional.h>
 
 #include "bindings/bindings.h"
+#include "kernels/chain.h"
 #include "runtime/program.h"
 
 namespace kancil {
@@ -82,6 +83,17 @@ py::tuple replay(const Program& program, const std::vector<Array*>& handles,
 
 using Places = std::vector<std::pair<size_t, size_t>>;
 
+Kernel make_chain(
+    const Device& device,
+    const std::vector<std::pair<std::shared_ptr<Kernel>, std::vector<size_t>>>& wiring,
+    size_t inputs, size_t outputs, const Places& may_overwrite) {
+  std::vector<Link> links;
+  for (const auto& [kernel, operands] : wiring) links.push_back({kernel, operands});
+  Kernel kernel = chain(device, links, inputs, outputs);
+  kernel.may_overwrite = may_overwrite;
+  return kernel;
+}
+
 Step make_step(std::shared_ptr<Device> device, std::shared_ptr<Kernel> kernel, const Places& inputs,
                const Places& outputs, size_t scratch) {
   Step step{std::move(device), std::move(kernel), {}, {}, scratch};
@@ -112,6 +124,7 @@ void bind_execution(py::module_& module) {
                              [](const Kernel& k) { return exposed(k.weight_transform); })
       .def_readonly("scratch", &Kernel::scratch)
       .def_readonly("tasks", &Kernel::tasks)
+      .def_readonly("slices", &Kernel::slices)
       .def_readonly("flops", &Kernel::flops)
       .def_readonly("fallible", &Kernel::fallible);
 
@@ -121,6 +134,7 @@ void bind_execution(py::module_& module) {
   module.def("reorder", [](Device& device, const Layout& from, const Layout& to) {
     return compute(device, [&](Session&) { return exposed(reorder(device, from, to)); });
   });
+  module.def("chain", make_chain);
   module.def("execute", execute);
   module.def("update", update);
 

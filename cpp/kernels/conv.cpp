@@ -19,13 +19,24 @@ double library_cost(const Conv& c, const Kernel& kernel) {
   return c.batch * product(c.window.out) * filters / speed;
 }
 
+// Only our depthwise kernels can be links of a chain.
+Kernel sliced(const Problem& p, const Conv& conv, std::optional<Kernel> (*make)(const Conv&)) {
+  if (conv.depthwise() && conv.groups > 1 && !p.device.onednn_only && !p.op.flag("onednn"))
+    if (std::optional<Kernel> own = make(conv); own && own->slices) return *own;
+  fail<Unsupported>("conv: no kernel runs this by blocks of channels");
+}
+
 // The choice depends only on the problem and the machine, never on timing.
 template <Direction kDirection>
 Kernel choose(const Problem& p) {
   const Conv conv(p, kDirection);
   const bool insist = p.device.onednn_only || p.op.flag("onednn");
+  if (kDirection == Direction::forward && p.op.flag("sliced"))
+    return sliced(p, conv, depthwise_conv);
   if (!insist)
     if (std::optional<Kernel> own = winograd_conv(conv)) return *own;
+  if (kDirection == Direction::data && conv.adds)
+    fail<Unsupported>("conv: only Winograd adds to the input's gradient");
   const std::optional<Kernel> library = onednn_conv(conv, insist);
   if (library && (insist || conv.fused())) return *library;
   if (conv.fused()) fail<Unsupported>("conv: no kernel fuses this activation or sum");
@@ -44,6 +55,7 @@ Kernel choose(const Problem& p) {
 // With few taps, oneDNN's two kernels are the faster while their tensors stay in cache.
 Kernel both_gradients(const Problem& p) {
   const Conv conv(p, Direction::data);
+  if (p.op.flag("sliced")) return sliced(p, conv, depthwise_gradients);
   const bool pays = product(conv.window.kernel) > 9 || product(conv.x) >= 1 << 22;
   if (pays && conv.depthwise() && conv.groups > 1 && !p.device.onednn_only && !p.op.flag("onednn"))
     if (std::optional<Kernel> own = depthwise_gradients(conv)) return *own;
@@ -71,6 +83,7 @@ Conv::Conv(const Problem& p, Direction direction)
              p.op.integers("stride"),  p.op.integers("dilation"), p.op.integers("pad_begin")} {
   for (size_t i = 0; i < window.rank(); ++i)
     if (window.kernel[i] == 1) window.dilation[i] = 1;
+  if (p.op.name == "conv_backward_data") adds = p.op.flag("accumulates");
   if (direction != Direction::forward) return;
   inference = p.op.flag("inference");
   adds = p.op.flag("adds");
@@ -97,8 +110,8 @@ Kernel Conv::kernel(std::string implementation, const Layout& x, const Layout& w
   if (direction == Direction::weights) kernel = {kernel.implementation, {x, y}, {w}};
   if (biased) kernel.inputs.emplace_back(Shape{out_channels});
   if (adds) {
-    kernel.may_overwrite[0] = kernel.inputs.size();
-    kernel.inputs.push_back(y);
+    kernel.may_overwrite = {{0, kernel.inputs.size()}};
+    kernel.inputs.push_back(kernel.outputs[0]);
   }
   kernel.flops = 2.0 * y.count() * product(w.shape(), 1);
   return kernel;

@@ -5,7 +5,7 @@
 
 namespace kancil {
 
-// The inputs are (x, W, optional bias, optional addend), (dy, W) and (x, dy).
+// The inputs are (x, W, optional bias, optional addend), (dy, W, optional addend) and (x, dy).
 enum class Direction { forward, data, weights };
 
 struct Conv {
@@ -26,7 +26,8 @@ struct Conv {
   int64_t batch, groups, in_channels, out_channels;
   Sliding window;
 
-  // Forward only: y = activation(conv + bias + addend). The last two need `inference`.
+  // y = activation(conv + bias + addend), where the last two need `inference`. Of the other
+  // directions, only dx can have an addend.
   bool biased = false, inference = false, adds = false;
   std::string activation;
   float a = 0, b = 0;

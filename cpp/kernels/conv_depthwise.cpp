@@ -2,6 +2,7 @@
 // channels into a zero-padded tile, so the loops over it have no edge cases.
 #include <array>
 
+#include "kernels/chain.h"
 #include "kernels/conv.h"
 #include "simd/depthwise.h"
 
@@ -170,25 +171,49 @@ std::optional<Kernel> make(const Conv& c, bool both) {
   kernel.reserve(cells * c.device.threads);
   const auto& loops = simd::loops<simd::DepthwiseLoops>();
 
+  const int threads = c.device.threads;
+  kernel.slices = std::min(slices_of(x, threads), slices_of(y, threads));
+
+  // Each of these two takes one vector of channels through boxes [first, end) of the batch.
   if (c.direction != Direction::weights && !both) {
-    kernel.run = [=, &loops, result = kernel.outputs[0], biased = c.biased](const Call& call) {
-      parallel_for(batch * used * boxes, cells * 4, [&](int64_t task, int thread) {
-        const int64_t vector = task / boxes % used, channel = vector * plan.width;
-        float bias[16] = {};
-        if (biased)
-          std::copy_n(call.in(2) + channel,
-                      std::min<int64_t>(plan.width, result.shape()[1] - channel), bias);
-        plan.visit(call.in(0), call.temporary(0) + thread * cells, task / boxes / used, vector,
-                   task % boxes,
+    const auto convolve = [=, &loops, biased = c.biased, channels = c.groups](
+                              const Call& call, int64_t vector, int64_t first, int64_t end,
+                              int thread) {
+      float bias[16] = {};
+      if (const int64_t channel = vector * plan.width; biased)
+        std::copy_n(call.in(2) + channel, std::min<int64_t>(plan.width, channels - channel), bias);
+      for (int64_t i = first; i < end; ++i)
+        plan.visit(call.in(0), call.temporary(0) + thread * cells, i / boxes, vector, i % boxes,
                    [&](const simd::Stencil& stencil, int64_t to, const simd::Box& box) {
                      loops.convolve(stencil, call.in(1) + vector * filter, bias,
                                     advance(call.out(0), to, box.half), box);
                    });
+    };
+    kernel.run = [=, result = kernel.outputs[0]](const Call& call) {
+      parallel_for(batch * used * boxes, cells * 4, [&](int64_t task, int thread) {
+        const int64_t i = task / boxes / used * boxes + task % boxes;
+        convolve(call, task / boxes % used, i, i + 1, thread);
       });
       if (used < plan.vectors) result.clear_padding(call.out(0));
     };
+    kernel.run_slice = [=](const Call& call, Slice slice) {
+      convolve(call, slice.index, 0, batch * boxes, slice.thread);
+    };
     return kernel;
   }
+  const auto correlate = [=, &loops](const Call& call, int64_t vector, int64_t first, int64_t end,
+                                     int thread, float* sums) {
+    std::fill_n(sums, filter, 0.f);
+    for (int64_t i = first; i < end; ++i)
+      plan.visit(call.in(0), call.temporary(0) + thread * cells, i / boxes, vector, i % boxes,
+                 [&](const simd::Stencil& stencil, int64_t at, const simd::Box& box) {
+                   if (stencil.taps)
+                     loops.correlate(stencil, sums, advance(call.in(1 + both), at, box.half), box);
+                   if (both)
+                     loops.convolve(stencil, call.in(1) + vector * filter, nullptr,
+                                    advance(call.out(0), at, box.half), box);
+                 });
+  };
   if (both) {
     kernel.inputs.push_back(x);
     kernel.outputs.push_back(w);
@@ -198,21 +223,15 @@ std::optional<Kernel> make(const Conv& c, bool both) {
   // Each share of the boxes sums into its own copy of the gradient.
   const int64_t shares = std::min(batch * boxes, round_up(ceil_div(64, used), 2));
   const size_t copies = kernel.reserve(shares * used * filter);
-  kernel.run = [=, &loops](const Call& call) {
+  kernel.run_slice = [=](const Call& call, Slice slice) {
+    correlate(call, slice.index, 0, batch * boxes, slice.thread,
+              call.out(both) + slice.index * filter);
+  };
+  kernel.run = [=](const Call& call) {
     parallel_for(shares * used, cells * 4 * batch * boxes / shares, [&](int64_t task, int thread) {
       const int64_t share = task / used, total = batch * boxes;
-      float* sums = call.temporary(copies) + task * filter;
-      std::fill_n(sums, filter, 0.f);
-      for (int64_t i = total * share / shares; i < total * (share + 1) / shares; ++i)
-        plan.visit(call.in(0), call.temporary(0) + thread * cells, i / boxes, task % used,
-                   i % boxes, [&](const simd::Stencil& stencil, int64_t at, const simd::Box& box) {
-                     if (stencil.taps)
-                       loops.correlate(stencil, sums, advance(call.in(1 + both), at, box.half),
-                                       box);
-                     if (both)
-                       loops.convolve(stencil, call.in(1) + task % used * filter, nullptr,
-                                      advance(call.out(0), at, box.half), box);
-                   });
+      correlate(call, task % used, total * share / shares, total * (share + 1) / shares, thread,
+                call.temporary(copies) + task * filter);
     });
     sum_parts(call.out(both), call.temporary(copies), shares, used * filter);
     if (both && used < plan.vectors) x.clear_padding(call.out(0));

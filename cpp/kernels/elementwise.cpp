@@ -151,7 +151,8 @@ Kernel binary(const Problem& given) {
     }
   }
   for (size_t i : {1, 0})
-    if (kernel.inputs[i] == result) kernel.may_overwrite[0] = i;
+    if (kernel.inputs[i] == result)
+      kernel.may_overwrite.emplace(kernel.may_overwrite.begin(), 0, i);
 
   // A task is several short rows, or part of a long one.
   const auto columns = outer.pop(), rows = outer.pop();

@@ -55,19 +55,31 @@ struct Call {
   }
 };
 
+// One block of channels, of every sample, for one thread to compute.
+struct Slice {
+  int64_t index;
+  int thread;
+  bool reread;  // its first output will be read again at once
+  bool outer;   // its inputs come from memory, where the next slice follows this one
+};
+
 // Immutable once made, and free of data pointers, so any number of threads may run one at once.
 struct Kernel {
   std::string implementation;  // "kancil:<name>" or "onednn:<primitive>:<its implementation>"
   std::vector<Layout> inputs, outputs;
   // Without a function, the only output is the first input's memory under another layout.
   std::function<void(const Call&)> run = nullptr;
-  std::map<size_t, size_t> may_overwrite = {};  // an output -> an input whose memory it can take
+  // (an output, an input whose memory it can take), best first.
+  std::vector<std::pair<size_t, size_t>> may_overwrite = {};
   size_t scratch = 0;
   double flops = 0;
-  int64_t tasks = 0;  // the independent pieces of Winograd's products
+  int64_t tasks = 0;  // the independent pieces of a normalization, or of Winograd's products
   // If set, input 1 must first go through this kernel, which a recorded step runs only once.
   std::shared_ptr<const Kernel> weight_transform = nullptr;
   bool fallible = false;  // it checks values, so running it can throw
+  // If not 0, running each slice does the work of `run`, and touches only that slice's channels.
+  int64_t slices = 0;
+  std::function<void(const Call&, Slice)> run_slice = nullptr;
 
   // Adds room to the scratch memory, and returns its offset.
   template <class T = float>

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "kernels/chain.h"
 #include "kernels/norm_grid.h"
 
 namespace kancil {
@@ -129,28 +130,30 @@ struct Forward : Pass {
     set_row(call, u, 2, [&](int64_t c) { return bias[c] - (mean[c] - float(mean[c])) * gain[c]; });
   }
 
-  void operator()(const Call& call) const {
+  void operator()(const Call& call, const Slice* slice = nullptr) const {
     const void* residual = adds ? call.in(frozen ? 5 : 3) : nullptr;
     uint16_t* mask = masks ? call.out<uint16_t>(frozen ? 1 : 3) : nullptr;
-    grid.run([](const Unit&) {},
-             [&](const Task& t) {
-               if (!frozen) loops().moments(t.piece, call.in(0), call.temporary(sums) + t.sums);
-             },
-             [&](const Unit& u) { set_coefficients(call, u); },
-             [&](const Task& t) {
-               if (!applies) return;
-               loops().apply(t.piece,
-                             {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr,
-                              low, high, grid.streams},
-                             call.temporary(tables) + t.table);
-             });
+    const bool streams = grid.streams && !(slice && slice->reread);
+    grid.run(
+        slice, [](const Unit&) {},
+        [&](const Task& t) {
+          if (!frozen) loops().moments(t.piece, call.in(0), call.temporary(sums) + t.sums);
+        },
+        [&](const Unit& u) { set_coefficients(call, u); },
+        [&](const Task& t) {
+          if (!applies) return;
+          loops().apply(t.piece,
+                        {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr, low,
+                         high, streams},
+                        call.temporary(tables) + t.table);
+        });
     if (applies && (low > 0 || high < 0)) layout.clear_padding(call.out(0));
   }
 };
 
-// (x, dy, scale, mean, variance, [mask], [dy2]) to (dx, dscale, dbias, [g]).
+// (x, dy, scale, mean, variance, [mask], [dy2], [addend]) to (dx, dscale, dbias, [g]).
 struct Backward : Pass {
-  bool masks, adds, keeps;
+  bool masks, adds, keeps, accumulates;
   size_t parts;  // each sample's dscale, then each sample's dbias
 
   void set_coefficients(const Call& call, const Unit& u) const {
@@ -192,13 +195,14 @@ struct Backward : Pass {
       set_row(call, u, k + 1, [&](int64_t c) { return plain[k * span + c]; });
   }
 
-  void operator()(const Call& call) const {
+  void operator()(const Call& call, const Slice* slice = nullptr) const {
     // A sum of two gradients is made once, and waits in dx if nobody else wants it.
     void* g = keeps ? call.out(3) : adds ? call.out(0) : nullptr;
     const auto mask = [&](const Task& t) {
       return masks ? call.in<uint16_t>(5) + t.word : nullptr;
     };
     grid.run(
+        slice,
         [&](const Unit& u) {
           const float* mean = call.in(3) + first_statistic(u);
           set_row(call, u, 0,
@@ -212,10 +216,11 @@ struct Backward : Pass {
         },
         [&](const Unit& u) { set_coefficients(call, u); },
         [&](const Task& t) {
-          loops().gradient(t.piece,
-                           {frozen ? nullptr : call.in(0), g ? g : call.in(1), nullptr,
-                            g ? nullptr : mask(t), nullptr, call.out(0)},
-                           call.temporary(tables) + t.table);
+          loops().gradient(
+              t.piece,
+              {frozen ? nullptr : call.in(0), g ? g : call.in(1), nullptr, g ? nullptr : mask(t),
+               nullptr, call.out(0), accumulates ? call.in(5 + masks + adds) : nullptr},
+              call.temporary(tables) + t.table);
         });
     for (int k = 0; grid.samples > 1 && k < 2; ++k)
       sum_parts(call.out(k + 1), call.temporary(parts) + k * grid.samples * grid.channels,
@@ -237,6 +242,14 @@ Layout mask_layout(const NormGrid& grid) {
   return Layout({ceil_div(grid.mask_words(), 2)}, Type::s32);
 }
 
+// Under batch statistics, each unit is a block of channels.
+template <class Pass>
+void offer_slices(const Problem& p, const Pass& pass, Kernel& kernel) {
+  if (p.op.number("groups") > 0) return;
+  kernel.slices = slices_of(kernel.inputs[0], p.device.threads);
+  kernel.run_slice = [pass](const Call& call, Slice slice) { pass(call, &slice); };
+}
+
 Kernel norm(const Problem& p) {
   const Layout x = data_layout(p);
   const bool frozen = p.op.flag("frozen"), library = on_onednn(p);
@@ -253,8 +266,10 @@ Kernel norm(const Problem& p) {
                         !library};
   if (forward.adds) kernel.inputs.back() = x;
   if (forward.masks) kernel.outputs.back() = mask_layout(forward.grid);
-  kernel.may_overwrite[0] = 0;
+  kernel.may_overwrite = {{0, 0}};
+  kernel.tasks = forward.grid.tasks();
   kernel.run = forward;
+  if (!library && forward.low <= 0 && forward.high >= 0) offer_slices(p, forward, kernel);
   if (!library) return kernel;
   // oneDNN's own mean is a plain float32 sum, so it normalizes with our statistics.
   kernel.implementation = apply.implementation;
@@ -270,18 +285,24 @@ Kernel norm(const Problem& p) {
 
 Kernel norm_backward(const Problem& p) {
   const Layout x = data_layout(p);
+  const bool accumulates = p.op.flag("accumulates");
+  if (on_onednn(p) && accumulates) fail<Unsupported>("norm: oneDNN cannot add to the gradient");
   if (on_onednn(p)) return onednn_batch_norm_backward(p, x);
   Kernel kernel{"kancil:norm", p.inputs, p.op.outputs};
   kernel.inputs[0] = kernel.inputs[1] = kernel.outputs[0] = x;
-  Backward backward{
-      {p, x, kernel}, p.op.flag("masks"), p.op.flag("adds"), p.op.flag("keeps_gradient"), 0};
+  Backward backward{{p, x, kernel},    p.op.flag("masks"),
+                    p.op.flag("adds"), p.op.flag("keeps_gradient"),
+                    accumulates,       0};
   backward.parts = kernel.reserve(2 * backward.grid.samples * backward.grid.channels);
-  if (backward.adds) kernel.inputs.back() = x;
+  std::fill(kernel.inputs.begin() + 5 + backward.masks, kernel.inputs.end(), x);
   if (backward.keeps) kernel.outputs.back() = x;
   // Writing over what was just read saves fetching the lines that would be written.
   kernel.may_overwrite = {{0, 1}};
+  if (!backward.adds) kernel.may_overwrite.emplace_back(0, 0);
   if (backward.keeps) kernel.may_overwrite = {{0, 0}, {3, 1}};
+  kernel.tasks = backward.grid.tasks();
   kernel.run = backward;
+  offer_slices(p, backward, kernel);
   return kernel;
 }
 

@@ -13,6 +13,8 @@
 namespace kancil {
 
 struct NormGrid {
+  static constexpr int64_t kFewestTasks = 64;
+
   // `groups` is 0 for batch normalization.
   NormGrid(const Layout& x, int64_t groups, int threads)
       : view(planes(x.shape(),
@@ -27,7 +29,10 @@ struct NormGrid {
     blocks = std::min(view.blocks, std::lcm(group, view.lanes) / view.lanes);
     runs = ceil_div(view.blocks, blocks);
     const int64_t rows = ceil_div(view.positions * view.lanes, width);
-    const int64_t most = std::max<int64_t>(16384 / width, 64), images = view.batch / samples;
+    // Pieces shrink, down to a few pages, so that a small tensor has work for many threads.
+    const int64_t piece = std::clamp<int64_t>(x.stored() / kFewestTasks, 1024, 16384);
+    const int64_t most = std::max<int64_t>(piece / width, std::min<int64_t>(piece / 64, 64)),
+                  images = view.batch / samples;
     cuts = ceil_div(rows, most);
     piece_rows = ceil_div(rows, cuts);
     cuts = ceil_div(rows, piece_rows);
@@ -43,8 +48,9 @@ struct NormGrid {
   }
 
   int64_t units() const { return samples * runs; }
+  int64_t tasks() const { return samples * view.blocks * pieces; }
   int64_t group_count() const { return view.batch / samples * view.positions * group; }
-  int64_t mask_words() const { return samples * view.blocks * pieces * piece_words; }
+  int64_t mask_words() const { return tasks() * piece_words; }
 
   struct Unit {
     int64_t sample, block, blocks, slot;
@@ -76,18 +82,25 @@ struct NormGrid {
   }
 
   // Runs before(unit), first(task) on its pieces, between(unit), then second(task). With enough
-  // units a thread takes each from start to end, so the second pass finds it in cache.
+  // units a thread takes each from start to end, so the second pass finds it in cache. Given
+  // a slice, it runs that unit alone.
   template <class Before, class First, class Between, class Second>
-  void run(Before before, First first, Between between, Second second) const {
+  void run(const Slice* slice, Before before, First first, Between between, Second second) const {
+    const auto whole_unit = [&](int64_t index, int thread) {
+      const Unit u = unit(index, thread);
+      const auto piece = [&](int64_t i) {
+        Task t = task(u, i / pieces, i % pieces);
+        if (slice && !slice->outer) t.piece.next = 0;
+        return t;
+      };
+      before(u);
+      for (int64_t i = 0; i < u.blocks * pieces; ++i) first(piece(i));
+      between(u);
+      for (int64_t i = u.blocks * pieces; i-- > 0;) second(piece(i));
+    };
+    if (slice) return whole_unit(slice->index, slice->thread);
     const int64_t work = 2 * piece_planes * piece_rows * width, size = blocks * pieces;
-    if (by_unit)
-      return parallel_for(units(), size * work, [&](int64_t index, int thread) {
-        const Unit u = unit(index, thread);
-        before(u);
-        for (int64_t i = 0; i < u.blocks * pieces; ++i) first(task(u, i / pieces, i % pieces));
-        between(u);
-        for (int64_t i = u.blocks * pieces; i-- > 0;) second(task(u, i / pieces, i % pieces));
-      });
+    if (by_unit) return parallel_for(units(), size * work, whole_unit);
     const auto each_unit = [&](auto body) {
       parallel_for(units(), size * width, [&](int64_t index, int) { body(unit(index, index)); });
     };

@@ -19,7 +19,7 @@ Kernel optimizer(const Problem& p, const char* name, Step step) {
   const Layout layout = p.inputs[0].with(Type::f32);
   Kernel kernel{name, {states + 1, layout}, {states, layout}};
   kernel.inputs.push_back(p.inputs.back());
-  for (size_t i = 0; i < states; ++i) kernel.may_overwrite[i] = i;
+  for (size_t i = 0; i < states; ++i) kernel.may_overwrite.emplace_back(i, i);
   kernel.run = [=](const Call& call) {
     const float* settings = call.in(states + 1);
     parallel_spans(layout.stored(), [&](int64_t at, int64_t count) {

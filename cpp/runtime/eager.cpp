@@ -17,10 +17,11 @@ Bound::Bound(Device& device, Session& session, KernelPtr kernel, std::vector<Arr
     spare[i] = true;
   }
   for (size_t i = 0; i < kernel->outputs.size(); ++i) {
-    const auto donor = kernel->may_overwrite.find(i);
+    const auto donor = std::ranges::find_if(
+        kernel->may_overwrite, [&](auto pair) { return pair.first == i && spare[pair.second]; });
     if (!kernel->run)
       outputs.push_back({kernel->outputs[i], inputs_[0].buffer});
-    else if (donor != kernel->may_overwrite.end() && spare[donor->second])
+    else if (donor != kernel->may_overwrite.end())
       outputs.push_back({kernel->outputs[i], inputs_[donor->second].buffer});
     else
       outputs.push_back(device.allocate(kernel->outputs[i]));

@@ -121,6 +121,7 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
   const int64_t next = piece.next;
   with_type(piece.half, [&]<class T>(T) {
     const T *x = static_cast<const T*>(back.x), *dy = static_cast<const T*>(back.dy);
+    const T* addend = static_cast<const T*>(back.addend);
     T* dx = static_cast<T*>(back.dx);
     each_strip(piece, [=](const Strip strip, int n) {
       const float* own = table + strip.column;
@@ -130,7 +131,8 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
         if (x) __builtin_prefetch(x + i + next, 0, 1);
         __builtin_prefetch(dy + i + next, 0, 1);
         const Vec g = mask ? keep(load(dy + i, n), mask[word]) : load(dy + i, n);
-        store(dx + i, x ? a * g + (b * (load(x + i, n) - mean) + c) : a * g, n);
+        const Vec v = x ? a * g + (b * (load(x + i, n) - mean) + c) : a * g;
+        store(dx + i, addend ? v + load(addend + i, n) : v, n);
       });
     });
   });

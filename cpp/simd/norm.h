@@ -29,6 +29,7 @@ struct NormBackward {
   const void *x, *dy, *dy2;
   const uint16_t* mask;
   void *g, *dx;
+  const void* addend = nullptr;
 };
 
 // Layer normalization of whole rows, whose scale and bias vary along the row.
@@ -46,7 +47,7 @@ struct NormLoops {
   // Sets sums to those of (g, g * d, d), for d = x - mean, and writes g if it has a place.
   void (*gradient_sums)(const NormPiece&, const NormBackward&, const float* mean, float* sums);
   // dx = a * g + b * (x - mean) + c, from coefficients (mean, a, b, c); a * g if x is null.
-  // It ignores dy2.
+  // It adds the addend, if there is one, and ignores dy2.
   void (*gradient)(const NormPiece&, const NormBackward&, const float* coefficients);
 
   void (*rows)(const NormRows&, const float* bias, float* y, float* mean, float* variance);

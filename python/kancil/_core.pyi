@@ -45,11 +45,12 @@ class Kernel:
     inputs: list[Layout]
     outputs: list[Layout]
     is_view: bool
-    may_overwrite: dict[int, int]
+    may_overwrite: list[tuple[int, int]]
     weight_transform: Kernel | None
     scratch: int
     flops: float
     tasks: int
+    slices: int
     fallible: bool
     def __init__(
         self, host_inputs: Sequence[Layout], host_outputs: Sequence[Layout], /
@@ -92,6 +93,14 @@ def lend(device: Device, array: Array, /) -> NDArray[Any]: ...
 def download(device: Device, array: Array, /) -> NDArray[Any]: ...
 def prepare(device: Device, op: Request, inputs: Sequence[Layout], /) -> Kernel: ...
 def reorder(device: Device, source: Layout, target: Layout, /) -> Kernel: ...
+def chain(
+    device: Device,
+    links: Sequence[tuple[Kernel, Sequence[int]]],
+    inputs: int,
+    outputs: int,
+    may_overwrite: Sequence[tuple[int, int]],
+    /,
+) -> Kernel: ...
 def execute(
     device: Device, op: Request, inputs: Sequence[Array | None], timings: Timings | None, /
 ) -> list[Array]: ...

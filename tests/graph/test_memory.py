@@ -65,7 +65,7 @@ def check_arena(size, steps):
         for k, (label, span) in writes.items():
             assert not any(overlap(span, other) for j, (_, other) in writes.items() if j != k)
             for i, (_, read) in reads.items():
-                donated = step.kernel.may_overwrite.get(k) == i and read.start == span.start
+                donated = (k, i) in step.kernel.may_overwrite and read.start == span.start
                 assert donated or not overlap(span, read), f"{step.name} has overwritten its input"
             owner[span] = label
 

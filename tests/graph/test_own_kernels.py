@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from graph.twins import Net, Run, agree, programs
-from kancil import _core, autograd, device, layer, model, profiler
+from kancil import _core, autograd, device, layer, model, profiler, tensor
 from kancil._dispatch import describe, plain_layout
 from kancil._ir import Spec
 from kancil._ops.conv import Conv, ConvBackwardData, ConvBackwardWeights
+from kancil._ops.norm import Norm
 from ops.calls import Call, Input
 from ops.harness import Setting, check
 from ops.table import BY_NAME
@@ -31,17 +32,53 @@ def checked(x, W, threads, **options):
 @needs_avx2
 @pytest.mark.parametrize("threads", [1, 2, 5, 64])
 @pytest.mark.parametrize(
-    ("x", "filters", "padding", "side"),
+    ("x", "filters", "taps", "padding", "side"),
     [
-        ((3, 47, 27, 22), 61, ((2, 0), (1, 3)), 4),
-        ((2, 140, 11, 12), 157, 1, 4),
-        ((40, 125, 2, 2), 143, 1, 2),
+        ((3, 47, 27, 22), 61, 3, ((2, 0), (1, 3)), 4),
+        ((2, 140, 11, 12), 157, 3, 1, 4),
+        ((40, 125, 2, 2), 143, 3, 1, 2),
+        ((3, 27, 23, 18), 45, 5, ((4, 0), (1, 5)), 4),
+        ((4, 20, 28, 24), 50, 5, 0, 4),
+        ((40, 61, 2, 2), 77, 5, 2, 2),
     ],
-    ids=["many tiles", "many filters", "small maps"],
+    ids=["many tiles", "many filters", "small maps", "5x5", "5x5 unpadded", "5x5 small maps"],
 )
-def test_winograd_in_all_directions(x, filters, padding, side, threads, training):
-    ran = checked(x, (filters, x[1], 3, 3), threads, padding=padding)
+def test_winograd_in_all_directions(x, filters, taps, padding, side, threads, training):
+    ran = checked(x, (filters, x[1], taps, taps), threads, padding=padding)
     assert ran == [f"kancil:winograd_{side}x{side}"] * 3
+
+
+@needs_avx2
+@pytest.mark.parametrize(("x", "filters"), [((8, 5000, 4, 4), 32), ((5, 16, 60, 64), 16)])
+def test_winograd_keeps_its_bound_over_long_sums(x, filters, training):
+    ran = checked(x, (filters, x[1], 5, 5), 1, padding=2)
+    assert ran == ["kancil:winograd_4x4"] * 3
+
+
+@needs_avx2
+@pytest.mark.parametrize(("taps", "most"), [(3, 5), (5, 8)])
+def test_how_far_winograd_spreads_a_nan(taps, most):
+    x = np.ones((4, 32, 24, 24))
+    for n in range(4):
+        x[n, 0, 8 + n, 8 + n] = np.nan
+    W = tensor.ones((32, 32, taps, taps))
+    spoiled = np.isnan(np.asarray(autograd.conv(tensor.from_numpy(x), W, padding=taps // 2)))
+    rows = [set(np.flatnonzero(s.any((0, 2))) - 8 - n) for n, s in enumerate(spoiled)]
+    reach = taps // 2
+    assert max(map(len, rows)) == most
+    for found in rows:
+        assert set(range(-reach, reach + 1)) <= found <= set(range(-reach - 2, reach + 3))
+
+
+@pytest.mark.parametrize(
+    ("channels", "side"), [(64, 112), (64, 56), (128, 28), (512, 14), (2048, 7)]
+)
+def test_a_norm_of_one_image_has_work_for_64_threads(channels, side):
+    dev = device.create_cpu_device(threads=64)
+    x, scale = Spec((1, channels, side, side)), Spec((channels,))
+    layouts = [_core.Layout(x.shape, False, "preferred", dev._native), *[plain_layout(scale)] * 2]
+    _, request = describe(Norm(0, 1e-5), (x, scale, scale))
+    assert _core.prepare(dev._native, request, layouts).tasks >= 64
 
 
 @needs_avx2

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from graph.twins import Net, Run, agree, without
+from graph.twins import Net, Run, agree, programs, without
 from kancil import _debug, autograd, layer
 
 
@@ -51,6 +51,36 @@ def test_a_norm_takes_in_the_sum_and_the_activation_both_ways(norm, high):
     assert (apart["unary"], apart["unary_backward"]) == (2, 2)
     assert (fused["unary"], fused["unary_backward"]) == (0, 0)
     assert fused["binary"] < apart["binary"]
+
+
+@pytest.mark.parametrize("first", ["norm", "frozen norm", "convolution"])
+def test_the_later_of_two_gradients_is_added_by_its_kernel(first):
+    shape = (32, 12, 12)
+
+    class Skipping(Net):
+        def __init__(self):
+            super().__init__()
+            self.norm = layer.BatchNorm2d(frozen=first == "frozen norm")
+            self.stem, self.wide = layer.Conv2d(32, 1), layer.Conv2d(32, 3, padding=1)
+
+        def features(self, x):
+            x = self.stem(x)
+            h = self.wide(x if first == "convolution" else self.norm(x))
+            return autograd.flatten(autograd.avg_pool(autograd.tanh(h + x), 6))
+
+    def scenario(run):
+        net = run.compile(Skipping(), shape=shape)
+        for _ in range(2):
+            run.see(net(*run.batch(4, shape)))
+
+    def sums():
+        (program,) = programs(agree(scenario).models[0])
+        return sum(step.name == "binary" for step in program.main.steps)
+
+    with without("fusion"):
+        apart = sums()
+    folds = first != "convolution" or Run().dev.isa != "baseline"
+    assert sums() == apart - folds
 
 
 def test_a_clip_moves_behind_the_max_pool_that_reads_it():

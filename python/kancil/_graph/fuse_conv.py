@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import pairwise
 
-from kancil import _core
-from kancil._dispatch import describe, plain_layout
 from kancil._graph.graph import Graph, Node
-from kancil._graph.rewrite import Rewriter
+from kancil._graph.rewrite import Rewriter, has_kernel
 from kancil._ir import Op, Value
 from kancil._ops.conv import Conv, ConvBackward, ConvBackwardData, ConvBackwardWeights
 from kancil._ops.elementwise import ADD, MUL, Binary, Unary
@@ -32,15 +30,6 @@ def _folded(conv: Node, norm: Node, eps: float) -> tuple[list[Node], list[Value]
     return nodes, [run(MUL, w, per_filter), run(ADD, run(MUL, offset, gain), bias)]
 
 
-def _has_kernel(op: Op, inputs: list[Value], node: Node) -> bool:
-    specs = tuple(x.spec for x in inputs)
-    try:
-        _core.prepare(node.device._native, describe(op, specs)[1], list(map(plain_layout, specs)))
-    except NotImplementedError:
-        return False
-    return True
-
-
 def _fuse(edit: Rewriter, node: Node, op: Conv) -> None:
     inputs, y = list(node.inputs), node.outputs[0]
     op = replace(op, inference=True)
@@ -57,32 +46,49 @@ def _fuse(edit: Rewriter, node: Node, op: Conv) -> None:
         absorbed.append(norm)
         y = norm.outputs[0]
     found = edit.following_sum(node, y)
-    if found and _has_kernel(replace(op, adds=True), [*inputs, found[1]], node):
+    if found and has_kernel(replace(op, adds=True), [*inputs, found[1]], node):
         absorbed.append(found[0])
         inputs.append(found[1])
         op, y = replace(op, adds=True), found[0].outputs[0]
     reader = edit.only_reader(y)
     if reader and type(reader.op) is Unary:
         fused = replace(op, activation=reader.op.function, a=reader.op.a, b=reader.op.b)
-        if _has_kernel(fused, inputs, node):
+        if has_kernel(fused, inputs, node):
             absorbed.append(reader)
             op, y = fused, reader.outputs[0]
     edit.replace(node, absorbed, *before, Node(op, inputs, [y], node.device))
 
 
-def fuse_gradients(graph: Graph) -> None:
+def _after_norm(edit: Rewriter, x: Value) -> Node | None:
+    """The convolution that reads `x`, if a batch norm makes `x` and the two can form a chain."""
+    norm, conv = edit.producers.get(x), edit.readers[x][0]
+    if not (norm and isinstance(norm.op, Norm) and not norm.op.groups and not norm.op.onednn):
+        return None
+    if not (conv and edit.is_free(conv) and isinstance(conv.op, Conv) and conv.inputs[0] is x):
+        return None
+    return conv if has_kernel(replace(conv.op, sliced=True), conv.inputs, conv) else None
+
+
+def fuse_gradients(graph: Graph, chains: bool) -> None:
+    """With `chains`, a depthwise convolution after a norm is given kernels that can join it."""
     edit = Rewriter(graph)
     for first, second in pairwise(graph.nodes):
         op = first.op
         if not isinstance(op, ConvBackwardWeights) or op.groups == 1:
             continue
         x, dy = first.inputs
-        if second.op == op.turned(ConvBackwardData, x.shape) and second.inputs[0] is dy:
-            both, inputs = op.turned(ConvBackward, x.shape), [*second.inputs, x]
-            same = inputs[1].shape == op.shape and edit.is_ready(inputs[1], first)
-            if same and x.spec.size and _has_kernel(both, inputs, first):
-                outputs = second.outputs + first.outputs
-                edit.replace(first, [second], Node(both, inputs, outputs, first.device))
+        if second.op != op.turned(ConvBackwardData, x.shape) or second.inputs[0] is not dy:
+            continue
+        inputs = [*second.inputs, x]
+        if inputs[1].shape != op.shape or not edit.is_ready(inputs[1], first) or not x.spec.size:
+            continue
+        conv = _after_norm(edit, x) if chains else None
+        both = replace(op.turned(ConvBackward, x.shape), sliced=conv is not None)
+        if has_kernel(both, inputs, first):
+            outputs = second.outputs + first.outputs
+            edit.replace(first, [second], Node(both, inputs, outputs, first.device))
+            if conv and isinstance(conv.op, Conv):
+                edit.replace(conv, [], replace(conv, op=replace(conv.op, sliced=True)))
     edit.finish()
 
 

@@ -115,7 +115,7 @@ class _Lowering:
 
     def settle_state(self, node: Node, kernel: _core.Kernel, unread: list[bool]) -> None:
         """State that a step replaces lives in that step's layout, if nothing read it before."""
-        for i in kernel.may_overwrite.values():
+        for _, i in kernel.may_overwrite:
             value, layout = node.inputs[i], kernel.inputs[i]
             if (
                 unread[i]
@@ -185,10 +185,10 @@ class _Lowering:
         if block.merged_into or block in self.out.written or index <= self.last_fallible:
             return False
         step = self.out.steps[index]
-        donor = step.kernel.may_overwrite.get(step.outputs.index(block))
+        donors = [[i] for k, i in step.kernel.may_overwrite if step.outputs[k] is block]
         readers = [i for i, other in enumerate(step.inputs) if other.root() is home]
         last = self.last_reader.get(home)
-        return options.enabled("in_place") and readers == [donor] and last == index
+        return options.enabled("in_place") and readers in donors and last == index
 
 
 def lower(graph: Graph, arguments: list[_core.Layout]) -> Lowered:

@@ -29,10 +29,12 @@ def merge_in_place(steps: Sequence[Step], outside: Collection[Block]) -> None:
     """Lets an output take the memory of an input that nothing reads afterwards."""
     last = _last_uses(steps)
     for i, step in enumerate(steps):
-        for output, donor in step.kernel.may_overwrite.items():
+        for output, donor in step.kernel.may_overwrite:
             old, new = step.inputs[donor].root(), step.outputs[output]
+            if new.merged_into or any(block.root() is old for block in step.outputs):
+                continue
             once = sum(block.root() is old for block in step.inputs) == 1
-            if once and last[old] == i and old not in outside and new.root() not in outside:
+            if once and last[old] == i and old not in outside and new not in outside:
                 new.merged_into = old
                 last[old] = last[new]
 

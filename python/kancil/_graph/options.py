@@ -6,6 +6,7 @@ PASSES = (
     "dead_nodes",
     "fusion",
     "recompute",
+    "chains",
     "inference",
     "constants",
     "shared_reorders",

@@ -8,8 +8,10 @@ from collections.abc import Collection, Sequence
 from kancil import _core
 from kancil._dispatch import changing, plain_layout, profiles
 from kancil._graph import memory, options
+from kancil._graph.chains import chain_steps
 from kancil._graph.fuse_conv import fuse_convolutions, fuse_gradients
 from kancil._graph.fuse_norm import fuse_norms
+from kancil._graph.fuse_sums import fuse_sums
 from kancil._graph.graph import Graph, Host
 from kancil._graph.lower import Block, Form, Step, lower
 from kancil._graph.pool_first import pool_before_clipping
@@ -112,7 +114,8 @@ class Program:
         if options.enabled("fusion"):
             fuse_norms(graph)
             pool_before_clipping(graph)
-            fuse_gradients(graph)
+            fuse_gradients(graph, options.enabled("chains"))
+            fuse_sums(graph)
         if options.enabled("recompute"):
             recompute_norms(graph)
         lowered = lower(graph, arguments)
@@ -121,6 +124,8 @@ class Program:
         if inference and options.enabled("constants"):
             kept = written | {form.block for form in lowered.results}
             hoisted = _split_constants(steps, set(lowered.sources.values()) - written, kept)
+        if options.enabled("chains"):
+            steps = chain_steps(steps, [form.block for form in lowered.results])
 
         def sources_of(part: list[Step]) -> dict[Slot, Block]:
             used = {block.root() for step in part for block in step.inputs + step.outputs}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kancil._graph.graph import Graph, Node
 from kancil._graph.rewrite import Rewriter
-from kancil._ops.conv import Conv, ConvBackwardWeights
+from kancil._ops.conv import Conv, ConvBackward, ConvBackwardWeights
 from kancil._ops.norm import Norm, NormBackward
 
 # Multiply-adds for each input of a convolution, from which one more pass over that input costs a
@@ -21,15 +21,16 @@ def _recompute(edit: Rewriter, node: Node, op: Norm) -> None:
     conv, back = edit.readers[y]
     if not (conv and back and isinstance(conv.op, Conv)):
         return
-    if not isinstance(back.op, ConvBackwardWeights) or back.inputs[0] is not y:
-        return
     work = conv.outputs[0].spec.size * conv.inputs[1].spec.size // conv.inputs[1].shape[0]
+    costly = isinstance(back.op, ConvBackwardWeights) and work >= _COSTLY * y.spec.size
+    # In a chain neither y nor its copy leaves the cache, which is faster than keeping it.
+    chained = isinstance(back.op, ConvBackward) and back.op.sliced
     kept_anyway = any(r and isinstance(r.op, NormBackward) for r in edit.readers[x])
-    if not kept_anyway or work < _COSTLY * y.spec.size:
+    if not kept_anyway or not (costly or chained):
         return
     inputs = node.inputs if op.frozen else node.inputs + node.outputs[1:3]
     again = Node.of(replace(op, frozen=True, masks=False), inputs, node.device)
-    gradient = Node(back.op, [again.outputs[0], back.inputs[1]], back.outputs, back.device)
+    gradient = replace(back, inputs=[again.outputs[0] if v is y else v for v in back.inputs])
     edit.replace(back, [], again, gradient)
 
 

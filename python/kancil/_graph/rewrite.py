@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kancil import _core
+from kancil._dispatch import describe, plain_layout
 from kancil._graph.graph import Graph, Node
 from kancil._ir import Op, Value
 from kancil._ops.elementwise import ADD, Cast
@@ -20,6 +22,15 @@ def drop_dead_nodes(graph: Graph) -> None:
             live.update(node.inputs)
             kept.append(node)
     graph.nodes = kept[::-1]
+
+
+def has_kernel(op: Op, inputs: list[Value], node: Node) -> bool:
+    specs = tuple(x.spec for x in inputs)
+    try:
+        _core.prepare(node.device._native, describe(op, specs)[1], list(map(plain_layout, specs)))
+    except NotImplementedError:
+        return False
+    return True
 
 
 class Rewriter:

@@ -50,6 +50,7 @@ class Conv(_Convolution):
     activation: str = ""
     a: float = 0.0
     b: float = 0.0
+    sliced: bool = False  # insist on a kernel that can be a link of a chain
 
     def gradient(self, c: Backward) -> Gradients:
         x, w = c.x[:2]
@@ -62,9 +63,10 @@ class Conv(_Convolution):
 
 @dataclass(frozen=True)
 class ConvBackwardData(_Convolution):
-    """Of (dy, W)."""
+    """Of (dy, W). A graph pass may add a last input, on which the result `accumulates`."""
 
     kernel = "conv_backward_data"
+    accumulates: bool = False
 
     def gradient(self, c: Backward) -> Gradients:
         x, w = c.x
@@ -84,6 +86,7 @@ class ConvBackward(_Convolution):
     """Takes (dy, W, x) to (dx, dW). A graph pass uses it where it has a kernel."""
 
     kernel = "conv_backward"
+    sliced: bool = False
 
     def infer(self, xs: Specs) -> Specs:
         return xs[2], xs[1]

@@ -47,6 +47,7 @@ class NormBackward(Op):
     """Takes (x, dy, scale, mean, variance) to (dx, dscale, dbias).
 
     Fusion can add two inputs, a mask and a second dy, and an output: mask * (dy + second dy).
+    It can also add a last input, on which dx `accumulates`.
     """
 
     kernel = "norm_backward"
@@ -57,6 +58,7 @@ class NormBackward(Op):
     masks: bool = False
     adds: bool = False
     keeps_gradient: bool = False
+    accumulates: bool = False
 
     def infer(self, xs: Specs) -> Specs:
         return xs[0], xs[2], xs[2], *[xs[0]] * self.keeps_gradient

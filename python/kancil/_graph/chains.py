@@ -1,0 +1,99 @@
+"""Joins neighbouring steps that treat each block of channels alone, to run them depth first."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from kancil import _core
+from kancil._graph.lower import Block, Step
+
+
+def _roots(blocks: Iterable[Block]) -> set[Block]:
+    return {block.root() for block in blocks}
+
+
+def _commutes(step: Step, others: Sequence[Step]) -> bool:
+    reads, writes = _roots(step.inputs), _roots(step.outputs)
+    return all(
+        writes.isdisjoint(_roots(other.inputs))
+        and (reads | writes).isdisjoint(_roots(other.outputs))
+        for other in others
+    )
+
+
+def _is_link(step: Step) -> bool:
+    return step.kernel.slices > 0 and all(block.root() is block for block in step.outputs)
+
+
+def _continues(step: Step, links: Sequence[Step]) -> bool:
+    """Its slices must be theirs, so it may not read one of their tensors through a view."""
+    seen = {
+        block: layout
+        for link in links
+        for block, layout in zip(
+            link.inputs + link.outputs, link.kernel.inputs + link.kernel.outputs, strict=True
+        )
+    }
+    return (
+        _is_link(step)
+        and (step.device, step.kernel.slices) == (links[0].device, links[0].kernel.slices)
+        and all(
+            seen.get(block, layout) == layout
+            for block, layout in zip(step.inputs, step.kernel.inputs, strict=True)
+        )
+    )
+
+
+def _is_light(step: Step, first: Step) -> bool:
+    """Whether it is work on weights or statistics, which may be moved out of a chain's way."""
+    largest = max((block.layout.bytes for block in step.inputs + step.outputs), default=0)
+    return not step.kernel.fallible and 2 * largest <= first.kernel.outputs[0].bytes
+
+
+def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
+    made = [block for link in links for block in link.outputs]
+    read = Counter(block for link in links for block in link.inputs)
+    # Norms alone gain nothing, since each already makes its second pass in cache.
+    if read.keys().isdisjoint(made) or not any(link.kernel.flops for link in links):
+        return links
+    inputs = [block for block in read if block not in made]
+    outputs = [block for block in made if readers[block] > read[block]]
+    numbers = {block: i for i, block in enumerate(inputs + outputs)}
+    outer = count = len(numbers)
+    donors = []
+    for link in links:
+        read.subtract(link.inputs)
+        for k, block in enumerate(link.outputs):
+            spent = [
+                numbers[donor]
+                for output, i in link.kernel.may_overwrite
+                if output == k and not read[donor := link.inputs[i]]
+                if link.inputs.count(donor) == 1
+            ]
+            if block in numbers:
+                donors += [(numbers[block] - len(inputs), i) for i in spent if i < len(inputs)]
+            else:
+                numbers[block] = next((i for i in spent if i >= outer), count)
+                count += numbers[block] == count
+    wiring = [(link.kernel, [numbers[b] for b in link.inputs + link.outputs]) for link in links]
+    device = links[0].device
+    kernel = _core.chain(device._native, wiring, len(inputs), len(outputs), donors)
+    return [Step("+".join(link.name for link in links), kernel, device, inputs, outputs)]
+
+
+def chain_steps(steps: Sequence[Step], results: Collection[Block]) -> list[Step]:
+    readers = Counter([*results, *(block for step in steps for block in step.inputs)])
+    done: list[Step] = []
+    links: list[Step] = []
+    waiting: list[Step] = []  # light steps that need a link's result
+    for step in steps:
+        if links and _continues(step, links) and _commutes(step, waiting):
+            links.append(step)
+        elif links and not _is_link(step) and _is_light(step, links[0]):
+            (done if _commutes(step, links + waiting) else waiting).append(step)
+        else:
+            done += _joined(links, readers) + waiting
+            links, waiting = [], []
+            (links if _is_link(step) else done).append(step)
+    return done + _joined(links, readers) + waiting

@@ -1,0 +1,103 @@
+"""Norms and depthwise convolutions that run depth first, a block of channels at a time."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graph.test_memory import bindings, check_arena
+from graph.twins import Net, agree, programs, without
+from kancil import autograd, device, layer
+
+pytestmark = [
+    pytest.mark.sweep,
+    pytest.mark.skipif(device.get_default_device().isa == "baseline", reason="chains need AVX2"),
+]
+SHAPE = (3, 9, 11)
+
+
+class Inverted(Net):
+    """`leak` lets the rest of the network read one of the tensors inside the chain."""
+
+    def __init__(self, width=96, kernel=3, stride=1, bias=False, frozen=False, leak=None, depth=1):
+        super().__init__()
+        self.leak = leak
+        self.stages = [layer.Conv2d(width, 1, bias=False), layer.BatchNorm2d(frozen=frozen)]
+        for _ in range(depth):
+            self.stages += [
+                lambda x: autograd.clip(x, -1, 1.5),
+                layer.Conv2d(
+                    width, kernel, stride=stride, padding=kernel // 2, group=width, bias=bias
+                ),
+                layer.BatchNorm2d(),
+            ]
+        self.project = layer.Conv2d(4, 1)
+
+    def features(self, x):
+        made = [x]
+        for stage in self.stages:
+            made.append(stage(made[-1]))
+        y = autograd.flatten(autograd.tanh(self.project(made[-1])))
+        return (
+            y
+            if self.leak is None
+            else y + autograd.reduce_mean(autograd.tanh(made[self.leak]), keepdims=False)
+        )
+
+
+def trained(options, **settings):
+    def scenario(run):
+        net = run.compile(Inverted(**options), shape=SHAPE)
+        for size in (4, 4, 1):
+            run.see(net(*run.batch(size, SHAPE)))
+
+    return programs(agree(scenario, 1e-4, **settings).models[0])[-1].main
+
+
+def chains(program):
+    return [s.name for s in program.steps if s.kernel.implementation == "kancil:chain"]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_depthwise_convolution_joins_the_norms_around_it(threads):
+    assert chains(trained({}, threads=threads)) == [
+        "norm+conv+norm",
+        "norm_backward+norm+conv_backward+norm_backward",
+    ]
+
+
+def test_what_stays_inside_a_chain_is_not_kept_for_backward():
+    def maps(program):
+        wide = [b for b in program.lives if getattr(b, "layout", None) is not None]
+        return sum(b.layout.shape == (4, 96, 9, 11) and program.lives[b].first < 8 for b in wide)
+
+    with without("chains"):
+        apart = trained({})
+    assert not chains(apart)
+    assert maps(trained({})) == maps(apart) - 1
+
+
+@pytest.mark.parametrize("settings", [{"threads": 16}, {"kernels": "onednn"}])
+def test_there_is_no_chain_with_too_few_blocks_or_on_onednn(settings):
+    assert not chains(trained({}, **settings))
+
+
+@settings(max_examples=25)
+@given(
+    st.fixed_dictionaries(
+        {
+            "width": st.sampled_from([91, 96]),
+            "kernel": st.sampled_from([3, 2, 5]),
+            "stride": st.integers(1, 3),
+            "bias": st.booleans(),
+            "frozen": st.booleans(),
+            "leak": st.none() | st.integers(1, 5),
+            "depth": st.integers(1, 2),
+        }
+    ),
+    st.integers(1, 3),
+)
+def test_chains_compute_what_eager_steps_do(options, threads):
+    with bindings() as found:
+        assert chains(trained(options, threads=threads))
+    for size, steps in found:
+        check_arena(size, steps)
