@@ -292,14 +292,18 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
 // The time of a side, 1 meaning direct convolution, in that of one multiply-add on one channel.
 double cost(const Conv& c, int side) {
   const int64_t vector = simd::lanes_of(simd::isa());
-  const Shape& map = c.direction == Direction::data && side > 1 ? c.window.in : c.window.out;
-  const double in = round_up(c.in_channels, vector), out = round_up(c.out_channels, vector);
+  const bool data = c.direction == Direction::data;
+  const Shape& map = data && side > 1 ? c.window.in : c.window.out;
+  const double from = data ? c.out_channels : c.in_channels;
+  const double in = round_up(from, vector),
+               out = round_up(data ? c.in_channels : c.out_channels, vector);
   const double points = points_of(c, side);
   const double tiles = c.batch * ceil_div(map[0], side) * ceil_div(map[1], side);
   // A filter must come from memory however few tiles use it; in training it is transformed too.
   const double per_filter = side == 1 || c.inference ? 12 : 24;
-  if (side == 1) return points * c.in_channels * out * std::max(1.1 * tiles, per_filter);
-  return points * (in * out * (1.1 * tiles + per_filter) + 14 * tiles * (in + out));
+  if (side == 1) return points * from * out * std::max(1.1 * tiles, per_filter);
+  const double depth = c.direction == Direction::weights ? in : from;
+  return points * (out * (1.1 * depth * tiles + in * per_filter) + 14 * tiles * (in + out));
 }
 
 }  // namespace

@@ -9,6 +9,16 @@ from kancil._mode import current
 _MISSING = object()
 
 
+class Changes:
+    """`stamp` is replaced after any change to a Watched object or to a tensor's flags."""
+
+    stamp = object()
+
+    @classmethod
+    def note(cls) -> None:
+        cls.stamp = object()
+
+
 class Watched:
     """Counts the changes to its public attributes, so that recorded steps can notice them."""
 
@@ -30,3 +40,4 @@ class Watched:
         # What a body assigns while it is recorded, such as a counter, is part of that recording.
         if not current.scope.records:
             self._version += 1
+            Changes.note()

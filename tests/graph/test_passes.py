@@ -2,10 +2,15 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from graph.twins import Net, Run, agree, programs, without
-from kancil import _debug, autograd, layer
+from kancil import _debug, autograd, layer, model, tensor
+from ops.harness import Setting
+from oracle.bound import assert_close, round_to, terms
 
 
 class Residual(Net):
@@ -128,6 +133,40 @@ def test_inference_folds_and_packs_weights_once():
     weight = (16, 16, 3, 3)
     assert not kernels(Residual(), training=False, shape=weight)
     assert kernels(Residual(), "constants", training=False, shape=weight)["binary"] == 2
+
+
+extents = st.sampled_from([1, 2, 7, 16, 33, 64, 65, 200, 1100])
+
+
+@pytest.mark.sweep
+@given(st.lists(extents, min_size=3, max_size=3), st.booleans(), st.booleans(), st.integers(1, 3))
+def test_inference_packs_the_weights_of_a_matrix_product(sizes, transposed, stacked, threads):
+    (rows, depth, columns), precision = sizes, Setting().precision
+    run = Run(True, threads=threads, precision=precision)
+
+    def drawn(*shape):
+        return round_to(precision, run.rng.standard_normal(shape))
+
+    class Dense(model.Model):
+        def forward(self, x):
+            if stacked:
+                return autograd.matmul(x, self.W) + self.b
+            return autograd.gemm(x, self.W, self.b, transB=transposed)
+
+    net, turned = Dense(), transposed and not stacked
+    net.W = tensor.zeros((columns, depth) if turned else (depth, columns), run.dev)
+    net.b = tensor.zeros((columns,), run.dev)
+    net.graph(True)
+    net.eval()
+    for _ in range(2):
+        x, W, b = drawn(*[2] * stacked, rows, depth), drawn(depth, columns), drawn(columns)
+        net.W.copy_from_numpy(W.T if turned else W)
+        net.b.copy_from_numpy(b)
+        y = net(tensor.from_numpy(x, run.dev))
+        assert_close(np.asarray(y), terms(x) @ W + b)
+    (program,) = programs(net)
+    (step,) = [step for step in program.main.steps if step.name == "matmul"]
+    assert step.kernel.implementation.startswith("onednn:inner_product")
 
 
 def test_unused_results_are_not_computed():

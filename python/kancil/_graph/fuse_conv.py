@@ -10,6 +10,7 @@ from kancil._graph.rewrite import Rewriter, has_kernel
 from kancil._ir import Op, Value
 from kancil._ops.conv import Conv, ConvBackward, ConvBackwardData, ConvBackwardWeights
 from kancil._ops.elementwise import ADD, MUL, Binary, Unary
+from kancil._ops.matmul import Matmul
 from kancil._ops.norm import Norm
 from kancil._ops.shape import Reshape
 
@@ -93,9 +94,11 @@ def fuse_gradients(graph: Graph, chains: bool) -> None:
 
 
 def fuse_convolutions(graph: Graph) -> None:
-    """For inference only."""
+    """For inference only. It also marks the weights of matrix products for packing."""
     edit = Rewriter(graph)
     for node in graph.nodes:
         if isinstance(node.op, Conv) and node.outputs[0].spec.size:
             _fuse(edit, node, node.op)
+        elif isinstance(node.op, Matmul) and node.inputs[1] in graph.sources:
+            edit.replace(node, [], replace(node, op=replace(node.op, packs=True)))
     edit.finish()

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from kancil._ir import Slot
-from kancil._watched import Watched
+from kancil._watched import Changes, Watched
 from kancil.tensor import Tensor
 
 T = TypeVar("T")
 
 _VERSION = operator.attrgetter("_version")
-_FLAGS = operator.attrgetter("_stores_grad", "requires_grad")
+_FLAGS = operator.attrgetter("_stores_grad", "_requires_grad")
 _KIND = operator.attrgetter("value.spec", "value.device")
 _MODE = operator.attrgetter("_training")
 
 
 def _identities(members: Any) -> list[int]:
     return list(map(id, members.values() if isinstance(members, dict) else members))
+
+
+def _read_all(read: Callable[[Any], object], things: list[Any]) -> list[object]:
+    return list(map(read, things))
 
 
 def _public(holder: object) -> dict[str, object]:
@@ -33,6 +38,9 @@ class Guards:
         self._objects: dict[int, Any] = {}
         self._tensors: dict[int, Any] = {}
         self._answers: list[tuple[Callable[[], object], object]] = []
+        # These are many, and are asked again only after a change somewhere.
+        self._noted: list[tuple[Callable[[], object], object]] = []
+        self._stamp: object = None
         self._members: list[object] = []  # held, so that no other object takes their ids
 
     def watch(self, holder: object) -> None:
@@ -77,15 +85,14 @@ class Guards:
         objects, tensors = list(self._objects.values()), list(self._tensors.values())
         models = [holder for holder in objects if hasattr(holder, "_training")]
         self._members = [container.copy() for container in containers]
-        watched: list[tuple[Callable[[Any], object], list[Any]]] = [
-            (_MODE, models),
-            (_VERSION, objects),
-            (_FLAGS, tensors),
-            (_KIND, slots),
-            (_identities, containers),
-        ]
-        for read, things in watched:
-            self.ask(lambda read=read, things=things: list(map(read, things)))  # type: ignore[misc]
+        for read, things in (_MODE, models), (_KIND, slots), (_identities, containers):
+            self.ask(partial(_read_all, read, things))
+        for question in partial(_read_all, _VERSION, objects), partial(_read_all, _FLAGS, tensors):
+            self._noted.append((question, question()))
 
     def hold(self) -> bool:
+        if (stamp := Changes.stamp) is not self._stamp:
+            if not all(question() == answer for question, answer in self._noted):
+                return False
+            self._stamp = stamp
         return all(question() == answer for question, answer in self._answers)

@@ -18,6 +18,7 @@ class Matmul(Op):
     kernel = "matmul"
     transpose_a: bool = False
     transpose_b: bool = False
+    packs: bool = False  # b is a constant matrix, worth moving to the layout that suits the kernel
 
     def infer(self, xs: Specs) -> Specs:
         _checks.floats("matmul", xs)

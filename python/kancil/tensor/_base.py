@@ -15,6 +15,7 @@ from kancil._ops.create import filled
 from kancil._ops.elementwise import ADD
 from kancil._ops.shape import alias
 from kancil._tape import Changed, Cut, Edge, Node
+from kancil._watched import Changes
 from kancil.device import Device
 
 _serials = itertools.count()
@@ -74,7 +75,7 @@ class Dummy(Creator):
 
 class TensorBase:
     _slot: Slot
-    requires_grad = True
+    _requires_grad = True
     _stores_grad = False
     _is_parameter = False  # stays set when a parameter is frozen
     _is_comparison = False
@@ -94,7 +95,7 @@ class TensorBase:
     def _constant(cls, value: Value) -> Self:
         """Like `_of`, and it gets no gradient."""
         tensor = cls._of(value)
-        tensor.requires_grad = False
+        tensor._requires_grad = False
         return tensor
 
     @property
@@ -117,13 +118,26 @@ class TensorBase:
         return self._slot.value.device
 
     @property
+    def requires_grad(self) -> bool:
+        """Whether gradients flow to it."""
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if bool(value) != self._requires_grad:
+            self._requires_grad = bool(value)
+            Changes.note()
+
+    @property
     def stores_grad(self) -> bool:
         """Marks a parameter: `backward` yields its gradient. Clear it to freeze one."""
         return self._stores_grad
 
     @stores_grad.setter
     def stores_grad(self, value: bool) -> None:
-        self._stores_grad = bool(value)
+        if bool(value) != self._stores_grad:
+            self._stores_grad = bool(value)
+            Changes.note()
         self._is_parameter |= self._stores_grad
 
     @property
