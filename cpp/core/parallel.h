@@ -30,6 +30,18 @@ void parallel_ranges(int64_t tasks, int64_t work_per_task, Body body) {
   }
 }
 
+struct alignas(128) TaskQueue {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+// The calling thread's, which it keeps from call to call.
+inline TaskQueue* task_queues(size_t count) {
+  thread_local std::vector<TaskQueue> queues;
+  if (queues.size() < count) queues = std::vector<TaskQueue>(count);
+  return queues.data();
+}
+
 // Calls body(task, thread) for each task. A thread works through its own share, then helps with the
 // next few, since cores run at unequal speeds. So `thread` may choose scratch memory, but no
 // result.
@@ -41,17 +53,13 @@ void parallel_for(int64_t tasks, int64_t work_per_task, Body body) {
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
-  struct alignas(128) Queue {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  std::vector<Queue> queues(shares);
+  TaskQueue* const queues = task_queues(shares);
   for (int64_t i = 0; i < shares; ++i)
     queues[i].next = tasks * i / shares, queues[i].end = tasks * (i + 1) / shares;
   const int64_t batch = std::max<int64_t>(tasks / shares / 32, 1);
   parallel_ranges(shares, kSerialWork, [&](int64_t share, int64_t end, int thread) {
     for (int64_t i = share; i < std::min(end + kMostHelped, share + shares); ++i) {
-      Queue& queue = queues[i % shares];
+      TaskQueue& queue = queues[i % shares];
       for (int64_t task; (task = queue.next.fetch_add(batch)) < queue.end;)
         for (const int64_t last = std::min(task + batch, queue.end); task < last; ++task)
           body(task, thread);

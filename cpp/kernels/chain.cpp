@@ -58,8 +58,8 @@ Kernel chain(const Device& device, const std::vector<Link>& links, size_t inputs
     } else if (layout.plain()) {
       inner.push_back({whole.reserve<std::byte>(layout.bytes()), 0});
     } else {
-      const int64_t step = layout.bytes() / layout.shape()[0] / slices, lead = (slices - 1) * step;
-      inner.push_back({whole.reserve<std::byte>(lead + layout.bytes()) + lead, step});
+      const int64_t step = layout.bytes() / layout.shape()[0] / slices;
+      inner.push_back({whole.reserve<std::byte>(layout.bytes() - (slices - threads) * step), step});
     }
   }
   whole.run = [=](const Call& call) {
@@ -68,7 +68,8 @@ Kernel chain(const Device& device, const std::vector<Link>& links, size_t inputs
         if (operand < inputs) return call.inputs[operand];
         if (operand < inputs + outputs) return call.outputs[operand - inputs];
         const auto [offset, step] = inner[operand - inputs - outputs];
-        return call.scratch + offset + (thread - index) * step;
+        // This may lie before the scratch memory, but the slice that is found from it does not.
+        return reinterpret_cast<void*>(uintptr_t(call.scratch + offset) + (thread - index) * step);
       };
       for (const auto& [link, scratch, reread, outer] : stages) {
         void* pointers[kMostOperands];

@@ -19,10 +19,10 @@ double library_cost(const Conv& c, const Kernel& kernel) {
   return c.batch * product(c.window.out) * filters / speed;
 }
 
-// Only our depthwise kernels can be links of a chain.
-Kernel sliced(const Problem& p, const Conv& conv, std::optional<Kernel> (*make)(const Conv&)) {
-  if (conv.depthwise() && conv.groups > 1 && !p.device.onednn_only && !p.op.flag("onednn"))
-    if (std::optional<Kernel> own = make(conv); own && own->slices) return *own;
+bool insists_on_onednn(const Problem& p) { return p.device.onednn_only || p.op.flag("onednn"); }
+
+Kernel link_of_chain(const Problem& p, const std::optional<Kernel>& own) {
+  if (own && own->slices && !insists_on_onednn(p)) return *own;
   fail<Unsupported>("conv: no kernel runs this by blocks of channels");
 }
 
@@ -30,9 +30,9 @@ Kernel sliced(const Problem& p, const Conv& conv, std::optional<Kernel> (*make)(
 template <Direction kDirection>
 Kernel choose(const Problem& p) {
   const Conv conv(p, kDirection);
-  const bool insist = p.device.onednn_only || p.op.flag("onednn");
+  const bool insist = insists_on_onednn(p);
   if (kDirection == Direction::forward && p.op.flag("sliced"))
-    return sliced(p, conv, depthwise_conv);
+    return link_of_chain(p, depthwise_conv(conv));
   if (!insist)
     if (std::optional<Kernel> own = winograd_conv(conv)) return *own;
   if (kDirection == Direction::data && conv.adds)
@@ -40,7 +40,7 @@ Kernel choose(const Problem& p) {
   const std::optional<Kernel> library = onednn_conv(conv, insist);
   if (library && (insist || conv.fused())) return *library;
   if (conv.fused()) fail<Unsupported>("conv: no kernel fuses this activation or sum");
-  if (conv.depthwise() && conv.groups > 1) {
+  if (conv.depthwise()) {
     // oneDNN's depthwise kernels are the faster ones where they reuse each load for few taps.
     const bool dedicated = library && library->implementation.find("dw") != std::string::npos;
     if (dedicated && (conv.inference || product(conv.window.kernel) <= 9)) return *library;
@@ -55,9 +55,9 @@ Kernel choose(const Problem& p) {
 // With few taps, oneDNN's two kernels are the faster while their tensors stay in cache.
 Kernel both_gradients(const Problem& p) {
   const Conv conv(p, Direction::data);
-  if (p.op.flag("sliced")) return sliced(p, conv, depthwise_gradients);
+  if (p.op.flag("sliced")) return link_of_chain(p, depthwise_gradients(conv));
   const bool pays = product(conv.window.kernel) > 9 || product(conv.x) >= 1 << 22;
-  if (pays && conv.depthwise() && conv.groups > 1 && !p.device.onednn_only && !p.op.flag("onednn"))
+  if (pays && !insists_on_onednn(p))
     if (std::optional<Kernel> own = depthwise_gradients(conv)) return *own;
   fail<Unsupported>("conv: no kernel gives both gradients");
 }

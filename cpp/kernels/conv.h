@@ -14,7 +14,7 @@ struct Conv {
   // The kernel's operands, from the layouts of x, W and y, or of their gradients.
   Kernel kernel(std::string implementation, const Layout& x, const Layout& w,
                 const Layout& y) const;
-  bool depthwise() const { return groups == in_channels && groups == out_channels; }
+  bool depthwise() const { return groups > 1 && groups == in_channels && groups == out_channels; }
   // The Format for our own kernels, which is the one that oneDNN's around them will use.
   Format own_format() const;
   bool prefers_channels_last() const;

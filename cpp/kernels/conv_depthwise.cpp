@@ -154,6 +154,7 @@ Plan::Plan(const Conv& c, const Layout& x, const Layout& y, Format format)
 }
 
 std::optional<Kernel> make(const Conv& c, bool both) {
+  if (!c.depthwise() || c.fused()) return std::nullopt;
   if (c.window.rank() > 3 || std::ranges::max(c.window.stride) > 16) return std::nullopt;
   const Format format = c.own_format();
   const Layout x(c.x, c.device.compute_type, format), y(c.y, c.device.compute_type, format);

@@ -248,12 +248,13 @@ void plan_gradient_by_filters(const Winograd& g, Kernel& kernel) {
       g.loops.filter_gradients(
           u.at(call.scratch, by_points ? block : thread), 1, 0,
           {g.filter_vectors, block % groups * g.panel, rows(block), i * g.panel, g.width(i)},
-          call.out(0));
+          call.out(0), false);
     });
   };
 }
 
-// With many: each share of the tiles sums into its own copy of the transformed gradient.
+// With many: each share of the tiles sums into its own copy of the transformed gradient. Very many
+// take several rounds, which keep those sums short.
 void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
   const int64_t blocks = g.block_count(g.in * g.out > 64 * 64 ? 96 : 48);
   const int64_t shares = std::min(blocks, g.threads), rows = ceil_div(g.tiles, blocks);
@@ -263,11 +264,13 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
   m.reserve(kernel, shares);
   u.reserve(kernel, shares * g.panels);
   kernel.tasks = shares;
-  kernel.run = [=](const Call& call) {
+  const int64_t rounds = ceil_div(blocks, shares * kMostTerms / 2);
+  const auto run_round = [=](const Call& call, int64_t round) {
     parallel_for(shares, kSerialWork, [&](int64_t share, int) {
       const Points x = v.at(call.scratch, share), dy = m.at(call.scratch, share);
-      const int64_t first = blocks * share / shares;
-      for (int64_t index = first; index < blocks * (share + 1) / shares; ++index) {
+      const int64_t part = share * rounds + round, parts = shares * rounds;
+      const int64_t first = blocks * part / parts;
+      for (int64_t index = first; index < blocks * (part + 1) / parts; ++index) {
         const auto [tile, count] = g.block(index, blocks);
         g.loops.inputs(call.in(0), g.source, {tile, count, 0, g.in}, x);
         for (int64_t i = 0; i < g.panels; ++i) {
@@ -284,8 +287,11 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
       const int64_t i = task / groups, row = task % groups * g.vector;
       g.loops.filter_gradients(u.at(call.scratch, i, row), shares, g.panels * u.size,
                                {g.filter_vectors, row, g.vector, i * g.panel, g.width(i)},
-                               call.out(0));
+                               call.out(0), round > 0);
     });
+  };
+  kernel.run = [=](const Call& call) {
+    for (int64_t round = 0; round < rounds; ++round) run_round(call, round);
   };
 }
 

@@ -67,9 +67,9 @@ void convolve(const Stencil& s, const float* weights, const float* bias, void* d
   const Vec start = bias ? load(bias, box.lanes) : Vec{};
   with_type(box.half, [&]<class T>(T) {
     with_count<3>(box.lanes == W ? s.step[2] / W : 3, [&](auto stride) {
+      constexpr int kStep = stride.value < 3 ? stride.value * W : 0;
       in_groups<14>(box.size[2], [&](int64_t w, auto count) {
-        columns<count.value, stride.value % 3 * W>(s, weights, start, static_cast<T*>(data), box,
-                                                   w);
+        columns<count.value, kStep>(s, weights, start, static_cast<T*>(data), box, w);
       });
     });
   });

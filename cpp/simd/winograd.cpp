@@ -172,7 +172,7 @@ template <class F>
 
 template <class F>
 [[gnu::flatten]] void filter_gradients(const Points& points, int64_t copies, int64_t copy_step,
-                                       const FilterRange& range, float* dw) {
+                                       const FilterRange& range, float* dw, bool accumulate) {
   const FilterRange r = range;
   const Points p = points;
   for (int64_t row = 0; row < r.rows; ++row)
@@ -181,12 +181,12 @@ template <class F>
       float* to = dw + (out * r.in_vectors + in / W) * F::kTaps * F::kTaps * W * W + in % W * W;
       for (int64_t copy = 0; copy < copies; ++copy) {
         Cursor<float> from{p.data + copy * copy_step + row * p.row + column, p.point};
-        both_axes<F::kIn, F::kTaps, F::filter_adjoint>([&](int, int) { return load(from.next()); },
-                                                       [&](int i, int j, Vec v) {
-                                                         float* tap =
-                                                             to + (i * F::kTaps + j) * W * W;
-                                                         store(tap, copy ? v + load(tap) : v);
-                                                       });
+        both_axes<F::kIn, F::kTaps, F::filter_adjoint>(
+            [&](int, int) { return load(from.next()); },
+            [&](int i, int j, Vec v) {
+              float* tap = to + (i * F::kTaps + j) * W * W;
+              store(tap, copy || accumulate ? v + load(tap) : v);
+            });
       }
     }
 }

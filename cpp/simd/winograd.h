@@ -48,7 +48,7 @@ struct WinogradLoops {
     // The adjoints of `outputs` and `filters`. The second sums `copies` sets of points.
     void (*output_gradients)(const float* dy, const TiledImages&, const TileRange&, const Points&);
     void (*filter_gradients)(const Points&, int64_t copies, int64_t copy_step, const FilterRange&,
-                             float* dw);
+                             float* dw, bool accumulate);
   } sizes[2][2];
 
   const Size& of(int side, int taps) const { return sizes[side == 4][taps == 5]; }

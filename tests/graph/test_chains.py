@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from graph.test_memory import bindings, check_arena
 from graph.twins import Net, agree, programs, without
-from kancil import autograd, device, layer
+from kancil import autograd, device, layer, model, tensor
+from kancil._debug import arranged
 
 pytestmark = [
     pytest.mark.sweep,
@@ -67,8 +68,10 @@ def test_a_depthwise_convolution_joins_the_norms_around_it(threads):
 
 def test_what_stays_inside_a_chain_is_not_kept_for_backward():
     def maps(program):
-        wide = [b for b in program.lives if getattr(b, "layout", None) is not None]
-        return sum(b.layout.shape == (4, 96, 9, 11) and program.lives[b].first < 8 for b in wide)
+        """How many wide tensors are in the arena while the loss is computed."""
+        now = [step.name for step in program.steps].index("cross_entropy")
+        live = [life for life in program.lives.values() if life.first < now < life.last]
+        return sum(life.bytes == 4 * (4 * 96 * 9 * 11) for life in live)
 
     with without("chains"):
         apart = trained({})
@@ -79,6 +82,34 @@ def test_what_stays_inside_a_chain_is_not_kept_for_backward():
 @pytest.mark.parametrize("settings", [{"threads": 16}, {"kernels": "onednn"}])
 def test_there_is_no_chain_with_too_few_blocks_or_on_onednn(settings):
     assert not chains(trained({}, **settings))
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("after", [autograd.add, lambda y, _: autograd.relu(y)])
+@pytest.mark.parametrize("spatial", [(37,), (8, 9), (3, 4, 5)])
+def test_gradients_taken_inside_the_body_in_either_mode(spatial, after, train):
+    """In eval mode the convolution has taken in the sum or the activation already."""
+
+    class Adapting(model.Model):
+        def forward(self, x, W, scale, bias, mean, variance):
+            with autograd.enable_grad():
+                h = autograd.batch_norm(x, scale, bias, mean, variance)
+                y = after(autograd.conv(h, W, padding=1, group=32), x)
+                return y, autograd.grad(y, [x, W, scale], y)
+
+        train_one_batch = forward
+
+    def scenario(run):
+        net = Adapting()
+        net.graph(run.use_graph)
+        net.train(train)
+        run.models.append(net)
+        x, W = run.normal(2, 32, *spatial), run.normal(32, 1, *[3] * len(spatial))
+        vectors = [run.normal(32), run.normal(32), run.normal(32), tensor.ones((32,), run.dev)]
+        run.see(net(arranged(x, "preferred"), W, *vectors))
+
+    (program,) = programs(agree(scenario, threads=2).models[0])
+    assert chains(program.main) or not train
 
 
 @settings(max_examples=25)

@@ -12,6 +12,7 @@ from kancil._ops.norm import Norm
 from ops.calls import Call, Input
 from ops.harness import Setting, check
 from ops.table import BY_NAME
+from oracle.bound import WINOGRAD_TOLERANCE, assert_close
 
 pytestmark = pytest.mark.sweep
 needs_avx2 = pytest.mark.skipif(
@@ -49,10 +50,24 @@ def test_winograd_in_all_directions(x, filters, taps, padding, side, threads, tr
 
 
 @needs_avx2
-@pytest.mark.parametrize(("x", "filters"), [((8, 5000, 4, 4), 32), ((5, 16, 60, 64), 16)])
-def test_winograd_keeps_its_bound_over_long_sums(x, filters, training):
-    ran = checked(x, (filters, x[1], 5, 5), 1, padding=2)
+def test_winograd_keeps_its_bound_over_many_channels(training):
+    ran = checked((8, 5000, 4, 4), (32, 5000, 5, 5), 1, padding=2)
     assert ran == ["kancil:winograd_4x4"] * 3
+
+
+@needs_avx2
+def test_winograd_keeps_its_bound_over_many_tiles(training):
+    dev, rng = device.create_cpu_device(threads=1), np.random.default_rng(0)
+    x, dy = (rng.random((100, 8, n, n), np.float32) - 0.5 for n in (260, 256))
+    W = tensor.zeros((8, 8, 5, 5), dev)
+    W.stores_grad = True
+    with profiler.profile() as profile:
+        y = autograd.conv(tensor.from_numpy(x, dev), W)
+        (dW,) = autograd.grad(y, [W], tensor.from_numpy(dy, dev))
+    assert set(implementations(profile.steps)) == {"kancil:winograd_4x4"}
+    windows = np.lib.stride_tricks.sliding_window_view(x[:, 0].astype(float), (256, 256), (1, 2))
+    expected = np.einsum("nijhw,nhw->ij", windows, dy[:, 0].astype(float))
+    assert_close(np.asarray(dW)[0, 0], expected, WINOGRAD_TOLERANCE / 2)
 
 
 @needs_avx2

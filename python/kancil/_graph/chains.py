@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Sequence
 from kancil import _core
 from kancil._graph.lower import Block, Step
 
+_MOST_LINKS = 8  # all that a chain reads and writes is in memory at once
+
 
 def _roots(blocks: Iterable[Block]) -> set[Block]:
     return {block.root() for block in blocks}
@@ -51,34 +53,34 @@ def _is_light(step: Step, first: Step) -> bool:
     return not step.kernel.fallible and 2 * largest <= first.kernel.outputs[0].bytes
 
 
+def _donors(links: Sequence[Step]) -> dict[Block, list[Block]]:
+    """For each output, the inputs that it may overwrite and no later link reads."""
+    last = {block: link for link in links for block in link.inputs}
+    donors: dict[Block, list[Block]] = {block: [] for link in links for block in link.outputs}
+    for link in links:
+        for output, i in link.kernel.may_overwrite:
+            if last[donor := link.inputs[i]] is link and link.inputs.count(donor) == 1:
+                donors[link.outputs[output]].append(donor)
+    return donors
+
+
 def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
-    made = [block for link in links for block in link.outputs]
+    made = _donors(links)
     read = Counter(block for link in links for block in link.inputs)
     # Norms alone gain nothing, since each already makes its second pass in cache.
     if read.keys().isdisjoint(made) or not any(link.kernel.flops for link in links):
         return links
     inputs = [block for block in read if block not in made]
     outputs = [block for block in made if readers[block] > read[block]]
+    inner = [block for block in made if block not in outputs]
     numbers = {block: i for i, block in enumerate(inputs + outputs)}
-    outer = count = len(numbers)
-    donors = []
-    for link in links:
-        read.subtract(link.inputs)
-        for k, block in enumerate(link.outputs):
-            spent = [
-                numbers[donor]
-                for output, i in link.kernel.may_overwrite
-                if output == k and not read[donor := link.inputs[i]]
-                if link.inputs.count(donor) == 1
-            ]
-            if block in numbers:
-                donors += [(numbers[block] - len(inputs), i) for i in spent if i < len(inputs)]
-            else:
-                numbers[block] = next((i for i in spent if i >= outer), count)
-                count += numbers[block] == count
+    for block in inner:
+        spent = [numbers[donor] for donor in made[block] if donor in inner]
+        numbers[block] = spent[0] if spent else max(numbers.values()) + 1
     wiring = [(link.kernel, [numbers[b] for b in link.inputs + link.outputs]) for link in links]
+    overwrites = [(k, numbers[d]) for k, y in enumerate(outputs) for d in made[y] if d in inputs]
     device = links[0].device
-    kernel = _core.chain(device._native, wiring, len(inputs), len(outputs), donors)
+    kernel = _core.chain(device._native, wiring, len(inputs), len(outputs), overwrites)
     return [Step("+".join(link.name for link in links), kernel, device, inputs, outputs)]
 
 
@@ -88,7 +90,7 @@ def chain_steps(steps: Sequence[Step], results: Collection[Block]) -> list[Step]
     links: list[Step] = []
     waiting: list[Step] = []  # light steps that need a link's result
     for step in steps:
-        if links and _continues(step, links) and _commutes(step, waiting):
+        if 0 < len(links) < _MOST_LINKS and _continues(step, links) and _commutes(step, waiting):
             links.append(step)
         elif links and not _is_link(step) and _is_light(step, links[0]):
             (done if _commutes(step, links + waiting) else waiting).append(step)

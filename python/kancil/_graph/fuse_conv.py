@@ -60,14 +60,15 @@ def _fuse(edit: Rewriter, node: Node, op: Conv) -> None:
     edit.replace(node, absorbed, *before, Node(op, inputs, [y], node.device))
 
 
-def _after_norm(edit: Rewriter, x: Value) -> Node | None:
-    """The convolution that reads `x`, if a batch norm makes `x` and the two can form a chain."""
-    norm, conv = edit.producers.get(x), edit.readers[x][0]
+def _after_norm(edit: Rewriter, x: Value, w: Value) -> Node | None:
+    """The convolution of `x` and `w`, if a batch norm makes `x` and the two can form a chain."""
+    norm = edit.producers.get(x)
     if not (norm and isinstance(norm.op, Norm) and not norm.op.groups and not norm.op.onednn):
         return None
-    if not (conv and edit.is_free(conv) and isinstance(conv.op, Conv) and conv.inputs[0] is x):
-        return None
-    return conv if has_kernel(replace(conv.op, sliced=True), conv.inputs, conv) else None
+    for conv in edit.readers[x]:
+        if conv and edit.is_free(conv) and isinstance(conv.op, Conv) and conv.inputs[:2] == [x, w]:
+            return conv if has_kernel(replace(conv.op, sliced=True), conv.inputs, conv) else None
+    return None
 
 
 def fuse_gradients(graph: Graph, chains: bool) -> None:
@@ -83,7 +84,7 @@ def fuse_gradients(graph: Graph, chains: bool) -> None:
         inputs = [*second.inputs, x]
         if inputs[1].shape != op.shape or not edit.is_ready(inputs[1], first) or not x.spec.size:
             continue
-        conv = _after_norm(edit, x) if chains else None
+        conv = _after_norm(edit, x, inputs[1]) if chains else None
         both = replace(op.turned(ConvBackward, x.shape), sliced=conv is not None)
         if has_kernel(both, inputs, first):
             outputs = second.outputs + first.outputs
