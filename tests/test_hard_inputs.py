@@ -106,6 +106,26 @@ def test_input_narrower_than_the_stride(precision, setting):
         check_random(setting, "conv", (2, 16, 3, width), (16, 16, 3, 3), stride=stride, padding=1)
 
 
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize(
+    ("x", "W", "options"),
+    [
+        ((1, 48, 2, 2, 2), (48, 48, 3, 3, 3), {"padding": 1}),
+        ((5, 48, 1, 1, 9), (32, 48, 1, 5, 5), {"padding": (0, 2, 2)}),
+        ((1, 32, 9, 1, 9), (34, 16, 3, 3, 3), {"stride": (1, 2, 1), "padding": 1, "group": 2}),
+        ((5, 33, 5, 7, 6), (33, 33, 5, 1, 2), {"stride": (2, 3, 3), "padding": (3, 0, 0)}),
+        ((2, 34, 1, 5), (66, 17, 2, 3), {"dilation": (2, 1), "padding": 1, "group": 2}),
+        ((2, 34, 5, 1), (66, 17, 3, 2), {"dilation": (1, 2), "padding": 1, "group": 2}),
+        ((5, 80, 5, 6), (16, 80, 3, 2), {"stride": (3, 2), "padding": (1, 0)}),
+    ],
+    ids=str,
+)
+def test_windows_that_span_a_whole_axis_or_abut(x, W, options, precision, kernels):
+    """oneDNN gets these wrong, or crashes, on some instruction sets."""
+    check_random(Setting(kernels, threads=3, precision=precision), "conv", x, W, **options)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_channel_padding_that_passes_32_bit_offsets(kernels, request):

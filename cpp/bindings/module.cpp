@@ -25,6 +25,7 @@ PYBIND11_MODULE(_core, module) {
     return names[static_cast<int>(simd::isa())];
   });
   module.def("has_native_bf16", has_native_bf16);
+  module.def("has_amx", has_amx);
   module.def("set_memory_limits", set_memory_limits);
   module.def("openmp_cpus", [] {
     std::vector<int> cpus;

@@ -46,6 +46,7 @@ simd::Isa simd::isa() {
 }
 
 bool has_native_bf16() { return cpu_has(dnnl::cpu_isa::avx512_core_bf16); }
+bool has_amx() { return cpu_has(dnnl::cpu_isa::avx512_core_amx); }
 
 Device::Device(int threads, bool bf16, bool onednn_only, size_t cache_capacity)
     : threads(omp_get_max_active_levels() ? std::min(threads, omp_get_thread_limit()) : 1),

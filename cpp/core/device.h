@@ -19,6 +19,7 @@ struct Array {
 };
 
 bool has_native_bf16();
+bool has_amx();
 
 class Device {
  public:

@@ -18,6 +18,8 @@ struct Conv {
   // The Format for our own kernels, which is the one that oneDNN's around them will use.
   Format own_format() const;
   bool prefers_channels_last() const;
+  // Whether the CPU's matrix units can take it. Only oneDNN has kernels for those.
+  bool suits_amx() const { return device.compute_type == Type::bf16 && has_amx(); }
   bool fused() const { return adds || !activation.empty(); }
 
   Device& device;
@@ -35,8 +37,9 @@ struct Conv {
 
 // Empty if oneDNN has only a slow implementation (unless `even_slow`) or one known to be wrong.
 std::optional<Kernel> onednn_conv(const Conv& conv, bool even_slow);
-// These two are empty for a problem that is not theirs, or that they would not speed up.
+// These three are empty for a problem that is not theirs, or that they would not speed up.
 std::optional<Kernel> winograd_conv(const Conv& conv);
+std::optional<Kernel> direct_conv(const Conv& conv);
 std::optional<Kernel> depthwise_conv(const Conv& conv);
 // Both gradients of a depthwise convolution, from (dy, W, x) to (dx, dW). It takes the data's Conv.
 std::optional<Kernel> depthwise_gradients(const Conv& conv);

@@ -110,12 +110,38 @@ std::optional<Candidate> describe(const Conv& c, std::optional<Format> format,
   return std::nullopt;
 }
 
-// oneDNN accepts windows that lie wholly in the padding, but not all its kernels get them right.
+// Whether some window steps over the whole axis, from the padding before it to that after it.
+bool straddles(const Sliding& s, size_t axis) {
+  if (s.dilation[axis] <= s.in[axis]) return false;
+  for (int64_t o = 0; o < s.out[axis] && o * s.stride[axis] < s.before[axis]; ++o) {
+    const int64_t start = o * s.stride[axis] - s.before[axis];
+    if (start + round_up(-start, s.dilation[axis]) >= s.in[axis]) return true;
+  }
+  return false;
+}
+
+// On AVX-512, 3-D kernels give wrong results or write out of bounds if a padded depth or height is
+// no longer than the window. In float32, only the weight gradient of a strided depth does.
+bool too_shallow(const Conv& c, size_t axis) {
+  const Sliding& s = c.window;
+  if (s.rank() != 3 || axis == 2 || simd::isa() != simd::Isa::avx512) return false;
+  if (s.in[axis] > s.reach(axis) || (s.before[axis] == 0 && s.after(axis) <= 0)) return false;
+  return c.device.compute_type == Type::bf16 ||
+         (c.direction == Direction::weights && axis == 0 && s.stride[0] > 1);
+}
+
+// oneDNN accepts windows that read only padding, but not all its kernels get them right.
 bool within_limits(const Conv& c) {
   const Sliding& s = c.window;
   for (size_t i = 0; i < s.rank(); ++i)
-    if (s.before[i] >= s.reach(i) || s.after(i) >= s.reach(i) || s.after(i) <= -s.stride[i])
+    if (s.before[i] >= s.reach(i) || s.after(i) >= s.reach(i) || s.after(i) <= -s.stride[i] ||
+        straddles(s, i) || too_shallow(c, i))
       return false;
+  // Under emulation, AMX kernels were wrong for windows that abut and channels in a ragged block.
+  const int64_t channels = c.in_channels / c.groups, stride = s.stride.back();
+  if (c.suits_amx() && c.direction == Direction::forward && stride > 1 &&
+      s.kernel.back() == stride && channels > 32 && channels % 32)
+    return false;
   return s.rank() <= 3;
 }
 
