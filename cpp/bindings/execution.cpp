@@ -63,10 +63,11 @@ py::tuple replay(const Program& program, const std::vector<Array*>& handles,
                  const Program::Host& host, bool timed) {
   Device& device = *program.device;
   std::vector<Array> externals;
+  externals.reserve(handles.size());
   for (size_t i = 0; i < program.externals.size(); ++i) {
     Array& handle = *handles.at(i);
     const Layout& layout = program.externals[i];
-    if (handle.layout.logical_key() != layout.logical_key()) fail("replay: a tensor changed shape");
+    if (!handle.layout.same_logical(layout)) fail("replay: a tensor changed shape");
     if (handle.layout != layout || (program.written[i] && !handle.exclusive()))
       handle = compute(device,
                        [&, old = handle](Session& s) { return convert(device, s, old, layout); });

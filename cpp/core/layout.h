@@ -56,7 +56,12 @@ class Layout {
   bool plain() const { return data_->plain; }
   const std::string& key() const { return data_->key; }
   const std::string& logical_key() const { return data_->logical_key; }
-  bool operator==(const Layout& other) const { return key() == other.key(); }
+  bool operator==(const Layout& other) const {
+    return data_ == other.data_ || key() == other.key();
+  }
+  bool same_logical(const Layout& other) const {
+    return data_ == other.data_ || logical_key() == other.logical_key();
+  }
 
   bool is(Format format) const { return *this == Layout(shape(), type(), format); }
   // Plain if that matches, else the match with the widest blocks; none for packed weights.

@@ -54,15 +54,19 @@ void parallel_for(int64_t tasks, int64_t work_per_task, Body body) {
     return;
   }
   TaskQueue* const queues = task_queues(shares);
-  for (int64_t i = 0; i < shares; ++i)
-    queues[i].next = tasks * i / shares, queues[i].end = tasks * (i + 1) / shares;
-  const int64_t batch = std::max<int64_t>(tasks / shares / 32, 1);
+  for (int64_t i = 0; i < shares; ++i) {
+    queues[i].next.store(tasks * i / shares, std::memory_order_relaxed);
+    queues[i].end = tasks * (i + 1) / shares;
+  }
   parallel_ranges(shares, kSerialWork, [&](int64_t share, int64_t end, int thread) {
     for (int64_t i = share; i < std::min(end + kMostHelped, share + shares); ++i) {
       TaskQueue& queue = queues[i % shares];
-      for (int64_t task; (task = queue.next.fetch_add(batch)) < queue.end;)
-        for (const int64_t last = std::min(task + batch, queue.end); task < last; ++task)
+      // Each claim waits for the stores before it, so the first ones take many tasks.
+      for (int64_t left; (left = queue.end - queue.next.load(std::memory_order_relaxed)) > 0;) {
+        const int64_t batch = std::max<int64_t>(left / 3, 1), first = queue.next.fetch_add(batch);
+        for (int64_t task = first; task < std::min(first + batch, queue.end); ++task)
           body(task, thread);
+      }
     }
   });
 }

@@ -69,12 +69,12 @@ def _report(op: Op, device: Device, timings: _core.Timings) -> None:
 def changing(values: Sequence[Value]) -> Iterator[None]:
     """Raises the versions afterwards too, since another thread may have read in between."""
     for value in values:
-        value.version += 1
+        value.touch()
     try:
         yield
     finally:
         for value in values:
-            value.version += 1
+            value.touch()
 
 
 def _update_in_place(updates: Sequence[Update], undo: list[Any]) -> None:
@@ -127,7 +127,7 @@ class Scope:
 
     def overwrite(self, slot: Slot, value: Value) -> None:
         """A write that the tape does not follow, so it must no longer use the old value."""
-        self.read(slot).version += 1
+        self.read(slot).touch()
         self.write(slot, value)
 
     def update(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:

@@ -30,6 +30,17 @@ class Spec(NamedTuple):
 Specs = tuple[Spec, ...]
 
 
+class Changes:
+    """Each is replaced after a change anywhere, so a replay can skip checks while it stands."""
+
+    stamp = object()  # to a Watched object, or to a tensor's flags, spec or device
+    contents = object()  # to a Slot's Value, or to a Value's version
+
+    @classmethod
+    def note(cls) -> None:
+        cls.stamp = object()
+
+
 class Value:
     """The result of an op. It has no array while a step is being recorded.
 
@@ -54,6 +65,10 @@ class Value:
     def shape(self) -> Shape:
         return self.spec.shape
 
+    def touch(self) -> None:
+        self.version += 1
+        Changes.contents = object()
+
     def memory(self) -> _core.Array:
         if self.array is None:
             raise RuntimeError(self.absence)
@@ -65,9 +80,19 @@ class Slot:
 
     __slots__ = ("__weakref__", "owner", "value")
 
+    value: Value
+    owner: object  # marks the temporaries of one Model call
+
     def __init__(self, value: Value, owner: object = None) -> None:
-        self.value = value
-        self.owner = owner  # marks the temporaries of one Model call
+        object.__setattr__(self, "value", value)
+        object.__setattr__(self, "owner", owner)
+
+    def __setattr__(self, name: str, new: object) -> None:
+        old = getattr(self, "value", None)
+        object.__setattr__(self, name, new)
+        Changes.contents = object()
+        if old and (old.spec != self.value.spec or old.device is not self.value.device):
+            Changes.note()
 
 
 class Backward(NamedTuple):

@@ -4,19 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from kancil._ir import Changes
 from kancil._mode import current
 
 _MISSING = object()
-
-
-class Changes:
-    """`stamp` is replaced after any change to a Watched object or to a tensor's flags."""
-
-    stamp = object()
-
-    @classmethod
-    def note(cls) -> None:
-        cls.stamp = object()
 
 
 class Watched:

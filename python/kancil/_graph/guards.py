@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from kancil._ir import Slot
-from kancil._watched import Changes, Watched
+from kancil._ir import Changes, Slot
+from kancil._watched import Watched
 from kancil.tensor import Tensor
 
 T = TypeVar("T")
@@ -85,9 +85,10 @@ class Guards:
         objects, tensors = list(self._objects.values()), list(self._tensors.values())
         models = [holder for holder in objects if hasattr(holder, "_training")]
         self._members = [container.copy() for container in containers]
-        for read, things in (_MODE, models), (_KIND, slots), (_identities, containers):
+        for read, things in (_MODE, models), (_identities, containers):
             self.ask(partial(_read_all, read, things))
-        for question in partial(_read_all, _VERSION, objects), partial(_read_all, _FLAGS, tensors):
+        for read, things in (_VERSION, objects), (_FLAGS, tensors), (_KIND, slots):
+            question = partial(_read_all, read, things)
             self._noted.append((question, question()))
 
     def hold(self) -> bool:

@@ -17,7 +17,7 @@ from kancil._graph.lower import Block, Form, Step, lower
 from kancil._graph.pool_first import pool_before_clipping
 from kancil._graph.recompute import recompute_norms
 from kancil._graph.rewrite import drop_dead_nodes
-from kancil._ir import Slot, Value
+from kancil._ir import Changes, Slot, Value
 from kancil.device import Device
 
 _ARRAY = operator.attrgetter("array")
@@ -142,15 +142,20 @@ class Program:
         externals = [*lowered.arguments, *derived, *late.values()]
         self.main = Bound(device, steps, externals, written, lowered.results)
         self._results = [(value.spec, value.device) for value in graph.results]
-        self._derived: tuple[object, list[_core.Array]] = (None, [])
+        self._derived: tuple[object, object, list[_core.Array]] = (None, None, [])
+
+    def _constants(self) -> list[_core.Array]:
+        seen, made_from, derived = self._derived
+        if (now := Changes.contents) is not seen:
+            values = list(map(_VALUE, self._early_slots))
+            stamp = values, list(map(_VERSION, values))
+            if stamp != made_from:
+                derived = self._early.run(list(map(_ARRAY, values)))
+            self._derived = now, stamp, derived
+        return derived
 
     def run(self, arguments: list[_core.Array]) -> list[Value]:
-        values = list(map(_VALUE, self._early_slots))
-        stamp = values, list(map(_VERSION, values))
-        made_from, derived = self._derived
-        if stamp != made_from:
-            derived = self._early.run(list(map(_ARRAY, values)))
-            self._derived = stamp, derived
+        derived = self._constants()
         with changing([slot.value for slot in self._written]):
             arrays = self.main.run([*arguments, *derived, *map(_ARRAY, map(_VALUE, self._slots))])
         return [Value(*kind, array) for kind, array in zip(self._results, arrays, strict=True)]
