@@ -34,7 +34,8 @@ Kernel choose(const Problem& p) {
   if (kDirection == Direction::forward && p.op.flag("sliced"))
     return link_of_chain(p, depthwise_conv(conv));
   if (!insist)
-    if (std::optional<Kernel> own = winograd_conv(conv)) return *own;
+    for (auto make : {winograd_conv, direct_conv})
+      if (std::optional<Kernel> own = make(conv)) return *own;
   if (kDirection == Direction::data && conv.adds)
     fail<Unsupported>("conv: only Winograd adds to the input's gradient");
   const std::optional<Kernel> library = onednn_conv(conv, insist);

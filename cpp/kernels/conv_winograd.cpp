@@ -64,7 +64,8 @@ struct Winograd {
               ceil_div(to[2], side),
               ceil_div(to[3], side),
               top,
-              left};
+              left,
+              c.device.compute_type == Type::bf16};
     };
     const Shape& before = c.window.before;
     source = transposed ? images(from, before[0] + 1 - c.w[2], before[1] + 1 - c.w[2])
@@ -106,7 +107,7 @@ struct Winograd {
 
   // Transforms every tile, a panel of channels at a time, into to(first tile, panel).
   template <class To>
-  void transform_all(auto transform, const float* data, const simd::TiledImages& images,
+  void transform_all(auto transform, const void* data, const simd::TiledImages& images,
                      To to) const {
     const int64_t channels = round_up(images.channels, vector), across = ceil_div(channels, panel);
     const int64_t run = std::clamp<int64_t>(tiles * across / threads, 1, 16);
@@ -307,7 +308,9 @@ double cost(const Conv& c, int side) {
   const double tiles = c.batch * ceil_div(map[0], side) * ceil_div(map[1], side);
   // A filter must come from memory however few tiles use it; in training it is transformed too.
   const double per_filter = side == 1 || c.inference ? 12 : 24;
-  if (side == 1) return points * from * out * std::max(1.1 * tiles, per_filter);
+  // Winograd's products stay float32 in bfloat16, where the direct ones run twice as fast.
+  const double speed = c.device.compute_type == Type::bf16 ? 2 : 1;
+  if (side == 1) return points * from * out * std::max(1.1 * tiles, per_filter) / speed;
   const double depth = c.direction == Direction::weights ? in : from;
   return points * (out * (1.1 * depth * tiles + in * per_filter) + 14 * tiles * (in + out));
 }
@@ -317,7 +320,7 @@ double cost(const Conv& c, int side) {
 std::optional<Kernel> winograd_conv(const Conv& c) {
   const Sliding& s = c.window;
   if ((s.kernel != Shape{3, 3} && s.kernel != Shape{5, 5}) || s.stride != Shape{1, 1} ||
-      s.dilation != Shape{1, 1} || c.groups != 1 || c.device.compute_type != Type::f32 ||
+      s.dilation != Shape{1, 1} || c.groups != 1 || c.suits_amx() ||
       simd::isa() == simd::Isa::baseline)
     return std::nullopt;
   const int side = cost(c, 2) < cost(c, 4) ? 2 : 4;
@@ -327,11 +330,12 @@ std::optional<Kernel> winograd_conv(const Conv& c) {
     fail<Unsupported>("conv: Winograd's output transform has no ", c.activation);
 
   const Format format = c.own_format();
+  const Type type = c.device.compute_type;
   const Winograd g(c, side, format);
   using Tag = dnnl::memory::format_tag;
   const Layout w(c.w, Desc(c.w, Type::f32, g.vector == 16 ? Tag::OIhw16i16o : Tag::OIhw8i8o));
   Kernel kernel = c.kernel(side == 2 ? "kancil:winograd_2x2" : "kancil:winograd_4x4",
-                           Layout(c.x, Type::f32, format), w, Layout(c.y, Type::f32, format));
+                           Layout(c.x, type, format), w, Layout(c.y, type, format));
   if (c.direction != Direction::weights)
     plan_convolution(c, g, kernel);
   else if (g.tiles * (g.in + g.out) <= g.threads * g.in * g.out)

@@ -80,49 +80,55 @@ KANCIL_INLINE void each_tile(const TiledImages s, const TileRange range, const P
 }
 
 template <class F, int kSize, auto kTransform>
-[[gnu::flatten]] void to_points(const float* x, const TiledImages& s, const TileRange& range,
+[[gnu::flatten]] void to_points(const void* data, const TiledImages& s, const TileRange& range,
                                 const Points& p) {
-  each_tile<F::kOut, kSize>(s, range, p,
-                            [x, point = p.point, ahead = p.row](const Tile tile, auto whole) {
-                              Cursor<const float> rows{x + tile.offset, tile.row}, cells;
-                              Cursor<float> points{tile.points, point};
-                              both_axes<kSize, F::kIn, kTransform>(
-                                  [&](int i, int j) {
-                                    if (j == 0) cells = {rows.next(), tile.column};
-                                    const float* cell = cells.next();
-                                    if (i >= kSize - F::kOut && j < F::kOut)
-                                      __builtin_prefetch(cell + tile.soon, 0, 2);
-                                    if (whole) return load(cell);
-                                    return tile.has(i, j) ? load(cell, tile.lanes) : Vec{};
-                                  },
-                                  [&](int, int, Vec v) {
-                                    float* to = points.next();
-                                    __builtin_prefetch(to + ahead, 1);
-                                    store(to, v);
-                                  });
-                            });
+  with_type(s.half, [&]<class T>(T) {
+    const auto transform = [x = static_cast<const T*>(data), point = p.point, ahead = p.row](
+                               const Tile tile, auto whole) {
+      Cursor<const T> rows{x + tile.offset, tile.row}, cells;
+      Cursor<float> points{tile.points, point};
+      both_axes<kSize, F::kIn, kTransform>(
+          [&](int i, int j) {
+            if (j == 0) cells = {rows.next(), tile.column};
+            const T* cell = cells.next();
+            if (i >= kSize - F::kOut && j < F::kOut) __builtin_prefetch(cell + tile.soon, 0, 2);
+            if (whole) return load(cell);
+            return tile.has(i, j) ? load(cell, tile.lanes) : Vec{};
+          },
+          [&](int, int, Vec v) {
+            float* to = points.next();
+            __builtin_prefetch(to + ahead, 1);
+            store(to, v);
+          });
+    };
+    each_tile<F::kOut, kSize>(s, range, p, transform);
+  });
 }
 
 template <class F>
 [[gnu::flatten]] void outputs(const Points& p, const TileRange& range, const TiledImages& s,
-                              const Epilogue& epilogue, float* y) {
+                              const Epilogue& epilogue, void* data) {
   const Vec low = splat(epilogue.low), high = splat(epilogue.high);
-  each_tile<F::kOut, F::kOut>(
-      s, range, p, [=, e = epilogue, point = p.point](const Tile tile, auto whole) {
-        const int lanes = whole ? W : tile.lanes;
-        const Vec bias = e.bias ? load(e.bias + tile.channel, lanes) : Vec{};
-        Cursor<float> points{tile.points, point}, rows{y + tile.offset, tile.row}, cells;
-        both_axes<F::kIn, F::kOut, F::output>([&](int, int) { return load(points.next()); },
-                                              [&](int i, int j, Vec v) {
-                                                if (j == 0) cells = {rows.next(), tile.column};
-                                                float* cell = cells.next();
-                                                if (!whole && !tile.has(i, j)) return;
-                                                __builtin_prefetch(cell + tile.soon, 1, 2);
-                                                if (e.addend)
-                                                  v += load(e.addend + (cell - y), lanes);
-                                                store(cell, clip(v + bias, low, high), lanes);
-                                              });
-      });
+  with_type(s.half, [&]<class T>(T) {
+    T* y = static_cast<T*>(data);
+    const auto transform = [=, e = epilogue, point = p.point](const Tile tile, auto whole) {
+      const int lanes = whole ? W : tile.lanes;
+      const Vec bias = e.bias ? load(e.bias + tile.channel, lanes) : Vec{};
+      Cursor<float> points{tile.points, point};
+      Cursor<T> rows{y + tile.offset, tile.row}, cells;
+      both_axes<F::kIn, F::kOut, F::output>(
+          [&](int, int) { return load(points.next()); },
+          [&](int i, int j, Vec v) {
+            if (j == 0) cells = {rows.next(), tile.column};
+            T* cell = cells.next();
+            if (!whole && !tile.has(i, j)) return;
+            __builtin_prefetch(cell + tile.soon, 1, 2);
+            if (e.addend) v += load(static_cast<const T*>(e.addend) + (cell - y), lanes);
+            store(cell, clip(v + bias, low, high), lanes);
+          });
+    };
+    each_tile<F::kOut, F::kOut>(s, range, p, transform);
+  });
 }
 
 // Each round interleaves the first half of the rows with the second.

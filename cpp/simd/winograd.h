@@ -13,6 +13,7 @@ namespace kancil::simd {
 struct TiledImages {
   int64_t height, width, channels, lanes, block, image;
   int64_t down, across, top, left;
+  bool half;
 };
 
 // One matrix per point, `point` floats apart, with rows `row` apart and a column per channel.
@@ -28,7 +29,8 @@ struct TileRange {
 
 // y = clip(y + bias + addend). Either pointer may be null.
 struct Epilogue {
-  const float *bias, *addend;
+  const float* bias;
+  const void* addend;
   float low, high;
 };
 
@@ -40,13 +42,13 @@ struct FilterRange {
 
 struct WinogradLoops {
   struct Size {
-    void (*inputs)(const float* x, const TiledImages&, const TileRange&, const Points&);
-    void (*outputs)(const Points&, const TileRange&, const TiledImages&, const Epilogue&, float* y);
+    void (*inputs)(const void* x, const TiledImages&, const TileRange&, const Points&);
+    void (*outputs)(const Points&, const TileRange&, const TiledImages&, const Epilogue&, void* y);
     // If `transposed`, rows are output channels and the taps are mirrored, as the input's gradient
     // needs.
     void (*filters)(const float* w, const FilterRange&, bool transposed, const Points&);
     // The adjoints of `outputs` and `filters`. The second sums `copies` sets of points.
-    void (*output_gradients)(const float* dy, const TiledImages&, const TileRange&, const Points&);
+    void (*output_gradients)(const void* dy, const TiledImages&, const TileRange&, const Points&);
     void (*filter_gradients)(const Points&, int64_t copies, int64_t copy_step, const FilterRange&,
                              float* dw, bool accumulate);
   } sizes[2][2];

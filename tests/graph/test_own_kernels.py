@@ -24,9 +24,9 @@ def implementations(steps):
     return [step.implementation for step in steps if step.kernel.startswith("conv")]
 
 
-def checked(x, W, threads, **options):
+def checked(x, W, threads, precision="float32", **options):
     call = Call((Input(x), Input(W), Input(W[:1])), options)
-    setting = Setting(threads=threads, precision="float32", consume=True)
+    setting = Setting(threads=threads, precision=precision, consume=True)
     return implementations(check(BY_NAME["conv"], call, setting))
 
 
@@ -47,6 +47,16 @@ def checked(x, W, threads, **options):
 def test_winograd_in_all_directions(x, filters, taps, padding, side, threads, training):
     ran = checked(x, (filters, x[1], taps, taps), threads, padding=padding)
     assert ran == [f"kancil:winograd_{side}x{side}"] * 3
+
+
+@pytest.mark.skipif(not _core.has_native_bf16() or _core.has_amx(), reason="bfloat16 without AMX")
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize(
+    ("x", "filters", "taps"), [((3, 125, 27, 24), 141, 3), ((3, 47, 23, 20), 45, 5)], ids=str
+)
+def test_winograd_reads_and_writes_bfloat16(x, filters, taps, threads, training):
+    ran = checked(x, (filters, x[1], taps, taps), threads, "bfloat16", padding=taps // 2)
+    assert ran == ["kancil:winograd_4x4"] * 3
 
 
 @needs_avx2
