@@ -35,11 +35,10 @@ py::array download(Device& device, Array array) {
 }
 
 // Row-major float32 memory that no other Array shares, as a flat NumPy array that can be written.
-py::array lend(Device& device, Array& array) {
-  const Layout plain(array.layout.shape());
-  if (array.layout != plain || !array.exclusive())
-    array =
-        compute(device, [&, old = array](Session& s) { return convert(device, s, old, plain); });
+py::array lend(Device& device, Array& handle) {
+  const Layout plain(handle.layout.shape());
+  const bool moves = handle.layout != plain || !handle.exclusive();
+  const Array array = moves ? arrange(device, handle, plain) : handle;
   return py::array_t<float>(plain.count(), reinterpret_cast<float*>(array.buffer.get()),
                             py::cast(Array(array)));
 }
@@ -61,10 +60,8 @@ void bind_arrays(py::module_& module) {
   py::class_<Array>(module, "Array")
       .def_property_readonly("layout", [](const Array& array) { return array.layout; })
       .def("share", [](const Array& array) { return array; })
-      .def("arrange", [](Array& array, Device& device, const Layout& layout) {
-        if (array.layout == layout) return;
-        array = compute(device,
-                        [&, old = array](Session& s) { return convert(device, s, old, layout); });
+      .def("arrange", [](Array& handle, Device& device, const Layout& layout) {
+        return handle.layout == layout ? handle : arrange(device, handle, layout);
       });
 
   module.def("upload", upload<float>, py::arg(), py::arg().noconvert());

@@ -26,6 +26,21 @@ auto compute(const Device& device, Body body) {
   return body(session);
 }
 
+// A copy of the handle's values in `layout`. The handle takes it too, unless a write to it finished
+// on another thread meanwhile, which the copy would undo.
+inline Array arrange(Device& device, Array& handle, const Layout& layout) {
+  const Array old = handle;
+  Array copy = compute(device, [&](Session& s) { return convert(device, s, old, layout); });
+  copy.writes = old.writes;
+  if (handle.writes == old.writes) handle = copy;
+  return copy;
+}
+
+// Ends a write, even one in place: a reader may have moved the handle while it ran.
+inline void finish_write(Array& handle, const Array& written) {
+  handle = {written.layout, written.buffer, handle.writes + 1};
+}
+
 void bind_arrays(py::module_& module);
 void bind_execution(py::module_& module);
 

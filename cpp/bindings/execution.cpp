@@ -51,7 +51,7 @@ void update(
   for (size_t i = 0; i < all.size(); ++i) {
     compute(*std::get<0>(calls[i]), [&](Session& session) { all[i].run(session); });
     for (size_t k = 0; k < all[i].outputs.size(); ++k)
-      *std::get<2>(calls[i])[k] = all[i].outputs[k];
+      finish_write(*std::get<2>(calls[i])[k], all[i].outputs[k]);
   }
   undo.attr("clear")();
   for (size_t i = 0; i < all.size(); ++i) report(std::get<3>(calls[i]), all[i]);
@@ -68,10 +68,8 @@ py::tuple replay(const Program& program, const std::vector<Array*>& handles,
     Array& handle = *handles.at(i);
     const Layout& layout = program.externals[i];
     if (!handle.layout.same_logical(layout)) fail("replay: a tensor changed shape");
-    if (handle.layout != layout || (program.written[i] && !handle.exclusive()))
-      handle = compute(device,
-                       [&, old = handle](Session& s) { return convert(device, s, old, layout); });
-    externals.push_back(handle);
+    const bool moves = handle.layout != layout || (program.written[i] && !handle.exclusive());
+    externals.push_back(moves ? arrange(device, handle, layout) : handle);
   }
   std::vector<double> clock;
   std::vector<Array> results;
@@ -79,6 +77,8 @@ py::tuple replay(const Program& program, const std::vector<Array*>& handles,
     py::gil_scoped_release unlocked;
     results = program.replay(externals, host, timed ? &clock : nullptr);
   }
+  for (size_t i = 0; i < externals.size(); ++i)
+    if (program.written[i]) finish_write(*handles[i], externals[i]);
   return py::make_tuple(std::move(results), clock);
 }
 

@@ -15,6 +15,7 @@ struct Kernel;
 struct Array {
   Layout layout;
   Buffer buffer;
+  uint64_t writes = 0;  // finished updates and replays, counted by the bindings
   bool exclusive() const { return buffer.use_count() == 1; }
 };
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from graph.twins import Doubling, Net, Run, agree, arrays, assert_same, programs, without
-from kancil import _debug, autograd, layer, opt, tensor
+from kancil import _debug, autograd, device, layer, model, opt, tensor
 from kancil._graph.options import PASSES
 from kancil._graph.replay import CAPACITY
 
@@ -279,6 +279,36 @@ def test_several_threads_may_call_one_model(kind):
     with ThreadPoolExecutor(len(inputs)) as pool:
         list(pool.map(serve, inputs, expected))
     assert len(programs(net)) == 4
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+def test_a_thread_that_reads_a_weight_in_another_layout_undoes_no_update(use_graph):
+    class Trainer(model.Model):
+        def train_one_batch(self, x):
+            self.optimizer(-autograd.reduce_sum(self.conv(x), keepdims=0))
+
+    class Server(model.Model):
+        def forward(self, x):
+            return autograd.conv(x, self.W)
+
+    dev = device.create_cpu_device(threads=1)
+    x, trainer, server = tensor.ones((1, 128, 3, 3), dev), Trainer(), Server()
+    trainer.conv = layer.Conv2d(128, 3, bias=False)
+    trainer.conv(x)
+    trainer.conv.W.set_value(0)
+    server.W = trainer.conv.W.data
+    server.compile([x], False, True)
+    server(x)  # planned for a plain weight, which each update packs again
+    trainer.set_optimizer(opt.SGD(1))
+    trainer.graph(use_graph)
+    trainer.train()
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(lambda: [trainer(x) for _ in range(500)])
+        while not training.done():
+            server(x)
+    training.result()
+    np.testing.assert_array_equal(trainer.conv.W, np.full((128, 128, 3, 3), 500))
+    np.testing.assert_allclose(server(x), 500 * 128 * 9)
 
 
 def test_threads_that_sample_from_one_model_never_get_the_same_noise():

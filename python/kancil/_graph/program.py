@@ -83,9 +83,7 @@ class Bound:
                 f"{[y.shape for y in node.outputs]}: shapes that depend on values need "
                 "use_graph=False"
             )
-        for y in ys:
-            y.memory().arrange(y.device._native, plain_layout(y.spec))
-        return [y.memory() for y in ys]
+        return [y.memory().arrange(y.device._native, plain_layout(y.spec)) for y in ys]
 
 
 def _split_constants(steps: list[Step], constant: set[Block], results: set[Block]) -> list[Step]:
