@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 from graph.networks import SHAPE, Generated, plans
-from graph.twins import Run, arrays, assert_same, everything
-from kancil import _core, _debug, autograd, device, layer, opt, tensor
+from graph.twins import Run, arrays, assert_same, everything, programs
+from kancil import _core, _debug, autograd, device, layer, model, opt, tensor
 
 native = pytest.mark.skipif(not _core.has_native_bf16(), reason="this CPU has no bfloat16")
 FINE = 1 + 2**-12  # float32 holds it, and bfloat16 rounds it to 1
@@ -97,6 +97,64 @@ def test_small_changes_to_a_parameter_set_from_an_activation_are_kept(dev):
     W.copy_data(narrow(np.ones(W.shape), dev))
     W *= FINE
     assert_array_equal(W, np.full(W.shape, FINE))
+
+
+class Corrected(model.Model):
+    """Adds to its input a correction that is far too small for bfloat16 to hold beside it."""
+
+    def __init__(self, branch):
+        self.branch = branch
+
+    def forward(self, x):
+        return autograd.relu(x + self.branch((x - 1000) / 10))
+
+    train_one_batch = forward
+
+
+@native
+@pytest.mark.parametrize("is_train", [False, True])
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda: layer.Conv2d(48, 1),
+        lambda: layer.Conv2d(48, 3, padding=1),
+        lambda: layer.Conv2d(48, 2, padding=1, dilation=2),
+        lambda: layer.ConvTranspose2d(48, 5, padding=2, bias=False),
+        lambda: layer.Sequential(layer.Conv2d(48, 1), layer.BatchNorm2d()),
+        lambda: layer.Sequential(layer.Conv2d(48, 1), layer.GroupNorm(4)),
+    ],
+    ids=["1x1", "3x3", "dilated", "transposed", "batch norm", "group norm"],
+)
+def test_a_sum_with_a_float32_term_stays_float32_when_recorded(branch, is_train):
+    def correction(use_graph, precision):
+        run = Run(use_graph, precision=precision)
+        net, x = Corrected(branch()), run.normal(2, 48, 24, 24) * 10 + 1000
+        net.compile([x], is_train, use_graph)
+        return np.asarray(net(x)) - np.asarray(x)
+
+    # Rounding the sum to bfloat16 would move it by up to 2.
+    assert_allclose(correction(True, "bfloat16"), correction(False, "float32"), atol=0.1)
+
+
+@native
+@pytest.mark.parametrize("is_train", [False, True])
+def test_a_sum_of_two_bfloat16_terms_is_fused_and_stays_bfloat16(is_train):
+    class Residual(model.Model):
+        def __init__(self):
+            self.conv, self.norm = layer.Conv2d(32, 1), layer.BatchNorm2d()
+
+        def forward(self, x):
+            return autograd.relu(x + self.norm(self.conv(x)))
+
+        train_one_batch = forward
+
+    run = Run(True, precision="bfloat16")
+    net, x = Residual(), narrow(np.ones((2, 32, 16, 16)), run.dev)
+    net.compile([x], is_train, True)
+    net(x)
+    steps = programs(net)[0].main.steps
+    assert not {"binary", "unary"} & {step.name for step in steps}
+    assert all(step.kernel.outputs[0].half for step in steps if step.name in ("conv", "norm"))
 
 
 @native

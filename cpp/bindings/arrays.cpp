@@ -53,6 +53,7 @@ void bind_arrays(py::module_& module) {
                              [](const Layout& l) { return py::tuple(py::cast(l.shape())); })
       .def_property_readonly("bytes", &Layout::bytes)
       .def_property_readonly("name", &Layout::name)
+      .def_property_readonly("half", &Layout::half)
       .def("widened", [](const Layout& l) { return l.half() ? l.with(Type::f32) : l; })
       .def("__eq__", &Layout::operator==, py::is_operator())
       .def("__hash__", [](const Layout& l) { return std::hash<std::string>()(l.key()); });

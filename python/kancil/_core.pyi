@@ -22,6 +22,7 @@ class Layout:
     shape: tuple[int, ...]
     bytes: int
     name: str
+    half: bool
     def __init__(
         self,
         shape: Sequence[int],

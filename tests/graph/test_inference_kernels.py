@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import oracle
-from kancil import _core, autograd, device, model, profiler, tensor
+from kancil import _core, _debug, autograd, device, model, profiler, tensor
 from ops.harness import get_device
 from oracle.bound import round_to
 
@@ -44,16 +44,19 @@ def checked(x, W, precision, threads, biased=True, adds=False, bounds=(), **opti
         return oracle.Terms(np.clip(y.value, *bounds), y.squares) if bounds else y
 
     x, W, b, addend = noise(x), noise(W), noise(W[:1]) if biased else None, None
+    term = None
     if adds:
         addend = noise(expected().value.shape)
+        # Stored as an activation is: in bfloat16, a sum with a float32 term would not be fused.
+        term = _debug.arranged(*placed(addend), "preferred")
     net = Fused(*placed(W, b), bounds, options)
     with profiler.profile() as profile:
-        y = net(*placed(x, addend))
+        y = net(*placed(x), term)
     (ran,) = [step.implementation for step in profile.steps if step.kernel == "conv"]
     oracle.assert_close(np.asarray(y), expected(), oracle.TOLERANCE[precision], ran)
     if ran.startswith("kancil") and "winograd" not in ran:
         x[(-1, -1, *(n // 2 for n in x.shape[2:]))] = np.nan
-        spoiled = np.isnan(np.asarray(net(*placed(x, addend))))
+        spoiled = np.isnan(np.asarray(net(*placed(x), term)))
         assert np.array_equal(spoiled, np.isnan(expected().value)), ran
     return ran
 

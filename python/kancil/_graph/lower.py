@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kancil import _core
 from kancil._dispatch import describe, plain_layout
 from kancil._graph import options
+from kancil._graph.fuse_sums import adds_last_input, unfused
 from kancil._graph.graph import Graph, Host, Node, Store
 from kancil._ir import Slot, Value
 from kancil.device import Device
@@ -117,11 +118,7 @@ class _Lowering:
         """State that a step replaces lives in that step's layout, if nothing read it before."""
         for _, i in kernel.may_overwrite:
             value, layout = node.inputs[i], kernel.inputs[i]
-            if (
-                unread[i]
-                and self.graph.sources[value] in self.stored
-                and layout == layout.widened()
-            ):
+            if unread[i] and self.graph.sources[value] in self.stored and not layout.half:
                 block = self.forms[value][0].block
                 block.layout, self.forms[value] = layout, [Form(layout, block)]
 
@@ -136,7 +133,16 @@ class _Lowering:
             )
         else:
             request = describe(node.op, tuple(x.spec for x in node.inputs))[1]
+            # A sum with a float32 term stays float32. A norm stores its result as its input is
+            # stored, but a convolution may only store bfloat16, and then gives the sum back.
+            wide_sum = adds_last_input(node.op) and not layouts[-1].half
+            if wide_sum:
+                layouts[0] = layouts[0].widened()
             name, kernel = node.op.kernel, _core.prepare(node.device._native, request, layouts)
+            if wide_sum and kernel.outputs[0].half:
+                for part in unfused(node):
+                    self.compute(part)
+                return
             if any(unread):
                 self.settle_state(node, kernel, unread)
         inputs = [
