@@ -141,7 +141,11 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
   const bool ready = c.inference;  // its filters arrive transformed
   const bool own_filters = !ready && g.tiles <= g.out && g.panels >= g.threads;
   const int64_t most = own_filters ? 96 : 48;
-  const int64_t enough = std::min(ceil_div(g.threads, g.panels), ceil_div(g.tiles, kFewestTiles));
+  // Threads that already share the filters keep their tiles to themselves, if those fill a product.
+  const bool splits_tiles = !ready && !own_filters && g.tiles >= 12 * g.threads;
+  const int64_t enough =
+      splits_tiles ? g.threads
+                   : std::min(ceil_div(g.threads, g.panels), ceil_div(g.tiles, kFewestTiles));
   const int64_t blocks =
       std::max(enough, own_filters ? ceil_div(g.tiles, most) : g.block_count(most));
   const bool own_tiles = !own_filters && blocks >= g.threads;
@@ -312,7 +316,9 @@ double cost(const Conv& c, int side) {
   const double speed = c.device.compute_type == Type::bf16 ? 2 : 1;
   if (side == 1) return points * from * out * std::max(1.1 * tiles, per_filter) / speed;
   const double depth = c.direction == Direction::weights ? in : from;
-  return points * (out * (1.1 * depth * tiles + in * per_filter) + 14 * tiles * (in + out));
+  const double handover = c.inference ? 0 : 3e5;  // of the transformed factor, between threads
+  return handover +
+         points * (out * (1.1 * depth * tiles + in * per_filter) + 14 * tiles * (in + out));
 }
 
 }  // namespace
@@ -338,7 +344,7 @@ std::optional<Kernel> winograd_conv(const Conv& c) {
                            Layout(c.x, type, format), w, Layout(c.y, type, format));
   if (c.direction != Direction::weights)
     plan_convolution(c, g, kernel);
-  else if (g.tiles * (g.in + g.out) <= g.threads * g.in * g.out)
+  else if (2 * g.tiles * (g.in + g.out) <= 3 * g.threads * g.in * g.out)
     plan_gradient_by_filters(g, kernel);
   else
     plan_gradient_by_tiles(g, kernel);
