@@ -15,6 +15,21 @@ struct Strip {
 #pragma GCC unroll 2
     for (int64_t row = 0; row < rows; ++row) body(offset + row * step, word + row * word_step);
   }
+
+  // Adds to `sums` whatever body(element offset, mask word, sums) does. The rows take turns at
+  // several sets, so that an addition need not wait for the one before it.
+  template <int kSets, int kCount, class Body>
+  KANCIL_INLINE void sum(Vec (&sums)[kCount], Body body) const {
+    Vec sets[kSets][kCount] = {};
+    int64_t row = 0;
+    for (; row + kSets <= rows; row += kSets)
+#pragma GCC unroll 4
+      for (int k = 0; k < kSets; ++k)
+        body(offset + (row + k) * step, word + (row + k) * word_step, sets[k]);
+    for (; row < rows; ++row) body(offset + row * step, word + row * word_step, sums);
+#pragma GCC unroll 12
+    for (int i = 0; i < kSets * kCount; ++i) sums[i % kCount] += sets[i / kCount][i % kCount];
+  }
 };
 
 // Calls body(strip, lanes) over the piece. Wide rows go a few at a time, which keeps the reads in
@@ -49,14 +64,13 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
     for (int64_t i = piece.lanes; i < width; ++i) sums[i] = sums[i - piece.lanes];
     each_strip(piece, [=](const Strip strip, int n) {
       const Vec shift = load(sums + strip.column, n);
-      Vec linear{}, square{};
-      strip.each([&](int64_t i, int64_t) {
+      Vec totals[2] = {};
+      strip.sum<4>(totals, [&](int64_t i, int64_t, Vec* own) {
         const Vec d = load(x + i, n) - shift;
-        linear += d;
-        square += d * d;
+        own[0] += d;
+        own[1] += d * d;
       });
-      add_to(sums + width + strip.column, linear, n);
-      add_to(sums + 2 * width + strip.column, square, n);
+      for (int k = 0; k < 2; ++k) add_to(sums + (k + 1) * width + strip.column, totals[k], n);
     });
   });
 }
@@ -96,20 +110,18 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
     T* kept = static_cast<T*>(b.g);
     each_strip(piece, [=](const Strip strip, int n) {
       const Vec mean = load(means + strip.column, n);
-      Vec plain{}, weighted{}, drift{};
-      strip.each([&](int64_t i, int64_t word) {
+      Vec totals[3] = {};
+      strip.sum<2>(totals, [&](int64_t i, int64_t word, Vec* own) {
         const Vec d = load(x + i, n) - mean;
         Vec g = load(dy + i, n);
         if (dy2) g += load(dy2 + i, n);
         if (mask) g = keep(g, mask[word]);
         if (kept) store(kept + i, g, n);
-        plain += g;
-        weighted += g * d;
-        drift += d;
+        own[0] += g;
+        own[1] += g * d;
+        own[2] += d;
       });
-      add_to(sums + strip.column, plain, n);
-      add_to(sums + width + strip.column, weighted, n);
-      add_to(sums + 2 * width + strip.column, drift, n);
+      for (int k = 0; k < 3; ++k) add_to(sums + k * width + strip.column, totals[k], n);
     });
   });
 }
