@@ -73,8 +73,7 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
           : x >= 3 ? dy
                    : dy * (x * (1 / 3.f) + 0.5f)),
     UNARY("mish", (x * mish_gate(x)), (dy * mish_slope(x))),
-    UNARY("gelu", (x * normal_cdf(x)),
-          (dy * (normal_cdf(x) + x * 0.39894228f * exp(-0.5f * x * x)))),
+    UNARY("gelu", (x * normal_cdf(x)), (dy * (normal_cdf(x) + x * 0.39894228f * bell(x)))),
     UNARY("erf", erf(x), (dy * 1.12837917f * exp(-x * x))),
     UNARY("exp", exp(x), (dy * y)),
     UNARY("log", log(x), dy / x),

@@ -28,7 +28,8 @@ KANCIL_INLINE Vec small_expm1(Vec r) {
   return r * polynomial(r, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
 }
 
-// Results below the smallest normal number are 0.
+// Results below the smallest normal number are 0. It is cheaper if x is known not to be positive.
+template <bool kMayBePositive = true>
 KANCIL_INLINE Vec exp(Vec x) {
   constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   const Vec bounded = clip(x, splat(-87.3f), splat(89.f));
@@ -36,7 +37,9 @@ KANCIL_INLINE Vec exp(Vec x) {
   const Vec fraction = 1 + small_expm1(bounded - n * kLn2High - n * kLn2Low);
   // 2^n in two factors, since 2^128 is not a float.
   const Ints power = Ints(shifted) - Ints(splat(kRounder)), part = power >> 1;
-  const Vec result = fraction * Vec((part + 127) << 23) * Vec((power - part + 127) << 23);
+  const Vec result = kMayBePositive
+                         ? fraction * Vec((part + 127) << 23) * Vec((power - part + 127) << 23)
+                         : fraction * Vec((power + 127) << 23);
   return x < -87.3f ? Vec{} : result;
 }
 
@@ -59,7 +62,7 @@ KANCIL_INLINE Vec log(Vec x) {
 KANCIL_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 
 KANCIL_INLINE Vec softplus(Vec x) {
-  const Vec e = exp(-abs(x));
+  const Vec e = exp<false>(-abs(x));
   return (x > 0 ? x : Vec{}) + log_ratio(e / (2 + e));
 }
 
@@ -68,21 +71,23 @@ KANCIL_INLINE Vec tanh(Vec x) {
   return with_sign_of(abs(e / (e + 2)), x);
 }
 
-// erfc(|x|), by formula 7.1.26 of Abramowitz and Stegun: the absolute error is under 2e-7.
-KANCIL_INLINE Vec erfc_of_size(Vec x) {
+// erfc(|x|) / exp(-x^2), by formula 7.1.26 of Abramowitz and Stegun, whose erfc is within 2e-7.
+KANCIL_INLINE Vec scaled_erfc(Vec x) {
   const Vec t = 1 / (1 + 0.3275911f * abs(x));
-  return t * exp(-x * x) *
-         polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  return t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
 }
 
 KANCIL_INLINE Vec erf(Vec x) {
   const Vec series = polynomial(x * x, 1.f, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f);
-  return abs(x) < 0.5f ? 1.12837917f * x * series : with_sign_of(1 - erfc_of_size(x), x);
+  return abs(x) < 0.5f ? 1.12837917f * x * series
+                       : with_sign_of(1 - scaled_erfc(x) * exp<false>(-x * x), x);
 }
+
+KANCIL_INLINE Vec bell(Vec x) { return exp<false>(-0.5f * x * x); }
 
 // The standard normal distribution function.
 KANCIL_INLINE Vec normal_cdf(Vec x) {
-  const Vec tail = 0.5f * erfc_of_size(x * 0.70710678f);
+  const Vec tail = 0.5f * scaled_erfc(x * 0.70710678f) * bell(x);
   return x < 0 ? tail : 1 - tail;
 }
 
