@@ -18,8 +18,15 @@ from kancil import _debug, autograd, device, model, opt, tensor
 from kancil.tensor import Tensor
 
 
-def training(name: str, precision: str, threads: int, mode: str) -> Step:
+def _device(precision: str, threads: int) -> device.Device:
     dev = device.create_cpu_device(threads=threads, precision=precision)
+    if dev.precision != precision:
+        raise RuntimeError(f"{precision} cannot be measured: the CPU lacks its instructions")
+    return dev
+
+
+def training(name: str, precision: str, threads: int, mode: str) -> Step:
+    dev = _device(precision, threads)
     x, target = (tensor.from_numpy(array, dev) for array in NETWORKS[name].batch())
     net = networks.build(name)
     net.set_optimizer(opt.DistOpt(opt.SGD(LEARNING_RATE, MOMENTUM)))
@@ -32,7 +39,7 @@ def data_parallel(name: str, meeting: str) -> Step:
 
 
 def inference(name: str, folder: str, precision: str, threads: int) -> Step:
-    dev = device.create_cpu_device(threads=threads, precision=precision)
+    dev = _device(precision, threads)
     x = tensor.from_numpy(np.load(Path(folder, exported.INPUT)), dev)
     net = networks.build(name)
     net.compile([x], is_train=False, use_graph=True)

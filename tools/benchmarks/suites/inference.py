@@ -7,12 +7,14 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.race import Contender, Worker, environment, race
 from benchmarks.report import Report, Row, compare_timings
+from kancil import _core
 
 WORKLOADS = {
     f"{network}-{batch}-{precision}": (network, batch, precision)
     for network in ("resnet50", "mobilenet_v2")
     for batch in (1, 16)
     for precision in ("float32", "bfloat16")
+    if precision == "float32" or _core.has_native_bf16()
 }
 
 # ONNX Runtime has no bfloat16 convolution on x86.
