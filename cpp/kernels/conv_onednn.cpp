@@ -149,6 +149,9 @@ bool trusted(const Conv& c, const Candidate& candidate) {
   const size_t largest = std::max({candidate.x.bytes(), candidate.w.bytes(), candidate.y.bytes()});
   const size_t scratch = candidate.descriptor.scratchpad_desc().get_size();
   if (largest > kMostBytes || scratch > (4 * largest + (32 << 20)) * c.device.threads) return false;
+  // SSE4.1 kernels read a fused sum's term with aligned loads, and only blocks are always aligned.
+  const std::string name = candidate.descriptor.impl_info_str();
+  if (c.adds && name.ends_with("sse41") && candidate.y.format() != Format::blocked8) return false;
   // The weight gradient is wrong for a map narrower than the stride, at least in bfloat16.
   if (c.direction == Direction::weights && c.window.in.back() < c.window.stride.back())
     return false;

@@ -84,6 +84,20 @@ def test_own_kernels(name, x, W, options, precision, threads):
     assert ran == f"kancil:{name}" or (precision == "bfloat16" and _core.has_amx())
 
 
+@pytest.mark.parametrize(
+    ("x", "W", "group"),
+    [
+        ((3, 29, 6, 18), (29, 1, 3, 3), 29),
+        ((2, 30, 1), (30, 1, 1), 30),
+        ((1, 2, 14, 19), (18, 1, 3, 2), 2),
+    ],
+    ids=str,
+)
+def test_a_sum_on_channels_that_fill_no_whole_vectors(x, W, group):
+    """oneDNN's SSE4.1 kernels crash on these."""
+    checked(x, W, "float32", 2, adds=True, group=group)
+
+
 @st.composite
 def convolutions(draw):
     kind = draw(st.sampled_from(["pointwise", "first", "depthwise", "dense"]))
