@@ -158,7 +158,7 @@ def test_both_sides_of_a_benchmarked_layer_compute_the_same(name, mode):
         step()  # So that sums and optimizer state are in play.
         return step()
 
-    ours = second_call(steps.single_layer(name, 2, mode, "auto", small=True))
+    ours = second_call(steps.single_layer(name, 2, mode, "auto", "float32", small=True))
     # A kink after a computed value flips on rounding alone.
     kinked = name in ("conv_bias_leaky", "transposed_norm_relu", "batch_norm_add_relu")
     for layout in ("channels_last", "contiguous"):

@@ -67,9 +67,10 @@ def _parser() -> ArgumentParser:
         return command
 
     training = suite("models", models.run, NETWORKS, seconds=0.6, default=models.DEFAULT)
-    training.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     layers = suite("layers", single_layers.against_pytorch, LAYERS, seconds=0.06)
     kernels = suite("kernels", single_layers.against_onednn, CONVOLUTIONS, seconds=0.04)
+    for command in (training, kernels):
+        command.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     for command in (training, layers, kernels):
         command.add_argument("--mode", choices=["eager", "recorded"], default="eager")
         command.add_argument("--isa", choices=["native", "avx2"], default="native")

@@ -18,8 +18,8 @@ from kancil import _debug, autograd, device, model, opt, tensor
 from kancil.tensor import Tensor
 
 
-def _device(precision: str, threads: int) -> device.Device:
-    dev = device.create_cpu_device(threads=threads, precision=precision)
+def _device(precision: str, threads: int, kernels: str = "auto") -> device.Device:
+    dev = device.create_cpu_device(threads=threads, precision=precision, kernels=kernels)
     if dev.precision != precision:
         raise RuntimeError(f"{precision} cannot be measured: the CPU lacks its instructions")
     return dev
@@ -61,11 +61,11 @@ class _OneStep(model.Model):
 
 
 def single_layer(
-    name: str, threads: int, mode: str, kernels: str, small: bool = False
+    name: str, threads: int, mode: str, kernels: str, precision: str, small: bool = False
 ) -> Callable[[], tuple[Tensor, ...]]:
     """A step that returns the outputs, then the gradients of the inputs and the parameters."""
     layer = (LAYERS | CONVOLUTIONS)[name]
-    dev = device.create_cpu_device(threads=threads, kernels=kernels)
+    dev = _device(precision, threads, kernels)
 
     def arranged(array: NDArray[Any], plain: bool) -> Tensor:
         return _debug.arranged(tensor.from_numpy(array, dev), "plain" if plain else "preferred")

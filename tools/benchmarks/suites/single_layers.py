@@ -25,7 +25,8 @@ def against_onednn(options: Namespace) -> None:
 
 
 def _kancil(options: Namespace, kernels: str) -> _Side:
-    return "ours", {"threads": options.threads, "mode": options.mode, "kernels": kernels}
+    settings = {"threads": options.threads, "mode": options.mode, "kernels": kernels}
+    return "ours", settings | {"precision": getattr(options, "precision", "float32")}
 
 
 def _run(options: Namespace, peers: Mapping[str, _Side], notes: Mapping[str, str]) -> None:
