@@ -48,6 +48,12 @@ simd::Isa simd::isa() {
 bool has_native_bf16() { return cpu_has(dnnl::cpu_isa::avx512_core_bf16); }
 bool has_amx() { return cpu_has(dnnl::cpu_isa::avx512_core_amx); }
 
+// The Xeons that brought AMX, and float16 with it, have a slow vector instruction for bfloat16. It
+// serves where a hypervisor hides AMX.
+double bf16_speed() {
+  return __builtin_cpu_is("intel") && cpu_has(dnnl::cpu_isa::avx512_core_fp16) ? 0.5 : 2;
+}
+
 Device::Device(int threads, bool bf16, bool onednn_only, size_t cache_capacity)
     : threads(omp_get_max_active_levels() ? std::min(threads, omp_get_thread_limit()) : 1),
       compute_type(bf16 ? Type::bf16 : Type::f32),

@@ -21,6 +21,8 @@ struct Array {
 
 bool has_native_bf16();
 bool has_amx();
+// The rate of multiply-adds in bfloat16 vectors, over that in float32.
+double bf16_speed();
 
 class Device {
  public:

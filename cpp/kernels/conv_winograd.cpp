@@ -312,8 +312,8 @@ double cost(const Conv& c, int side) {
   const double tiles = c.batch * ceil_div(map[0], side) * ceil_div(map[1], side);
   // A filter must come from memory however few tiles use it; in training it is transformed too.
   const double per_filter = side == 1 || c.inference ? 12 : 24;
-  // Winograd's products stay float32 in bfloat16, where the direct ones run twice as fast.
-  const double speed = c.device.compute_type == Type::bf16 ? 2 : 1;
+  // Winograd's products stay float32 in bfloat16.
+  const double speed = c.device.compute_type == Type::bf16 ? bf16_speed() : 1;
   if (side == 1) return points * from * out * std::max(1.1 * tiles, per_filter) / speed;
   const double depth = c.direction == Direction::weights ? in : from;
   const double handover = c.inference ? 0 : 3e5;  // of the transformed factor, between threads
