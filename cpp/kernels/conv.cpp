@@ -5,18 +5,33 @@
 namespace kancil {
 namespace {
 
+// The taps of all the windows of one map, without those that fall in the padding around it.
+double taps_inside(const Sliding& s) {
+  double all = 1;
+  for (size_t i = 0; i < s.rank(); ++i) {
+    const auto windows_before = [&](int64_t cell) {
+      return std::min(ceil_div(std::max<int64_t>(cell, 0), s.stride[i]), s.out[i]);
+    };
+    double taps = 0;
+    for (int64_t k = 0, first = s.before[i]; k < s.kernel[i]; ++k, first -= s.dilation[i])
+      taps += windows_before(first + s.in[i]) - windows_before(first);
+    all *= taps;
+  }
+  return all;
+}
+
 // oneDNN's time, in that of one multiply-add on one channel: it computes on whole vectors of the
-// result's channels, and on the padding of its operands.
+// result's channels, and on the padded channels of its operands.
 double library_cost(const Conv& c, const Kernel& kernel) {
   const int64_t vector = simd::lanes_of(simd::isa());
   const int64_t in = c.in_channels / c.groups, out = c.out_channels / c.groups;
   const bool data = c.direction == Direction::data;
   const Layout& operand = kernel.inputs[0];
   const double padding = 1.0 * operand.stored() / operand.count();
-  const double filters = padding * c.groups * product(c.window.kernel) *
-                         (data ? round_up(in, vector) * out : in * round_up(out, vector));
+  const double filters =
+      padding * c.groups * (data ? round_up(in, vector) * out : in * round_up(out, vector));
   const double speed = c.device.compute_type == Type::bf16 ? 1.6 : 0.8;
-  return c.batch * product(c.window.out) * filters / speed;
+  return c.batch * taps_inside(c.window) * filters / speed;
 }
 
 bool insists_on_onednn(const Problem& p) { return p.device.onednn_only || p.op.flag("onednn"); }
@@ -47,7 +62,8 @@ Kernel choose(const Problem& p) {
     if (dedicated && (conv.inference || product(conv.window.kernel) <= 9)) return *library;
     if (std::optional<Kernel> own = depthwise_conv(conv)) return *own;
   }
-  const double reorders = 2.0 * simd::lanes_of(simd::isa()) * (product(conv.x) + product(conv.y));
+  const double reorders =
+      2.0 * simd::lanes_of(simd::isa()) * (product(conv.x) + product(conv.w) + product(conv.y));
   if (library && 0.9 * library_cost(conv, *library) < general_conv_cost(conv) + reorders)
     return *library;
   return general_conv(conv);

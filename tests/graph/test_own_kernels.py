@@ -59,6 +59,13 @@ def test_winograd_reads_and_writes_bfloat16(x, filters, taps, threads, training)
     assert ran == ["kancil:winograd_4x4"] * 3
 
 
+@pytest.mark.skipif(device.get_default_device().isa != "avx512", reason="vectors of 16")
+@pytest.mark.parametrize(("side", "used"), [(64, "kancil:tiled"), (8, "onednn:convolution")])
+def test_the_general_kernel_is_not_chosen_to_multiply_padding(side, used, training):
+    forward, *_ = checked((4, 192, side, side), (8, 192, 5, 5), 2, padding=4, dilation=2)
+    assert forward.startswith(used)
+
+
 @needs_avx2
 def test_winograd_keeps_its_bound_over_many_channels(training):
     ran = checked((8, 5000, 4, 4), (32, 5000, 5, 5), 1, padding=2)
