@@ -11,7 +11,7 @@ import pytest
 from benchmarks.layers import LAYERS
 from benchmarks.networks import NETWORKS
 from benchmarks.ours import networks, steps
-from kancil import _debug, device, opt, tensor
+from kancil import _debug, device, layer, opt, tensor
 
 # Small, but with enough values in the last batch norm's statistics.
 SMALL = {
@@ -52,9 +52,8 @@ def outcome(out, loss, before, after):
     return result
 
 
-@lru_cache(maxsize=1)
-def pytorch_step(name):
-    """The first states, a step's outcome in float64, and PyTorch's own float32 errors."""
+def twin_of(name):
+    """The network in PyTorch, and its first states."""
     torch = pytest.importorskip("torch")
     from benchmarks.peers import twins
 
@@ -62,18 +61,39 @@ def pytorch_step(name):
     for parameter in twin.parameters():
         if parameter.ndim == 1:  # Scales of 1 and biases of 0 would hide a mix-up.
             parameter.data += 0.1 * torch.randn_like(parameter)
-    before = twins.kancil_states(twin)
+    return twin, twins.kancil_states(twin)
 
-    def step(dtype):
-        net = copy.deepcopy(twin).to(dtype)
-        x, y = map(torch.from_numpy, replace(NETWORKS[name], shape=SMALL[name]).batch())
-        out = net(x.to(dtype))
-        loss = twins.loss(out, y.to(dtype) if y.is_floating_point() else y)
-        loss.backward()
-        torch.optim.SGD(net.parameters(), lr=1, momentum=0.9).step()
-        return outcome(out.detach().numpy(), loss.item(), before, twins.kancil_states(net))
 
-    exact, single = step(torch.float64), step(torch.float32)
+def twin_step(name, twin, before):
+    import torch
+
+    from benchmarks.peers import twins
+
+    dtype = next(twin.parameters()).dtype
+    x, y = map(torch.from_numpy, replace(NETWORKS[name], shape=SMALL[name]).batch())
+    out = twin(x.to(dtype))
+    loss = twins.loss(out, y.to(dtype) if y.is_floating_point() else y)
+    loss.backward()
+    torch.optim.SGD(twin.parameters(), lr=1, momentum=0.9).step()
+    return outcome(out.detach().numpy(), loss.item(), before, twins.kancil_states(twin))
+
+
+def our_step(name, kernels, mode, before):
+    net, x, y = prepared(name, SMALL[name], kernels, mode, lr=1)
+    shapes = {key: value.shape for key, value in net.get_states().items()}
+    assert shapes == {key: value.shape for key, value in before.items()}
+    net.set_states(before)
+    out, loss = net(x, y)
+    after = {key: tensor.to_numpy(value) for key, value in net.get_states().items()}
+    return outcome(tensor.to_numpy(out), tensor.to_numpy(loss)[0], before, after)
+
+
+@lru_cache(maxsize=1)
+def pytorch_step(name):
+    """The first states, a step's outcome in float64, and PyTorch's own float32 errors."""
+    twin, before = twin_of(name)
+    exact = twin_step(name, copy.deepcopy(twin).double(), before)
+    single = twin_step(name, twin, before)
     return before, exact, {key: relative_error(single[key], exact[key]) for key in exact}
 
 
@@ -82,19 +102,41 @@ def pytorch_step(name):
 @pytest.mark.parametrize("name", NETWORKS, scope="module")
 def test_one_step_matches_pytorch(name, kernels, mode):
     before, expected, pytorch_errors = pytorch_step(name)
-    net, x, y = prepared(name, SMALL[name], kernels, mode, lr=1)
-    shapes = {key: value.shape for key, value in net.get_states().items()}
-    assert shapes == {key: value.shape for key, value in before.items()}
-    net.set_states(before)
-
-    out, loss = net(x, y)
-
-    after = {key: tensor.to_numpy(value) for key, value in net.get_states().items()}
-    actual = outcome(tensor.to_numpy(out), tensor.to_numpy(loss)[0], before, after)
+    actual = our_step(name, kernels, mode, before)
     bounds = {"out": 1e-4, "loss": 1e-5, "gradients": 1e-2, "running statistics": 1e-4}
-    for key in expected:
+    for key in expected.keys() - ({"gradients"} if name == "vgg" else set()):  # the next test's
         bound = max(bounds[key], 5 * pytorch_errors[key])
         assert relative_error(actual[key], expected[key]) <= bound, key
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_vgg_gradients_match_pytorch_when_ties_fall_the_same_way(kernels, monkeypatch):
+    """One flipped tie moves VGG's gradients by about 1%, so PyTorch gets our ReLUs' inputs."""
+    twin, before = twin_of("vgg")
+    inputs, relu = [], layer.ReLU.forward
+
+    def watched(self, x):
+        inputs.append(tensor.to_numpy(x))
+        return relu(self, x)
+
+    net, x, y = prepared("vgg", SMALL["vgg"], kernels)
+    net.set_states(before)
+    with monkeypatch.context() as patch:
+        patch.setattr(layer.ReLU, "forward", watched)
+        net(x, y)
+
+    def follow(module, arguments):
+        (theirs,), ours = arguments, inputs.pop(0)
+        assert relative_error(ours, theirs.detach().numpy()) <= 1e-4
+        return theirs.new_tensor(ours) + (theirs - theirs.detach())
+
+    for module in twin.double().modules():
+        if type(module).__name__ == "ReLU":
+            module.register_forward_pre_hook(follow)
+    expected = twin_step("vgg", twin, before)["gradients"]
+    assert not inputs
+    for mode in MODES:
+        assert relative_error(our_step("vgg", kernels, mode, before)["gradients"], expected) <= 1e-4
 
 
 @pytest.mark.parametrize("mode", MODES)
