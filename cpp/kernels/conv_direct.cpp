@@ -65,7 +65,7 @@ void subsample(const Sliding& s, int64_t batch, int64_t words, const float* x, f
 }
 
 Kernel pointwise(const Conv& c, const Sliding& s) {
-  const Result y(c);
+  Result y(c);
   const Layout x(c.x, c.device.compute_type, Format::channels_last), w = panel_weights(c);
   Kernel kernel = c.kernel("kancil:pointwise", x, w, y.layout);
   const int64_t batch = c.batch, positions = batch * product(s.out), threads = c.device.threads;
@@ -76,6 +76,8 @@ Kernel pointwise(const Conv& c, const Sliding& s) {
   // A thread keeps to its own panels if the weights are most of the bytes. Otherwise it keeps to
   // its own positions, which the layer before left in its cache.
   const bool by_panels = w.bytes() > 4 * positions * depth + y.layout.bytes() && y.panels > 1;
+  // Narrower panels, if that gives each thread as many.
+  if (by_panels && y.panels > threads) y.panels = round_up(y.panels, threads);
   const bool heavy = by_panels || w.bytes() > 2 * kCacheBytes;
   const int64_t most = heavy ? std::clamp(kCacheBytes / 4 / depth, kWholeBlocks, 10 * kWholeBlocks)
                              : 2 * kWholeBlocks;
