@@ -30,6 +30,7 @@ double library_cost(const Conv& c, const Kernel& kernel) {
   const double padding = 1.0 * operand.stored() / operand.count();
   const double filters =
       padding * c.groups * (data ? round_up(in, vector) * out : in * round_up(out, vector));
+  // Not bf16_speed(): the general kernel stores float32, so winning more often would cost memory.
   const double speed = c.device.compute_type == Type::bf16 ? 1.6 : 0.8;
   return c.batch * taps_inside(c.window) * filters / speed;
 }
