@@ -26,6 +26,7 @@ PYBIND11_MODULE(_core, module) {
   });
   module.def("has_native_bf16", has_native_bf16);
   module.def("has_amx", has_amx);
+  module.def("bf16_speed", bf16_speed);
   module.def("set_memory_limits", set_memory_limits);
   module.def("openmp_cpus", [] {
     std::vector<int> cpus;

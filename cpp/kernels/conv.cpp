@@ -50,7 +50,7 @@ Kernel choose(const Problem& p) {
   if (kDirection == Direction::forward && p.op.flag("sliced"))
     return link_of_chain(p, depthwise_conv(conv));
   if (!insist)
-    for (auto make : {winograd_conv, direct_conv})
+    for (auto make : {winograd_conv, direct_conv, widened_conv})
       if (std::optional<Kernel> own = make(conv)) return *own;
   if (kDirection == Direction::data && conv.adds)
     fail<Unsupported>("conv: only Winograd adds to the input's gradient");

@@ -37,9 +37,10 @@ struct Conv {
 
 // Empty if oneDNN has only a slow implementation (unless `even_slow`) or one known to be wrong.
 std::optional<Kernel> onednn_conv(const Conv& conv, bool even_slow);
-// These three are empty for a problem that is not theirs, or that they would not speed up.
+// These four are empty for a problem that is not theirs, or that they would not speed up.
 std::optional<Kernel> winograd_conv(const Conv& conv);
 std::optional<Kernel> direct_conv(const Conv& conv);
+std::optional<Kernel> widened_conv(const Conv& conv);
 std::optional<Kernel> depthwise_conv(const Conv& conv);
 // Both gradients of a depthwise convolution, from (dy, W, x) to (dx, dW). It takes the data's Conv.
 std::optional<Kernel> depthwise_gradients(const Conv& conv);

@@ -102,8 +102,34 @@ KANCIL_INLINE void each_run(const Windows w, Move move) {
   });
 }
 
+// These two fetch the positions that follow, which the thread's next task has.
+[[gnu::flatten]] void widen(const void* sample, const Strip& strip, float* rows) {
+  with_type(true, [=, s = strip]<class T>(T) {
+    const T* from = static_cast<const T*>(sample);
+    for (int64_t channel = 0; channel < s.channels; channel += W, from += s.block)
+      for (int64_t i = 0; i < s.positions; ++i) {
+        __builtin_prefetch(from + (i + s.positions) * W, 0, 2);
+        store(rows + i * s.pitch + channel, load(from + i * W));
+      }
+  });
+}
+
+[[gnu::flatten]] void narrow(const float* rows, const float* bias, const Strip& strip,
+                             void* sample) {
+  with_type(true, [=, s = strip]<class T>(T) {
+    each_vector(s.channels, [&](int64_t channel, int n) {
+      const Vec shift = bias ? load(bias + channel, n) : Vec{};
+      T* to = static_cast<T*>(sample) + channel / W * s.block;
+      for (int64_t i = 0; i < s.positions; ++i) {
+        __builtin_prefetch(to + (i + s.positions) * W, 1, 2);
+        store(to + i * W, load(rows + i * s.pitch + channel, n) + shift);
+      }
+    });
+  });
+}
+
 }  // namespace
 
-KANCIL_EXPORT_LOOPS(ProductLoops, multiply, gather, scatter)
+KANCIL_EXPORT_LOOPS(ProductLoops, multiply, gather, scatter, widen, narrow)
 
 }  // namespace kancil::simd

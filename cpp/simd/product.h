@@ -32,11 +32,20 @@ struct Windows {
   const Run *runs, *end;
 };
 
+// Positions of one bfloat16 sample, whose vectors of channels are `block` apart; and as many rows
+// of a tile, `pitch` apart.
+struct Strip {
+  int64_t positions, channels, block, pitch;
+};
+
 struct ProductLoops {
   void (*multiply)(const Product&);
   // Fills rows from their runs, or adds them to those. Filling may spoil a vector past each row.
   void (*gather)(float* rows, const float* image, const Windows&);
   void (*scatter)(const float* rows, float* image, const Windows&);
+  // Both move whole vectors. Narrowing adds the bias, if any, and zeroes the padded channels.
+  void (*widen)(const void* sample, const Strip&, float* rows);
+  void (*narrow)(const float* rows, const float* bias, const Strip&, void* sample);
 };
 
 }  // namespace kancil::simd

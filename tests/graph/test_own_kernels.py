@@ -1,4 +1,4 @@
-"""Shapes that are sure to reach Winograd and the depthwise loops, alone and fused."""
+"""Shapes that are sure to reach Winograd, the widened and the depthwise loops, alone and fused."""
 
 import numpy as np
 import pytest
@@ -57,6 +57,25 @@ def test_winograd_in_all_directions(x, filters, taps, padding, side, threads, tr
 def test_winograd_reads_and_writes_bfloat16(x, filters, taps, threads, training):
     ran = checked(x, (filters, x[1], taps, taps), threads, "bfloat16", padding=taps // 2)
     assert ran == ["kancil:winograd_4x4"] * 3
+
+
+@pytest.mark.skipif(_core.bf16_speed() >= 1 or _core.has_amx(), reason="a Xeon with AMX hidden")
+@pytest.mark.parametrize("threads", [1, 2, 5, 64])
+@pytest.mark.parametrize(
+    ("x", "filters"),
+    [
+        ((3, 16, 13, 11), 17),
+        ((2, 24, 28, 27), 144),
+        ((5, 401, 3, 7), 211),
+        ((53, 47, 1, 1), 65),
+        ((1, 4096, 49), 33),
+        ((2, 19, 3, 4, 5), 770),
+    ],
+    ids=str,
+)
+def test_widened_products_in_all_directions(x, filters, threads, training):
+    ran = checked(x, (filters, x[1], *[1] * (len(x) - 2)), threads, "bfloat16")
+    assert ran == ["kancil:widened"] * 3
 
 
 @pytest.mark.skipif(device.get_default_device().isa != "avx512", reason="vectors of 16")
