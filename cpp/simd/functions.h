@@ -22,6 +22,7 @@ KANCIL_INLINE Vec sign(Vec x) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x;
 
 // ln 2 in two parts, the first short enough that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
 
 // exp(r) - 1 for |r| <= ln(2) / 2, by Taylor's series.
 KANCIL_INLINE Vec small_expm1(Vec r) {
@@ -31,7 +32,6 @@ KANCIL_INLINE Vec small_expm1(Vec r) {
 // Results below the smallest normal number are 0. It is cheaper if x is known not to be positive.
 template <bool kMayBePositive = true>
 KANCIL_INLINE Vec exp(Vec x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   const Vec bounded = clip(x, splat(-87.3f), splat(89.f));
   const Vec shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vec fraction = 1 + small_expm1(bounded - n * kLn2High - n * kLn2Low);
@@ -66,8 +66,12 @@ KANCIL_INLINE Vec softplus(Vec x) {
   return (x > 0 ? x : Vec{}) + log_ratio(e / (2 + e));
 }
 
+// From e = exp(-2 |x|) - 1, which is 2^n (exp(r) - 1) + (2^n - 1) without cancellation.
 KANCIL_INLINE Vec tanh(Vec x) {
-  const Vec e = expm1(-2 * abs(x));
+  const Vec twice = -2 * abs(x), bounded = twice < -40.f ? splat(-40.f) : twice;
+  const Vec shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Vec scale = Vec((Ints(shifted) - Ints(splat(kRounder)) + 127) << 23);
+  const Vec e = scale * small_expm1(bounded - n * kLn2High - n * kLn2Low) + (scale - 1);
   return with_sign_of(abs(e / (e + 2)), x);
 }
 
