@@ -28,9 +28,8 @@ struct Columns {
   int64_t tap, taps, channel, channels;
   std::vector<Run> runs = {};  // of a window that touches no padding
   int64_t width() const { return taps * channels; }
-  // An odd number of cache lines between rows spreads a column over all the cache's sets, and
-  // leaves room for the vector that gathering writes past a row.
-  int64_t pitch() const { return (ceil_div(width() + 15, 16) | 1) * 16; }
+  // With room for the vector that gathering writes past a row.
+  int64_t pitch() const { return pitch_of(width() + 15); }
 };
 
 // The windows slide over an "image", and each gives one position of a "map". Those are x and y,

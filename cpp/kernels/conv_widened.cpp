@@ -13,9 +13,6 @@ constexpr int64_t kSide = 3 * kPanel;  // of a task's part of the weights' gradi
 
 const simd::ProductLoops& loops() { return simd::loops<simd::ProductLoops>(); }
 
-// An odd number of cache lines between rows spreads a column over all the cache's sets.
-int64_t pitch_of(int64_t channels) { return (ceil_div(channels, kLanes) | 1) * kLanes; }
-
 // A tensor in blocks of channels, seen as a row of channels for each position of the batch.
 struct Rows {
   int64_t positions, channels;

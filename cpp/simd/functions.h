@@ -22,21 +22,31 @@ KANCIL_INLINE Vec sign(Vec x) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x;
 
 // ln 2 in two parts, the first short enough that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
 
 // exp(r) - 1 for |r| <= ln(2) / 2, by Taylor's series.
 KANCIL_INLINE Vec small_expm1(Vec r) {
   return r * polynomial(r, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
 }
 
+// exp(x) = 2^power (1 + excess).
+struct Exponential {
+  Ints power;
+  Vec excess;
+};
+
+KANCIL_INLINE Exponential split_exp(Vec x) {
+  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  return {Ints(shifted) - Ints(splat(kRounder)), small_expm1(x - n * kLn2High - n * kLn2Low)};
+}
+
 // Results below the smallest normal number are 0. It is cheaper if x is known not to be positive.
 template <bool kMayBePositive = true>
 KANCIL_INLINE Vec exp(Vec x) {
-  const Vec bounded = clip(x, splat(-87.3f), splat(89.f));
-  const Vec shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
-  const Vec fraction = 1 + small_expm1(bounded - n * kLn2High - n * kLn2Low);
+  const auto [power, excess] = split_exp(clip(x, splat(-87.3f), splat(89.f)));
+  const Vec fraction = 1 + excess;
   // 2^n in two factors, since 2^128 is not a float.
-  const Ints power = Ints(shifted) - Ints(splat(kRounder)), part = power >> 1;
+  const Ints part = power >> 1;
   const Vec result = kMayBePositive
                          ? fraction * Vec((part + 127) << 23) * Vec((power - part + 127) << 23)
                          : fraction * Vec((power + 127) << 23);
@@ -66,12 +76,11 @@ KANCIL_INLINE Vec softplus(Vec x) {
   return (x > 0 ? x : Vec{}) + log_ratio(e / (2 + e));
 }
 
-// From e = exp(-2 |x|) - 1, which is 2^n (exp(r) - 1) + (2^n - 1) without cancellation.
+// From e = exp(-2 |x|) - 1, which is 2^power excess + (2^power - 1) without cancellation.
 KANCIL_INLINE Vec tanh(Vec x) {
-  const Vec twice = -2 * abs(x), bounded = twice < -40.f ? splat(-40.f) : twice;
-  const Vec shifted = bounded * 1.44269504f + kRounder, n = shifted - kRounder;
-  const Vec scale = Vec((Ints(shifted) - Ints(splat(kRounder)) + 127) << 23);
-  const Vec e = scale * small_expm1(bounded - n * kLn2High - n * kLn2Low) + (scale - 1);
+  const Vec twice = -2 * abs(x);
+  const auto [power, excess] = split_exp(twice < -40.f ? splat(-40.f) : twice);
+  const Vec scale = Vec((power + 127) << 23), e = scale * excess + (scale - 1);
   return with_sign_of(abs(e / (e + 2)), x);
 }
 
