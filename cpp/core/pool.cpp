@@ -76,6 +76,7 @@ Buffer Pool::take(size_t wanted) {
 }
 #else
 Buffer Pool::take(size_t bytes) {
+  if (guarded_) return guarded_buffer(bytes, kSlack);
   bytes = round_up(bytes, 64) + kSlack;
   std::unique_lock lock(bookkeeping());
   if (holes_by_size_.empty() || holes_by_size_.rbegin()->first < bytes) grow(bytes);

@@ -9,6 +9,8 @@
 #include <tuple>
 #include <vector>
 
+#include "core/guard_pages.h"
+
 namespace kancil {
 
 using Buffer = std::shared_ptr<std::byte>;
@@ -44,6 +46,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::map<std::byte*, size_t> holes_;
   std::set<std::pair<size_t, std::byte*>> holes_by_size_;
   Usage usage_{};
+  const bool guarded_ = wants_guard_pages();  // then `usage_` counts nothing
 };
 
 }  // namespace kancil
