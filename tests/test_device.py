@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from graph.twins import Run, assert_same
-from kancil import autograd, device, tensor
+from kancil import autograd, device, model, tensor
 
 
 def convolve(dev, length):
@@ -149,3 +149,27 @@ def test_threads_may_each_train_a_model_on_one_device(use_graph):
     with ThreadPoolExecutor(3) as pool:
         for log in pool.map(train, together):
             assert_same(log, expected)
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+def test_a_seed_set_in_a_step_is_set_by_every_call_that_succeeds(use_graph):
+    class Seeding(model.Model):
+        def forward(self, x, fail=False):
+            before = x.clone().gaussian(0, 1)
+            x.device.SetRandSeed(7)
+            after = x.clone().gaussian(0, 1)
+            return before, after.reshape(7) if fail else after
+
+    def draws(seed, count):
+        dev.SetRandSeed(seed)
+        return [np.array(x.clone().gaussian(0, 1)) for _ in range(count)]
+
+    dev, net = device.create_cpu_device(threads=1), Seeding()
+    x = tensor.zeros((5,), dev)
+    net.compile([x], is_train=False, use_graph=use_graph)
+    (first, second), (unseeded,) = draws(7, 2), draws(1, 1)
+    dev.SetRandSeed(1)
+    with pytest.raises(ValueError, match="cannot become"):
+        net(x, True)
+    for before in (unseeded, second, second):
+        assert_array_equal([np.array(y) for y in net(x)], [before, first])

@@ -11,6 +11,7 @@ import numpy as np
 
 from kancil import _checks, _core
 from kancil._ir import Slot, Spec, Value, int32
+from kancil._mode import current
 from kancil._server.cgroups import memory_limits
 from kancil._server.threads import placement
 from kancil.profiler import Profile
@@ -94,9 +95,8 @@ class Device:
 
     def SetRandSeed(self, seed: int) -> None:
         """Restarts the random numbers. A new device has seed 0."""
-        self._random.value = self._random_state(
-            _checks.integer("SetRandSeed", "seed", seed, 0, 2**64 - 1)
-        )
+        seed = _checks.integer("SetRandSeed", "seed", seed, 0, 2**64 - 1)
+        current.scope.write(self._random, self._random_state(seed))
 
     def SetVerbosity(self, verbosity: int) -> None:
         """Above 0, starts timing this device's kernels for `PrintTimeProfiling`; 0 stops."""
