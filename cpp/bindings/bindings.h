@@ -43,5 +43,6 @@ inline void finish_write(Array& handle, const Array& written) {
 
 void bind_arrays(py::module_& module);
 void bind_execution(py::module_& module);
+void bind_setting(py::module_& module);
 
 }  // namespace kancil

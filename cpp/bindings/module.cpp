@@ -56,4 +56,5 @@ PYBIND11_MODULE(_core, module) {
 
   bind_arrays(module);
   bind_execution(module);
+  bind_setting(module);
 }

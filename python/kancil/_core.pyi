@@ -19,6 +19,19 @@ class Device:
     def clear_cache(self) -> None: ...
     def trim(self) -> None: ...
 
+class Setting:
+    def __init__(
+        self,
+        holder: object,
+        name: str,
+        value: object,
+        given: object,
+        end: Callable[[bool], None] | None,
+        /,
+    ) -> None: ...
+    def __enter__(self) -> Any: ...
+    def __exit__(self, *failure: object) -> None: ...
+
 class Layout:
     shape: tuple[int, ...]
     bytes: int

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kancil import _checks, _core
+from kancil._claims import Writer
 from kancil._ir import Op, Slot, Spec, Specs, Value, float32, int32
 from kancil._mode import Mode, current, setting
 from kancil.device import Device
@@ -121,6 +122,10 @@ class Scope:
     def write(self, slot: Slot, value: Value) -> None:
         slot.value = value
 
+    def move(self, slot: Slot, moved: Callable[[], Value]) -> None:
+        """Writes what `moved` gives: the same numbers on another device."""
+        self.write(slot, moved())
+
     def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
         """Sets an attribute of the tensor that holds `slot`, along with a write to the slot."""
         setattr(holder, name, value)
@@ -145,6 +150,18 @@ class Scope:
     def commit(self) -> None:
         """Makes the changes so far permanent."""
 
+    def roll_back(self) -> None:
+        """Undoes the changes since the last commit, if they can be."""
+
+    def claim(self, slots: Iterable[Slot]) -> None:
+        """Keeps other threads' model calls off these slots until the next commit."""
+
+    def repeat(self) -> None:
+        """Notes an effect on Python's side, which a replay would lack."""
+
+    def assigned(self, holder: object, name: str, old: object) -> None:
+        """Notes that a public attribute of a layer or optimizer has a new value."""
+
     def watch(self, holder: object) -> None:
         """Notes that what is computed depends on the attributes of a layer or optimizer."""
 
@@ -167,11 +184,14 @@ class Transaction(Scope):
         self._token = object()
         self._undo: list[tuple[object, str, object]] = []
         self._deferred: list[Update] | None = None
+        self._writer = Writer()
 
     def new_slot(self, value: Value) -> Slot:
         return Slot(value, self._token)
 
     def write(self, slot: Slot, value: Value) -> None:
+        if slot.owner is not self._token:
+            self.claim((slot,))
         self.assign(slot, slot, "value", value)
 
     def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
@@ -183,6 +203,7 @@ class Transaction(Scope):
         if self._deferred is None:
             self.update_by_copy(op, slots, others)
         else:
+            self.claim(slots)
             self._deferred.append((op, [*(slot.value for slot in slots), *others]))
 
     def defer_updates(self) -> None:
@@ -191,32 +212,34 @@ class Transaction(Scope):
     def commit(self) -> None:
         updates, self._deferred = self._deferred, None
         _update_in_place(updates or [], self._undo)
+        self._writer.release()
+
+    def claim(self, slots: Iterable[Slot]) -> None:
+        self._writer.claim(slots)
 
     def roll_back(self) -> None:
         self._deferred = None
         while self._undo:
-            setattr(*self._undo.pop())
+            setattr(*self._undo[-1])
+            self._undo.pop()  # only now, so that an interrupted call can be repeated
+        self._writer.release()
 
 
-@contextmanager
-def transaction(commit_nested: bool = True) -> Iterator[Scope]:
+def transaction(commit_nested: bool = True) -> AbstractContextManager[Scope]:
     """Commits when the block ends, or undoes it back to the last commit if it raises.
 
     Inside another transaction it joins that one, and commits only if `commit_nested`.
     """
-    outer = current.scope
-    scope = Transaction() if outer is IMMEDIATE else outer
-    try:
-        current.scope = scope
-        yield scope
-        if commit_nested or outer is IMMEDIATE:
-            scope.commit()
-    except BaseException:
-        if isinstance(scope, Transaction):
+    outermost = current.scope is IMMEDIATE
+    scope = Transaction() if outermost else current.scope
+
+    def end(failed: bool) -> None:
+        if failed:
             scope.roll_back()
-        raise
-    finally:
-        current.scope = outer
+        elif commit_nested or outermost:
+            scope.commit()
+
+    return _core.Setting(current, "scope", scope, scope, end)
 
 
 def immediately() -> AbstractContextManager[None]:

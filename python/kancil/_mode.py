@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kancil import _core
 
 if TYPE_CHECKING:
     from kancil._dispatch import Scope
     from kancil.profiler import Profile
+
+T = TypeVar("T")
 
 
 class Mode(threading.local):
@@ -17,6 +21,7 @@ class Mode(threading.local):
     training: bool | None = None  # the innermost Model's mode
     gradients: bool | None = None  # set by enable_grad and no_grad
     dry_run = False  # inside Model.compile
+    serving = False  # inside a call that other threads' updates wait for
     profiles: tuple[Profile, ...] = ()
     scope: Scope
 
@@ -32,11 +37,17 @@ def saves_gradients() -> bool:
     return is_training() if current.gradients is None else current.gradients
 
 
-@contextmanager
-def setting(name: str, value: object) -> Iterator[None]:
-    outer = getattr(current, name)
-    try:
-        setattr(current, name, value)
-        yield
-    finally:
-        setattr(current, name, outer)
+class setting(_core.Setting):
+    """Sets a field of the thread's mode for a `with` block, or for each call of a function."""
+
+    def __init__(self, name: str, value: object, given: object = None) -> None:
+        super().__init__(current, name, value, given, None)
+        self._field = name, value
+
+    def __call__(self, function: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> T:
+            with setting(*self._field):
+                return function(*args, **kwargs)
+
+        return wrapper

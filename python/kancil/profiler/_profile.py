@@ -7,8 +7,7 @@ import math
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -105,9 +104,7 @@ class Profile:
         )
 
 
-@contextmanager
-def profile() -> Iterator[Profile]:
+def profile() -> AbstractContextManager[Profile]:
     """Collects the kernels that this thread runs inside the `with` block."""
     result = Profile()
-    with setting("profiles", (*current.profiles, result)):
-        yield result
+    return setting("profiles", (*current.profiles, result), result)
