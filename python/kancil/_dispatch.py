@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -92,6 +92,11 @@ def _update_in_place(updates: Sequence[Update], undo: list[Any]) -> None:
             _report(op, xs[0].device, call[3])
 
 
+def note_written(slots: Collection[Slot]) -> None:
+    if current.written is not None:
+        current.written.update(slots)
+
+
 class Scope:
     """Runs each op, and makes each change, at once."""
 
@@ -153,7 +158,7 @@ class Scope:
     def roll_back(self) -> None:
         """Undoes the changes since the last commit, if they can be."""
 
-    def claim(self, slots: Iterable[Slot]) -> None:
+    def claim(self, slots: Collection[Slot]) -> None:
         """Keeps other threads' model calls off these slots until the next commit."""
 
     def repeat(self) -> None:
@@ -168,6 +173,10 @@ class Scope:
     def refresh(self, function: Callable[[], None]) -> None:
         """Brings a tensor up to date with the host: now, and before each replay."""
         function()
+
+    def ask(self, question: Callable[[], T]) -> T:
+        """The answer now. A recorded step is replayed only while it stays the same."""
+        return question()
 
     def decide(self, slot: Slot, question: Callable[[int], T]) -> T:
         """Answers a question on the host about a counter that each write raises by one."""
@@ -214,8 +223,9 @@ class Transaction(Scope):
         _update_in_place(updates or [], self._undo)
         self._writer.release()
 
-    def claim(self, slots: Iterable[Slot]) -> None:
+    def claim(self, slots: Collection[Slot]) -> None:
         self._writer.claim(slots)
+        note_written(slots)
 
     def roll_back(self) -> None:
         self._deferred = None

@@ -11,6 +11,7 @@ from kancil import _core
 
 if TYPE_CHECKING:
     from kancil._dispatch import Scope
+    from kancil._ir import Slot
     from kancil.profiler import Profile
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class Mode(threading.local):
     gradients: bool | None = None  # set by enable_grad and no_grad
     dry_run = False  # inside Model.compile
     serving = False  # inside a call that other threads' updates wait for
+    written: set[Slot] | None = None  # the lasting slots that the running Model has written
     profiles: tuple[Profile, ...] = ()
     scope: Scope
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from kancil._dispatch import IMMEDIATE, HostFunction, Scope, download, immediately
+from kancil._dispatch import IMMEDIATE, HostFunction, Scope, download, immediately, note_written
 from kancil._graph.graph import Graph, Host, Node, Store
 from kancil._graph.guards import Guards
 from kancil._ir import Op, Slot, Specs, Value
@@ -162,6 +162,7 @@ class Recording(Scope):
         self._latest[slot] = self.use(value)
         self._uncommitted[slot] = None
         self.writes[slot] += 1
+        note_written((slot,))
 
     def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
         if slot.owner is not self._token:
@@ -189,6 +190,9 @@ class Recording(Scope):
         for slot, value in before.items():
             if slot.value is not value:
                 value.array, slot.value = slot.value.array, value
+
+    def ask(self, question: Callable[[], T]) -> T:
+        return self.guards.ask(question)
 
     def decide(self, slot: Slot, question: Callable[[int], T]) -> T:
         ahead = self.writes[slot]
