@@ -49,39 +49,86 @@ std::pair<Layout, Shape> broadcast(const Layout& operand, const Shape& result, F
   return {Layout(operand.shape(), aligned.desc()), steps};
 }
 
-using RowsLoop = std::function<void(const simd::BinaryRows&)>;
+// False if some element has no result.
+using RowsLoop = std::function<bool(const simd::BinaryRows&)>;
 
-template <class Left, class Right, class Out, class Function>
-RowsLoop scalar_rows(Function function) {
+template <class Left, class Right, class Out, class Function, class Check>
+RowsLoop scalar_rows(Function function, Check is_valid) {
   return [=](const simd::BinaryRows& r) {
     const auto read = []<class T>(T, const simd::Operand& o, int64_t row, int64_t i) {
       return static_cast<const T*>(o.data)[row * o.row_step + (o.per_element ? i : 0)];
     };
     Out* out = static_cast<Out*>(r.out);
+    bool valid = true;
     for (int64_t row = 0; row < r.rows; ++row)
-      for (int64_t i = 0; i < r.count; ++i)
-        *out++ = function(read(Left{}, r.left, row, i), read(Right{}, r.right, row, i));
+      for (int64_t i = 0; i < r.count; ++i) {
+        const auto value = function(read(Left{}, r.left, row, i), read(Right{}, r.right, row, i));
+        valid &= is_valid(value);
+        *out++ = value;
+      }
+    return valid;
   };
 }
 
-// In 64 bits, and then wrapped to 32.
-RowsLoop integer_arithmetic(const std::string& name) {
+// What a function of two int32, computed in 64 bits, gives where it would divide by zero.
+constexpr int64_t kUndefined = INT64_MIN;
+
+bool fits_int32(int64_t value) { return value == static_cast<int32_t>(value); }
+
+// Whether the quotient, rounded toward zero, is above the true one.
+bool rounds_up(int64_t a, int64_t b) { return a % b && (a < 0) != (b < 0); }
+
+// Rounded toward zero. It stops at the first power that does not fit in int32.
+int64_t integer_power(int64_t base, int64_t exponent) {
+  if (base == 0) return exponent < 0 ? kUndefined : exponent == 0;
+  if (base == 1 || base == -1) return exponent % 2 ? base : 1;
+  int64_t power = exponent >= 0;
+  for (; exponent > 0 && fits_int32(power); --exponent) power *= base;
+  return power;
+}
+
+// In 64 bits, and then wrapped to 32 unless it must be `exact`.
+RowsLoop integer_arithmetic(const std::string& name, bool exact) {
   using Wide = int64_t;
-  const auto rows = [](auto function) { return scalar_rows<int32_t, int32_t, int32_t>(function); };
+  const auto rows = [=](auto function) {
+    return exact ? scalar_rows<int32_t, int32_t, int32_t>(function,
+                                                          [](Wide y) { return fits_int32(y); })
+                 : scalar_rows<int32_t, int32_t, int32_t>(function,
+                                                          [](Wide y) { return y != kUndefined; });
+  };
+  const auto dividing = [=](auto function) {
+    return rows([=](Wide a, Wide b) { return b ? function(a, b) : kUndefined; });
+  };
   if (name == "add") return rows(std::plus<Wide>());
   if (name == "sub") return rows(std::minus<Wide>());
   if (name == "mul" || name == "mul_or_zero") return rows(std::multiplies<Wide>());
   if (name == "max") return rows([](Wide a, Wide b) { return std::max(a, b); });
   if (name == "min") return rows([](Wide a, Wide b) { return std::min(a, b); });
   if (name == "left") return rows([](Wide a, Wide) { return a; });
+  if (name == "pow") return rows(integer_power);
+  if (name == "trunc_div") return dividing(std::divides<Wide>());
+  if (name == "fmod") return dividing(std::modulus<Wide>());
+  if (name == "mod") return dividing([](Wide a, Wide b) { return a % b + b * rounds_up(a, b); });
   if (name != "floor_div") return nullptr;
-  return rows([](Wide a, Wide b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; });
+  return dividing([](Wide a, Wide b) { return a / b - rounds_up(a, b); });
+}
+
+// Why a function of integers can have no result, or null if it always has one.
+const char* integer_fault(const std::string& name, bool exact) {
+  if (name == "mod" || name == "fmod" || (name == "floor_div" && !exact))
+    return "integer division by zero";
+  if (!exact) return nullptr;
+  return name == "pow" || name.ends_with("_div")
+             ? "integer division by zero, or a result that does not fit in int32"
+             : "a result does not fit in int32";
 }
 
 // In double, which holds every int32 and every float32.
 template <class Left, class Right>
 RowsLoop exact_comparison(const std::string& name) {
-  const auto rows = [](auto function) { return scalar_rows<Left, Right, float>(function); };
+  const auto rows = [](auto function) {
+    return scalar_rows<Left, Right, float>(function, [](bool) { return true; });
+  };
   if (name == "less") return rows(std::less<double>());
   if (name == "less_equal") return rows(std::less_equal<double>());
   if (name == "equal") return rows(std::equal_to<double>());
@@ -92,11 +139,13 @@ bool is_integer(const Layout& layout) { return layout.type() == Type::s32; }
 
 RowsLoop binary_loop(const Problem& p, const std::string& name) {
   const bool left = is_integer(p.inputs[0]), right = is_integer(p.inputs[1]);
-  if (is_integer(p.op.outputs[0])) return integer_arithmetic(name);
+  if (is_integer(p.op.outputs[0])) return integer_arithmetic(name, p.op.name == "exact");
   if (left && right) return exact_comparison<int32_t, int32_t>(name);
   if (left) return exact_comparison<int32_t, float>(name);
   if (right) return exact_comparison<float, int32_t>(name);
-  return loops().binary(name.c_str());
+  const auto loop = loops().binary(name.c_str());
+  if (!loop) return nullptr;
+  return [loop](const simd::BinaryRows& rows) { return loop(rows), true; };
 }
 
 // The result follows a full-size operand, one that is not plain if there is a choice. It is
@@ -129,6 +178,8 @@ Kernel binary(const Problem& given) {
   if (!keeps_zeros) result = flat ? workable(result) : unpacked(result);
 
   Kernel kernel{"kancil:" + name, {}, {result}};
+  const char* fault = integers ? integer_fault(name, p.op.name == "exact") : nullptr;
+  kernel.fallible = fault;
   Odometer<2> outer;
   if (flat) {
     for (size_t i : {0, 1}) {
@@ -161,6 +212,7 @@ Kernel binary(const Problem& given) {
   const std::array<bool, 2> half = {kernel.inputs[0].half(), kernel.inputs[1].half()};
   kernel.run = [=](const Call& call) {
     const int64_t tasks = outer.count() * down * across;
+    std::atomic<bool> failed = false;
     parallel_for(tasks, ceil_div(result.stored(), tasks), [&](int64_t task, int) {
       const int64_t index = task / across / down;
       const int64_t row = task / across % down * height, column = task % across * width;
@@ -170,10 +222,12 @@ Kernel binary(const Problem& given) {
         return {advance(call.in(i), at, half[i]), rows.steps[i], columns.steps[i] != 0, half[i]};
       };
       const int64_t at = (index * rows.extent + row) * columns.extent + column;
-      loop({operand(0), operand(1), advance(call.out(0), at, result.half()),
-            std::min(height, rows.extent - row), std::min(width, columns.extent - column),
-            result.half()});
+      if (!loop({operand(0), operand(1), advance(call.out(0), at, result.half()),
+                 std::min(height, rows.extent - row), std::min(width, columns.extent - column),
+                 result.half()}))
+        failed = true;
     });
+    if (failed) fail(name, ": ", fault);
     if (!keeps_zeros) result.clear_padding(call.out(0));
   };
   return kernel;
@@ -209,7 +263,8 @@ Kernel cast(const Problem& p) {
 }
 
 const Family kUnary("unary", 1, unary), kUnaryBackward("unary_backward", 1, unary);
-const Family kBinary("binary", 2, binary), kFill("fill", 1, fill), kCast("cast", 0, cast);
+const Family kBinary("binary", 2, binary), kExact("exact", 2, binary);
+const Family kFill("fill", 1, fill), kCast("cast", 0, cast);
 
 }  // namespace
 }  // namespace kancil

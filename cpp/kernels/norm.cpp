@@ -80,7 +80,7 @@ struct Pass {
 // (x, scale, bias, [mean, variance if frozen], [residual]) to (y, [mean, variance], [mask]).
 struct Forward : Pass {
   Layout layout;
-  float low, high;
+  float low, high, gate_low, gate_high;
   bool adds, masks, applies;
 
   // Leaves each channel's mean and variance in the first two rows of totals.
@@ -144,7 +144,7 @@ struct Forward : Pass {
           if (!applies) return;
           loops().apply(t.piece,
                         {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr, low,
-                         high, streams},
+                         high, gate_low, gate_high, streams},
                         call.temporary(tables) + t.table);
         });
     if (applies && (low > 0 || high < 0)) layout.clear_padding(call.out(0));
@@ -261,6 +261,8 @@ Kernel norm(const Problem& p) {
                         x,
                         float(p.op.number("low")),
                         float(p.op.number("high")),
+                        float(p.op.numbers("gate")[0]),
+                        float(p.op.numbers("gate")[1]),
                         p.op.flag("adds"),
                         p.op.flag("masks"),
                         !library};

@@ -35,7 +35,7 @@ KANCIL_INLINE Vec mish_gate(Vec x) {
 
 KANCIL_INLINE Vec mish_slope(Vec x) {
   const Vec gate = mish_gate(x);
-  return gate + x * (1 - gate * gate) * sigmoid(x);
+  return gate + clip(x, splat(-100), splat(20)) * (1 - gate * gate) * sigmoid(x);
 }
 
 // The C library's function, a lane at a time, for those that networks seldom spend time in.
@@ -60,24 +60,28 @@ struct Row {
                     })>}
 
 const Row<ElementwiseLoops::Unary> kUnary[] = {
-    UNARY("clip", clip(x, a, b), keep(dy, inside(y, a, b))),
+    UNARY("clip", clip(x, a, b), keep(dy, inside(y, gate_bound(a), gate_bound(b)))),
     UNARY("affine", (a * x + b), (a * dy)),
     UNARY("leakyrelu", x > 0 ? x : a * x, x > 0 ? dy : a * dy),
     UNARY("elu", x > 0 ? x : a * expm1(x), x > 0 ? dy : dy * a * exp(x)),
     UNARY("sigmoid", sigmoid(x), (dy * y * (1 - y))),
     UNARY("tanh", tanh(x), (dy * (1 - y * y))),
     UNARY("softplus", softplus(x), (dy * sigmoid(x))),
-    UNARY("swish", (x * sigmoid(x)), (dy * sigmoid(x) * (1 + x * (1 - sigmoid(x))))),
-    UNARY("hardswish", (x * clip(x * (1 / 6.f) + 0.5f, Vec{}, splat(1))),
+    UNARY("swish", (finite_below(x) * sigmoid(x)),
+          (dy * sigmoid(x) * (1 + finite(x) * (1 - sigmoid(x))))),
+    UNARY("hardswish", ((x < -3 ? Vec{} : x) * clip(x * (1 / 6.f) + 0.5f, Vec{}, splat(1))),
           x <= -3  ? Vec{}
           : x >= 3 ? dy
                    : dy * (x * (1 / 3.f) + 0.5f)),
-    UNARY("mish", (x * mish_gate(x)), (dy * mish_slope(x))),
-    UNARY("gelu", (x * normal_cdf(x)), (dy * (normal_cdf(x) + x * 0.39894228f * bell(x)))),
+    UNARY("mish", (finite_below(x) * mish_gate(x)), (dy * mish_slope(x))),
+    UNARY("gelu", (finite_below(x) * normal_cdf(x)),
+          (dy * (normal_cdf(x) + finite(x) * 0.39894228f * bell(x)))),
     UNARY("erf", erf(x), (dy * 1.12837917f * exp(-x * x))),
     UNARY("exp", exp(x), (dy * y)),
     UNARY("log", log(x), dy / x),
     UNARY("sqrt", sqrt(x), dy / (2 * y)),
+    UNARY("root", sqrt(x), y == 0 ? Vec{} : dy / (2 * y)),
+    UNARY("half", nearest_float16(x), dy),
     UNARY("square", square(x), (2 * x * dy)),
     UNARY("reciprocal", 1 / x, (-dy * y * y)),
     UNARY("abs", abs(x), (dy * sign(x))),
@@ -141,6 +145,24 @@ template <auto kValue>
   return a;
 }
 
+// It has the sign of a.
+[[gnu::noinline]] Vec truncated_remainder(Vec a, Vec b) {
+  for (int i = 0; i < W; ++i) a[i] = __builtin_fmodf(a[i], b[i]);
+  return a;
+}
+
+// It has the sign of b.
+KANCIL_INLINE Vec floored_remainder(Vec a, Vec b) {
+  const Vec rest = truncated_remainder(a, b);
+  return (rest != 0) & ((rest < 0) != (b < 0)) ? rest + b : rest;
+}
+
+// No two large terms cancel, and an infinite logit costs nothing if the target agrees with it.
+KANCIL_INLINE Vec logit_cross_entropy(Vec x, Vec target) {
+  const Vec slope = x > 0 ? 1 - target : -target;
+  return (slope == 0 ? Vec{} : x * slope) + softplus_tail(x);
+}
+
 KANCIL_INLINE Vec truth(Ints test) { return test ? splat(1) : Vec{}; }
 
 #define BINARY(name, value) {name, binary_rows<([](Vec a, MAY_READ b) { return (value); })>}
@@ -153,6 +175,8 @@ const Row<ElementwiseLoops::Binary> kBinary[] = {
     BINARY("div", a / b),
     BINARY("pow", power(a, b)),
     BINARY("floor_div", floor_quotient(a, b)),
+    BINARY("fmod", truncated_remainder(a, b)),
+    BINARY("mod", floored_remainder(a, b)),
     BINARY("max", (a >= b) | (a != a) ? a : b),
     BINARY("min", (a <= b) | (a != a) ? a : b),
     BINARY("prelu", a > 0 ? a : a * b),
@@ -163,7 +187,7 @@ const Row<ElementwiseLoops::Binary> kBinary[] = {
     BINARY("not_equal", truth(a != b)),
     BINARY("mul_or_zero", b == 0 ? Vec{} : a * b),
     BINARY("sign_times", (sign(a) * b)),
-    BINARY("bce", softplus(a) - a * b),
+    BINARY("bce", logit_cross_entropy(a, b)),
     BINARY("bce_slope", sigmoid(a) - b),
 };
 

@@ -20,6 +20,20 @@ KANCIL_INLINE Vec abs(Vec x) { return Vec(Ints(x) & INT32_MAX); }
 KANCIL_INLINE Vec with_sign_of(Vec size, Vec x) { return Vec(Ints(size) | (Ints(x) & INT32_MIN)); }
 KANCIL_INLINE Vec sign(Vec x) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x; }
 
+// For a product with a factor that vanishes at infinity, where the product's limit is 0.
+KANCIL_INLINE Vec finite_below(Vec x) { return x < -__FLT_MAX__ ? splat(-__FLT_MAX__) : x; }
+KANCIL_INLINE Vec finite(Vec x) { return clip(x, splat(-__FLT_MAX__), splat(__FLT_MAX__)); }
+
+// A bound for `inside`. An infinite one becomes NaN, which shuts out not even infinity.
+KANCIL_INLINE Vec gate_bound(Vec x) { return abs(x) == kInf ? splat(__builtin_nanf("")) : x; }
+
+// Adding 2^13 times the leading power of two leaves float16's 10 bits of fraction.
+KANCIL_INLINE Vec nearest_float16(Vec x) {
+  const Vec rounder = 0x1p13f * clip(Vec(Ints(x) & 0x7f800000), splat(0x1p-14f), splat(0x1p16f));
+  const Vec size = (abs(x) + rounder) - rounder;
+  return with_sign_of(size > 65504.f ? splat(kInf) : size, x);
+}
+
 // ln 2 in two parts, the first short enough that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
@@ -71,10 +85,13 @@ KANCIL_INLINE Vec log(Vec x) {
 
 KANCIL_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 
-KANCIL_INLINE Vec softplus(Vec x) {
+// log(1 + exp(-|x|)).
+KANCIL_INLINE Vec softplus_tail(Vec x) {
   const Vec e = exp<false>(-abs(x));
-  return (x > 0 ? x : Vec{}) + log_ratio(e / (2 + e));
+  return log_ratio(e / (2 + e));
 }
+
+KANCIL_INLINE Vec softplus(Vec x) { return (x > 0 ? x : Vec{}) + softplus_tail(x); }
 
 // From e = exp(-2 |x|) - 1, which is 2^power excess + (2^power - 1) without cancellation.
 KANCIL_INLINE Vec tanh(Vec x) {

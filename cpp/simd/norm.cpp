@@ -1,6 +1,6 @@
 #include "simd/norm.h"
 
-#include "simd/vec.h"
+#include "simd/functions.h"
 
 namespace kancil::simd {
 namespace {
@@ -79,6 +79,7 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
   const int64_t width = piece.width;
   const int64_t next = piece.next;
   const Vec low = splat(f.low), high = splat(f.high);
+  const Vec gate_low = gate_bound(splat(f.gate_low)), gate_high = gate_bound(splat(f.gate_high));
   uint16_t* mask = f.mask;
   const bool streams = f.streams;
   with_type(piece.half, [&]<class T>(T) {
@@ -91,7 +92,7 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
         __builtin_prefetch(x + i + next, 0, 1);
         Vec v = (load(x + i, n) - mean) * gain + bias;
         if (residual) v += load(residual + i, n);
-        if (mask) mask[word] = inside(v, low, high);
+        if (mask) mask[word] = inside(v, gate_low, gate_high);
         store(y + i, clip(v, low, high), n, streams);
       });
     });

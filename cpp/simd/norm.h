@@ -21,7 +21,8 @@ struct NormForward {
   void* y;
   uint16_t* mask;
   float low, high;
-  bool streams;  // y is aligned, and too large to stay in cache for its reader
+  float gate_low, gate_high;  // a mask's bit is set strictly between these
+  bool streams;               // y is aligned, and too large to stay in cache for its reader
 };
 
 // The gradient that reaches the normalization is g = mask * (dy + dy2).

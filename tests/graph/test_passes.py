@@ -88,10 +88,10 @@ def test_the_later_of_two_gradients_is_added_by_its_kernel(first):
     assert sums() == apart - folds
 
 
-def test_a_clip_moves_behind_the_max_pool_that_reads_it():
+def test_a_relu_moves_behind_the_max_pool_that_reads_it():
     class Pooled(Net):
         def features(self, x):
-            return autograd.flatten(autograd.max_pool(autograd.clip(self.conv(x), -0.2, 0.4), 2))
+            return autograd.flatten(autograd.max_pool(autograd.relu(self.conv(x)), 2))
 
     large, small = (kernels(Pooled(), shape=(4, 4, n, n)) for n in (5, 2))
     assert (large["unary"], large["unary_backward"]) == (0, 0)

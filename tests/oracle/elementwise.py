@@ -31,7 +31,11 @@ def relu(x):
 
 def clip(x, min=None, max=None):
     low, high = -np.inf if min is None else min, np.inf if max is None else max
-    return _unary(x, np.clip(x, low, high), (low < x) & (x < high), [low, high])
+    return _unary(x, np.clip(x, low, high), (low <= x) & (x <= high), [low, high])
+
+
+def relu6(x):
+    return _unary(x, np.clip(x, 0, 6), (x > 0) & (x < 6), [0, 6])
 
 
 def leakyrelu(x, a=0.01):
@@ -149,7 +153,7 @@ def plain(name):
 
 ACTIVATIONS = {
     "relu": relu,
-    "relu6": partial(clip, min=0, max=6),
+    "relu6": relu6,
     "leaky": partial(leakyrelu, a=0.1),
     "logistic": sigmoid,
     "tanh": tanh,

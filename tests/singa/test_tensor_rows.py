@@ -75,8 +75,8 @@ def test_stepwise_functions():
 
 
 def test_floor_division_is_numpys():
-    a, b = np.array([[7], [-7], [6], [-(2**31)]], np.int32), np.array([2, -2, -1, 0], np.int32)
-    with np.errstate(all="ignore"):
+    a, b = np.array([[7], [-7], [6], [-(2**31)]], np.int32), np.array([2, -2, -1, 5], np.int32)
+    with np.errstate(over="ignore"):
         assert_array_equal(to_numpy(from_numpy(a) // from_numpy(b)), a // b, strict=True)
     check(from_numpy([1, -7.5]) // 0.1, np.float32([1, -7.5]) // np.float32(0.1))
     check(7 // from_numpy([2.0, -2.0]), [3, -4])

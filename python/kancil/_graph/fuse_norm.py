@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kancil._graph.graph import Graph, Node
-from kancil._graph.rewrite import Rewriter
-from kancil._ir import Spec, Value, int32
+from kancil._graph.rewrite import Rewriter, drop_dead_nodes
+from kancil._ir import Op, Spec, Value, int32
 from kancil._ops.elementwise import Unary, UnaryBackward
 from kancil._ops.norm import Norm, NormBackward
 
-# For a clip's output: the normalization's input, and the mask that stands in for that output.
-Masks = dict[Value, tuple[Value, Value]]
+# For the value that a clip's gradient reads: the normalization, and the mask that stands in for it.
+Masks = dict[tuple[Op, Value], tuple[Node, Value]]
 
 
 def _is_ours(node: Node) -> bool:
@@ -26,17 +26,24 @@ def _fuse_forward(edit: Rewriter, node: Node, op: Norm, masks: Masks) -> None:
         absorbed.append(found[0])
         inputs.append(found[1])
         op, y = replace(op, adds=True), found[0].outputs[0]
-    clip = edit.only_reader(y)
-    if clip and type(clip.op) is Unary and clip.op.function == "clip":
-        absorbed.append(clip)
-        op, y = replace(op, low=clip.op.a, high=clip.op.b), clip.outputs[0]
-        gradient = UnaryBackward("clip", op.low, op.high)
-        if any(reader and reader.op == gradient for reader in edit.readers[y]):
-            masks[y] = node.inputs[0], Value(Spec((1,), int32), node.device)
-            statistics.append(masks[y][1])
-            op = replace(op, masks=True)
+    clip, *others = edit.readers[y] or [None]
+    unfused: list[Node] = []
+    if clip and edit.is_free(clip) and type(clip.op) is Unary and clip.op.function == "clip":
+        gradient = clip.op.backward()
+        kept = y if clip.op.closed else clip.outputs[0]
+        if all(kept is y and reader and reader.op == gradient for reader in others):
+            if others:
+                # It stays only if the gradient that reads the clip's input cannot take the mask.
+                spare = [Value(value.spec, value.device) for value in statistics]
+                unfused.append(Node(op, inputs, [y, *spare], node.device))
+            absorbed.append(clip)
+            op, y = replace(op, low=clip.op.a, high=clip.op.b), clip.outputs[0]
+            if any(reader and reader.op == gradient for reader in edit.readers[kept]):
+                statistics.append(Value(Spec((1,), int32), node.device))
+                masks[gradient, kept] = node, statistics[-1]
+                op = replace(op, masks=True, gate=(gradient.a, gradient.b))
     if absorbed:
-        edit.replace(node, absorbed, Node(op, inputs, [y, *statistics], node.device))
+        edit.replace(node, absorbed, *unfused, Node(op, inputs, [y, *statistics], node.device))
 
 
 def _fuse_backward(edit: Rewriter, node: Node, op: NormBackward, masks: Masks) -> None:
@@ -44,9 +51,9 @@ def _fuse_backward(edit: Rewriter, node: Node, op: NormBackward, masks: Masks) -
     dy, extras, chain = g, [], []
     maker = edit.producers.get(dy)
     if maker and edit.is_free(maker) and isinstance(maker.op, UnaryBackward):
-        source, mask = masks.get(maker.inputs[0], (None, None))
+        norm, mask = masks.get((maker.op, maker.inputs[0]), (None, None))
         # A mask's bits follow the pieces of one input under one grouping.
-        if mask and source is x and _grouping(edit, maker.inputs[0]) == op.groups:
+        if norm and mask and norm.inputs[0] is x and _grouping(norm) == op.groups:
             chain.append(maker)
             extras.append(mask)
             op, dy = replace(op, masks=True), maker.inputs[1]
@@ -67,14 +74,14 @@ def _fuse_backward(edit: Rewriter, node: Node, op: NormBackward, masks: Masks) -
     edit.replace(chain[0], [node, *chain[1:]], fused)
 
 
-def _grouping(edit: Rewriter, y: Value) -> int:
-    op = edit.producers[y].op
-    assert isinstance(op, Norm)
-    return op.groups
+def _grouping(norm: Node) -> int:
+    assert isinstance(norm.op, Norm)
+    return norm.op.groups
 
 
 def fuse_norms(graph: Graph) -> None:
     masks: Masks = {}
+    before = graph.nodes
     edit = Rewriter(graph)
     for node in graph.nodes:
         if isinstance(node.op, Norm) and _is_ours(node):
@@ -85,3 +92,5 @@ def fuse_norms(graph: Graph) -> None:
         if isinstance(node.op, NormBackward) and _is_ours(node):
             _fuse_backward(edit, node, node.op, masks)
     edit.finish()
+    if any(isinstance(node.op, Unary) and node.op.closed for node in before):
+        drop_dead_nodes(graph)

@@ -10,6 +10,7 @@ from kancil._graph.graph import Graph, Node
 from kancil._ir import Op, Value
 from kancil._ops.elementwise import ADD, Cast
 from kancil._ops.index import Gather
+from kancil._ops.integers import can_fail
 from kancil._ops.softmax import CrossEntropy
 
 
@@ -18,6 +19,7 @@ def drop_dead_nodes(graph: Graph) -> None:
     live, kept = set(graph.results), []
     for node in reversed(graph.nodes):
         pure = isinstance(node.op, Op) and not isinstance(node.op, CrossEntropy | Cast | Gather)
+        pure = pure and not can_fail(node.op, tuple(x.spec for x in node.inputs))
         if not pure or not live.isdisjoint(node.outputs):
             live.update(node.inputs)
             kept.append(node)

@@ -5,16 +5,27 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from kancil import _checks
 from kancil._dispatch import run
 from kancil._ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value, float32, int32
 from kancil._ops.shape import reshape
 
 # Their slope follows from the output, so the input need not be kept.
-_FROM_OUTPUT = frozenset(["clip", "sigmoid", "tanh", "exp", "sqrt", "reciprocal"])
+_FROM_OUTPUT = frozenset(["clip", "sigmoid", "tanh", "exp", "sqrt", "root", "reciprocal"])
 _ON_INTEGERS = frozenset(["add", "sub", "mul", "mul_or_zero", "floor_div", "max", "min", "left"])
 COMPARISONS = frozenset(["less", "less_equal", "equal", "not_equal"])
-_STEPWISE = COMPARISONS | {"floor_div"}
+# Their slope is 0 wherever they have one.
+STEPWISE = COMPARISONS | {"floor_div", "sign", "ceil", "floor", "round", "rounde"}
+_REMAINDERS = ("mod", "fmod")
+
+
+def _just_above(bound: float) -> float:
+    """The next float32 that kernels, which take denormals for 0, can tell from `bound`."""
+    tiny = float(np.finfo(np.float32).tiny)
+    with np.errstate(over="ignore", under="ignore"):
+        return tiny if abs(bound) < tiny else float(np.nextafter(np.float32(bound), np.inf))
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Unary(Op):
     function: str
     a: float = 0.0
     b: float = 0.0
+    closed: bool = False  # whether a clip's gradient passes at its bounds too
 
     def infer(self, xs: Specs) -> Specs:
         _checks.floats("relu or clip" if self.function == "clip" else self.function, xs)
@@ -33,13 +45,18 @@ class Unary(Op):
     def keeps(self) -> Kept:
         if self.function == "affine":
             return (), ()
-        return ((), (0,)) if self.function in _FROM_OUTPUT else ((0,), ())
+        return ((), (0,)) if self.function in _FROM_OUTPUT and not self.closed else ((0,), ())
+
+    def backward(self) -> UnaryBackward:
+        """The op that takes (the value kept, dy) to dx."""
+        if not self.closed:
+            return UnaryBackward(self.function, self.a, self.b)
+        return UnaryBackward(self.function, -_just_above(-self.a), _just_above(self.b))
 
     def gradient(self, c: Backward) -> Gradients:
         if self.function == "affine":
             return [scaled(c.dy, self.a)]
-        saved = c.y[0] if self.function in _FROM_OUTPUT else c.x[0]
-        return [run(UnaryBackward(self.function, self.a, self.b), saved, c.dy)]
+        return [run(self.backward(), c.y[0] if self.keeps()[1] else c.x[0], c.dy)]
 
 
 @dataclass(frozen=True)
@@ -76,11 +93,11 @@ class Binary(Op):
         return (Spec(shape),)
 
     def keeps(self) -> Kept:
-        reads = self.function not in _STEPWISE | {"add", "sub"}
-        return (0, 1) * reads, (0,) * (self.function in ("div", "pow"))
+        reads = self.function not in STEPWISE | {"add", "sub"}
+        return (0, 1) * reads, (0,) * (self.function in ("div", "pow", *_REMAINDERS))
 
     def gradient(self, c: Backward) -> Gradients:
-        if self.function in _STEPWISE:
+        if self.function in STEPWISE:
             return ()
         return [
             sum_to(slope(c), x.shape) if needed else None
@@ -89,7 +106,7 @@ class Binary(Op):
 
     def _left(self, c: Backward) -> Value:
         a, b = c.x
-        if self.function in ("add", "sub"):
+        if self.function in ("add", "sub", *_REMAINDERS):
             return c.dy
         if self.function == "pow":
             lower = run(Binary("pow"), a, run(Unary("affine", 1, -1), b))
@@ -110,6 +127,10 @@ class Binary(Op):
             return scaled(run(self, run(MUL, c.dy, c.y[0]), b), -1)
         if self.function in ("max", "min"):
             return run(MASK, c.dy, run(Binary("less"), *self._if_left_wins(b, a)))
+        if self.function in _REMAINDERS:
+            a = run(Binary("div"), run(Binary("sub"), c.y[0], a), b)
+        if self.function == "bce":
+            a = scaled(a, -1)
         if self.function == "prelu":
             a = run(Unary("clip", -math.inf, 0), a)
         return run(MUL, c.dy, a)

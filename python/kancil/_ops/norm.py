@@ -26,6 +26,7 @@ class Norm(Op):
     masks: bool = False
     low: float = -math.inf
     high: float = math.inf
+    gate: tuple[float, float] = (-math.inf, math.inf)  # the open interval that the mask marks
     momentum: float = 0.1  # of a frozen one's statistics, which only export reads
 
     def infer(self, xs: Specs) -> Specs:

@@ -6,10 +6,14 @@ import functools
 import math
 import numbers
 
+import numpy as np
+
 from kancil import _checks
+from kancil._dispatch import upload
+from kancil._ir import float32
 from kancil._mode import is_training
 from kancil._ops.create import Random, draw
-from kancil._ops.elementwise import Scale
+from kancil._ops.elementwise import Scale, Unary
 from kancil.tensor import Tensor, eq, gt, lt
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._combine import combine
@@ -22,17 +26,40 @@ def _binary(function: str, a: Tensor, b: Tensor) -> Tensor:
 
 
 def relu(x: Tensor) -> Tensor:
-    """max(x, 0). NaN stays NaN."""
+    """max(x, 0). NaN stays NaN, and the gradient at 0 is 0."""
     check_tensors("relu", x)
-    return clip(x, 0)
+    return unary("clip", x, 0.0, math.inf)
 
 
-def clip(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
-    """x limited to [min, max]. The gradient is 0 at and beyond the bounds."""
-    low, high = -math.inf if min is None else float(min), math.inf if max is None else float(max)
-    if not low <= high:
+def relu6(x: Tensor) -> Tensor:
+    """Unlike clip(x, 0, 6), it has no gradient at 0 and 6."""
+    return unary("clip", x, 0.0, 6.0)
+
+
+def _bound(name: str, value: Tensor | float, x: Tensor) -> Tensor | float:
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, numbers.Real | np.ndarray) or np.size(value) != 1:
+        raise TypeError(f"clip: {name} must be a number or a Tensor, not {value!r}")
+    number = float(np.asarray(value).item())
+    if x.dtype == float32 or not (number.is_integer() or math.isinf(number)):
+        return number
+    return Tensor._constant(
+        upload(np.array(np.clip(number, -(2**31), 2**31 - 1), np.int32), x.device)
+    )
+
+
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    """x limited to [min, max]. The gradient passes at the bounds, and is 0 beyond them."""
+    check_tensors("clip", x)
+    given = -math.inf if min is None else min, math.inf if max is None else max
+    low, high = _bound("min", given[0], x), _bound("max", given[1], x)
+    if not any(isinstance(bound, Tensor) for bound in given) and not given[0] <= given[1]:
         raise ValueError(f"clip: min {min} must not be above max {max}")
-    return unary("clip", x, low, high)
+    if x.dtype == float32 and isinstance(low, float) and isinstance(high, float):
+        return call(Unary("clip", low, high, closed=True), x)
+    y = combine("min", combine("max", x, low), high)
+    return as_one_op(y, x, *(bound for bound in given if isinstance(bound, Tensor)))
 
 
 def leakyrelu(x: Tensor, a: float = 0.01) -> Tensor:

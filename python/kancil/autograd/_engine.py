@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -49,12 +49,24 @@ def backward(
     `y` holds one element. A parameter is yielded after its last use, so it can be updated at once.
     Saved values are freed along the way unless `retain`.
     """
+    return backward_to(y, dy, retain, lambda parameter: True)
+
+
+def backward_to(
+    y: Tensor, dy: Tensor | float | None, retain: bool, wanted: Callable[[Tensor], bool]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """`backward`, for the `wanted` parameters alone."""
+
+    def trains(edge: Edge) -> bool:
+        p = edge.parameter
+        return p is not None and p.stores_grad and p.requires_grad and wanted(p)
+
     root, seed = _start("backward", y, dy, False)
     if y.size() != 1:
         raise ValueError(
             f"backward: y must hold one element, not shape {y.shape}; autograd.grad takes any"
         )
-    pairs = walk(root, seed, lambda e: e.parameter is not None and e.parameter.stores_grad, retain)
+    pairs = walk(root, seed, trains, retain)
     return ((edge.parameter, Tensor._of(alias(gradient))) for edge, gradient in pairs)
 
 

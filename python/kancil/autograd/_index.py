@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kancil import _checks
-from kancil._dispatch import check_size
+from kancil._dispatch import check_size, upload
 from kancil._ir import Spec, float32, int32
 from kancil._ops.create import filled
 from kancil._ops.elementwise import MASK, broadcast_shapes
@@ -30,8 +30,9 @@ TensorLike: TypeAlias = Tensor | ArrayLike
 
 def constant(op: str, values: TensorLike, beside: Tensor) -> Tensor:
     """`values` as a Tensor that gets no gradient."""
-    data = values if isinstance(values, Tensor) else by_value(op, values)
-    return Tensor(device=beside.device, data=data, requires_grad=False)
+    if isinstance(values, Tensor):
+        return Tensor(device=beside.device, data=values, requires_grad=False)
+    return Tensor._constant(upload(by_value(op, values), beside.device))
 
 
 def slice(
@@ -95,7 +96,7 @@ def scatter_elements(
     check_tensors(op, x)
     adds = _checks.choice(op, "reduction", reduction, ("none", "add")) == "add"
     if not isinstance(updates, Tensor):
-        updates = constant(op, from_numpy(by_value(op, updates, x.dtype), x.device), x)
+        updates = constant(op, by_value(op, updates, x.dtype), x)
     return call(
         Scatter(_checks.axis(op, axis, x.shape), True, adds), x, constant(op, indices, x), updates
     )

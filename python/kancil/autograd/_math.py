@@ -31,7 +31,7 @@ def reduce_mean(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
 def matmul(x: Tensor, w: Tensor) -> Tensor:
     """x @ w over the last two axes; the others broadcast."""
     check_tensors("matmul", x, w)
-    return call(Matmul(), x, w)
+    return x @ w
 
 
 def gemm(

@@ -24,8 +24,7 @@ def check_input(op: str, x: Tensor, least: int = 2, most: int = _checks.MOST_AXE
 def shaped(op: str, name: str, t: Tensor | None, x: Tensor, shape: Shape) -> Tensor:
     """`t` as `shape`, give or take axes of length 1. A missing scale is 1 and a missing bias 0."""
     if t is None and name in ("scale", "bias"):
-        t = Tensor._of(filled(Spec(shape), name == "scale", x.device))
-        t.requires_grad = False
+        t = Tensor._constant(filled(Spec(shape), name == "scale", x.device))
     check_tensors(op, t)
     assert t is not None
     _checks.floats(op, (t._value.spec,))

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from functools import partial
 
 from kancil import _checks, autograd
+from kancil.autograd._elementwise import relu6
 from kancil.tensor import Tensor
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": autograd.relu,
-    "relu6": partial(autograd.clip, min=0, max=6),
+    "relu6": relu6,
     "leaky": partial(autograd.leakyrelu, a=0.1),
     "logistic": autograd.sigmoid,
     "tanh": autograd.tanh,

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kancil._dispatch import upload
 from kancil._ir import float32, int32
+from kancil._mode import current
 from kancil._ops import create
 from kancil._ops.elementwise import COMPARISONS, Binary, Scale, Unary
+from kancil._ops.integers import DIVISIONS, Exact
 from kancil.tensor._base import TensorBase, as_one_op, call
+from kancil.tensor._convert import by_value
 
 if TYPE_CHECKING:
     from kancil.tensor._tensor import Tensor
@@ -31,9 +35,23 @@ def _operand(function: str, x: Any, other: Tensor, on_right: bool) -> Any:
         return x
     if other.dtype == int32 and function in COMPARISONS:
         value = upload(np.array(_among_integers(function, float(x), on_right)), other.device)
+    elif other.dtype == int32 and function == "floor_div" and isinstance(x, numbers.Integral):
+        value = upload(by_value(function, float(x), int32), other.device)
     else:
         value = create.scalar(float(x), other.device)
     return other._constant(value)
+
+
+def _divisor(function: str, b: Tensor) -> Tensor:
+    """A dry run's inputs are placeholders, so an integer 0 in them is no fault."""
+    if current.dry_run and not current.scope.records and function in DIVISIONS and b.dtype == int32:
+        return b + (b == 0).as_type(int32)
+    return b
+
+
+def exactly(function: str, a: Tensor, b: Tensor) -> Tensor:
+    """`Exact` on two int32 tensors."""
+    return call(Exact(function), a, _divisor(function, b))
 
 
 def combine(function: str, a: Any, b: Any) -> Tensor:
@@ -50,7 +68,7 @@ def combine(function: str, a: Any, b: Any) -> Tensor:
         return call(op, *operands)
     if operands[0].dtype != operands[1].dtype or not op.closed_on_integers():
         operands = [x if x.dtype == float32 else x.as_type(float32) for x in operands]
-    y = call(op, *operands)
+    y = call(op, operands[0], _divisor(function, operands[1]))
     if left == right or function not in ("add", "sub", "div", "pow"):
         return y
     return as_one_op(y, operands[right])

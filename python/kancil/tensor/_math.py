@@ -10,8 +10,9 @@ import numbers
 from collections.abc import Sequence
 
 from kancil import _checks
-from kancil._ir import Shape
+from kancil._ir import Shape, int32
 from kancil._ops.elementwise import Sum, Unary
+from kancil._ops.integers import IntegerSum
 from kancil._ops.softmax import Softmax
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._combine import combine
@@ -42,7 +43,8 @@ def without_axes(x: Tensor, axes: Shape) -> Tensor:
 def summed(op: str, x: Tensor, axes: Axes, keepdims: int, *, mean: bool = False) -> Tensor:
     chosen = chosen_axes(op, x, axes)
     count = math.prod(x.shape[i] for i in chosen) if mean else 1
-    y = call(Sum(chosen, 1 / max(count, 1)), x)
+    whole = x.dtype == int32 and not mean
+    y = call(IntegerSum(chosen) if whole else Sum(chosen, 1 / max(count, 1)), x)
     return as_one_op(y if keepdims else without_axes(y, chosen), x)
 
 

@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from kancil import _checks
 from kancil._dispatch import immediately, run, upload
-from kancil._ir import Spec, Value, float32
+from kancil._ir import Spec, Value, float32, int32
 from kancil._mode import current
 from kancil._ops import create
 from kancil._ops.elementwise import Cast, Unary
+from kancil._ops.integers import IntegerMatmul
 from kancil._ops.matmul import Matmul
 from kancil._ops.shape import Reshape, alias
 from kancil._tape import Node
@@ -369,7 +370,9 @@ class Tensor(Operators):
 
     def __matmul__(self, other: Tensor) -> Tensor:
         check_tensors("matmul", other)
-        return call(Matmul(), self, other)
+        return call(
+            IntegerMatmul() if self.dtype == other.dtype == int32 else Matmul(), self, other
+        )
 
     def __neg__(self) -> Tensor:
         if self.dtype != float32:
