@@ -31,23 +31,36 @@ endif()
 find_library(onednn_library NAMES libdnnl.so.3 PATHS "${onednn_root}"
              PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}"
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
-add_library(DNNL::dnnl SHARED IMPORTED)
-set_target_properties(DNNL::dnnl PROPERTIES IMPORTED_LOCATION "${onednn_library}"
-                      INTERFACE_INCLUDE_DIRECTORIES "${onednn_root}/include")
+if(KANCIL_ONEDNN_ROOT)
+  cmake_path(GET onednn_library PARENT_PATH onednn_location)
+else()
+  set(onednn_location "$ORIGIN")
+endif()
+
+# Asked for by its bare name, the loader would hand over any libdnnl.so.3 that the process has. So
+# the module links to an empty stand-in, whose name is the path of the real library.
+set(onednn_path "${onednn_location}/libdnnl.so.3")
+set(onednn_stand_in "${CMAKE_BINARY_DIR}/libdnnl_by_path.so")
+execute_process(COMMAND "${CMAKE_C_COMPILER}" -shared -nostdlib -Xlinker "-soname=${onednn_path}"
+                        -x c /dev/null -o "${onednn_stand_in}" COMMAND_ERROR_IS_FATAL ANY)
+add_library(DNNL::dnnl INTERFACE IMPORTED)
+target_include_directories(DNNL::dnnl INTERFACE "${onednn_root}/include")
+target_link_libraries(DNNL::dnnl INTERFACE -Wl,--push-state,--no-as-needed "${onednn_stand_in}"
+                      -Wl,--pop-state ${CMAKE_DL_LIBS})
+file(CONFIGURE OUTPUT onednn_path.h CONTENT "#define KANCIL_ONEDNN \"@onednn_path@\"\n" @ONLY)
+set_source_files_properties(cpp/bindings/module.cpp PROPERTIES
+                            INCLUDE_DIRECTORIES "${CMAKE_BINARY_DIR}")
 
 # The default library is copied beside the module; one that the user chose stays where it is.
 function(kancil_install_onednn target folder)
-  if(KANCIL_ONEDNN_ROOT)
-    cmake_path(GET onednn_library PARENT_PATH location)
-  else()
-    set(location "$ORIGIN")
+  if(NOT KANCIL_ONEDNN_ROOT)
     file(REAL_PATH "${onednn_library}" library)
     install(PROGRAMS "${library}" DESTINATION ${folder} RENAME libdnnl.so.3)
     install(FILES "${onednn_root}/share/doc/onednn/LICENSE"
             "${onednn_root}/share/doc/onednn/THIRD-PARTY-PROGRAMS"
             DESTINATION ${folder}/licenses/onednn)
   endif()
-  set_target_properties(${target} PROPERTIES INSTALL_RPATH "${location}")
-  # Unlike the newer RUNPATH, an RPATH outranks another libdnnl.so.3 in LD_LIBRARY_PATH.
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH "${onednn_location}")
+  # Unlike the newer RUNPATH, an RPATH outranks LD_LIBRARY_PATH for the runtimes beside oneDNN.
   target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
 endfunction()

@@ -64,3 +64,19 @@ def test_the_package_carries_its_type_marker_and_the_credit_for_the_digits():
     credit = (folder / "data" / "digits" / "README.md").read_text()
     assert "Alpaydin" in credit
     assert "CC BY 4.0" in credit
+
+
+@pytest.mark.parametrize("scope", ["RTLD_LOCAL", "RTLD_GLOBAL"])
+def test_another_onednn_that_was_loaded_first_does_not_replace_ours(tmp_path, scope):
+    other, source = tmp_path / "libdnnl.so.3", tmp_path / "other.c"
+    source.write_text("const int* dnnl_version() { static int v[8] = {3, 99}; return v; }")
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{other.name}", source, "-o", other])
+    words = python(
+        f"import ctypes; ctypes.CDLL({str(other)!r}, ctypes.{scope})\n"
+        f"try: exec({KANCIL_CONV!r})\n"
+        "except ImportError as error: print(error)"
+    )
+    if scope == "RTLD_LOCAL":
+        assert words == ["1600.0"]
+    else:
+        assert f"{other}," in words

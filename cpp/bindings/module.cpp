@@ -1,13 +1,40 @@
+#include <dlfcn.h>
+
 #include "bindings/bindings.h"
+#include "core/headroom.h"
+#include "core/seats.h"
+#include "onednn_path.h"
 #include "simd/simd.h"
 
-PYBIND11_MODULE(_core, module) {
-  using namespace kancil;
+namespace kancil {
+namespace {
+
+// Our library is loaded by its path, but one in the global scope would still get our calls.
+const dnnl_version_t* checked_onednn() {
+  void* const ours = dlopen(KANCIL_ONEDNN, RTLD_LAZY | RTLD_NOLOAD);
+  void* const called = reinterpret_cast<void*>(&dnnl_version);
+  Dl_info other;
+  if (ours && dlsym(ours, "dnnl_version") != called && dladdr(called, &other))
+    fail<std::runtime_error>("another oneDNN, ", other.dli_fname,
+                             ", would replace Kancil's: it was loaded globally, as by LD_PRELOAD "
+                             "or RTLD_GLOBAL. Import kancil before whatever loads it");
   const dnnl_version_t* loaded = dnnl_version();
   if (loaded->major != DNNL_VERSION_MAJOR || loaded->minor < DNNL_VERSION_MINOR)
     fail<std::runtime_error>("Kancil was built for oneDNN ", DNNL_VERSION_MAJOR, ".",
                              DNNL_VERSION_MINOR, ", but this process has loaded ", loaded->major,
                              ".", loaded->minor);
+  if (loaded->cpu_runtime != DNNL_RUNTIME_OMP)
+    fail<std::runtime_error>("Kancil needs an OpenMP build of oneDNN, but " KANCIL_ONEDNN
+                             " has another threading runtime");
+  return loaded;
+}
+
+}  // namespace
+}  // namespace kancil
+
+PYBIND11_MODULE(_core, module) {
+  using namespace kancil;
+  const dnnl_version_t* loaded = checked_onednn();
 
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
@@ -28,15 +55,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("has_amx", has_amx);
   module.def("bf16_speed", bf16_speed);
   module.def("set_memory_limits", set_memory_limits);
-  module.def("openmp_cpus", [] {
-    std::vector<int> cpus;
-    for (int place = 0; place < omp_get_num_places(); ++place) {
-      const size_t start = cpus.size();
-      cpus.resize(start + omp_get_place_num_procs(place));
-      omp_get_place_proc_ids(place, cpus.data() + start);
-    }
-    return cpus;
-  });
+  module.def("openmp_cpus", openmp_cpus);
+  module.def("set_seats", set_seats);
 
   py::class_<Device, std::shared_ptr<Device>>(module, "Device")
       .def(py::init<int, bool, bool, size_t>())

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include "core/seats.h"
 #include "simd/simd.h"
 
 namespace kancil {
@@ -77,6 +78,7 @@ Session::Session(const Device& device)
       outer_dynamic_(omp_get_dynamic()) {
   omp_set_num_threads(device.threads);
   omp_set_dynamic(0);
+  seat_team();
 }
 
 Session::~Session() {

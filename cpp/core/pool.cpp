@@ -1,12 +1,17 @@
 #include "core/pool.h"
 
 #include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/resource.h>
 
+#include <algorithm>
+#include <array>
+#include <cerrno>
 #include <cstdlib>
-#include <fstream>
 
 #include "core/error.h"
 #include "core/fork.h"
+#include "core/headroom.h"
 #include "core/layout.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -19,42 +24,42 @@ namespace {
 constexpr size_t kMiB = 1 << 20;
 constexpr size_t kSlack = 192;            // some oneDNN kernels read a vector past a buffer's end
 constexpr size_t kSegment = 4096 * kMiB;  // address space only: pages arrive when first written
-constexpr int64_t kReserve = 64 * kMiB;   // for the rest of the process, and growth between checks
+constexpr size_t kTiB = kMiB * kMiB;
+constexpr size_t kHugePage = 2 * kMiB;
+constexpr size_t kTail = 64;  // spare, so that the holes of adjacent segments do not merge
 
-// The number after a word in a file.
-std::optional<int64_t> read_field(const std::string& path, const std::string& name) {
-  std::ifstream file(path);
-  std::string word;
-  while (file >> word && word != name) continue;
-  int64_t value;
-  return file >> value ? std::optional(value) : std::nullopt;
+// At `wanted` if that is free, or else anywhere. Null if the system refuses.
+std::byte* map_pages(std::byte* wanted, size_t bytes) {
+  void* start = mmap(wanted, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) return nullptr;
+  madvise(start, bytes, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(start);
 }
 
-std::vector<MemoryLimit> limits;
+bool address_space_is_free() {
+  return std::ranges::all_of(std::array{RLIMIT_AS, RLIMIT_DATA}, [](auto resource) {
+    rlimit limit;
+    return getrlimit(resource, &limit) || limit.rlim_cur == RLIM_INFINITY;
+  });
+}
 
-// Linux grants any mapping and kills the process once it is used, so ask before using more.
-void require_available(size_t fresh, size_t bytes) {
-  const auto require = [&](int64_t available, const char* where) {
-    if (static_cast<int64_t>(fresh) > available)
-      fail<OutOfMemory>("cannot allocate ", bytes / kMiB, " MiB: only ",
-                        std::max<int64_t>(available, 0) / kMiB, " MiB of memory is available",
-                        where);
-  };
-  if (const auto kib = read_field("/proc/meminfo", "MemAvailable:")) require(*kib * 1024, "");
-  for (const auto& [limit, file, field] : limits)
-    if (const auto used = read_field(file, field))
-      require(limit - *used - kReserve, " in this cgroup");
+// Linux fills addresses from both ends, so those from 16 to 80 TiB are almost certainly unused.
+std::byte* lonely_address() {
+  uint64_t random = 0;
+  while (getrandom(&random, sizeof random, 0) < 0 && errno == EINTR) continue;
+  return reinterpret_cast<std::byte*>(16 * kTiB + random % (64 * kTiB) / kHugePage * kHugePage);
+}
+
+[[noreturn]] void refuse(size_t bytes) {
+  fail<OutOfMemory>("cannot allocate ", bytes / kMiB, " MiB: the system refused to map it",
+                    address_space_is_free() ? "" : " (see ulimit -v and -d)");
 }
 
 }  // namespace
 
-void set_memory_limits(std::vector<MemoryLimit> given) {
-  std::lock_guard lock(bookkeeping());
-  limits = std::move(given);
-}
-
 Pool::~Pool() {
-  for (const auto& [start, segment] : segments_) munmap(start, segment.size);
+  for (const auto& [start, segment] : segments_) munmap(start, segment.mapped);
 }
 
 #ifdef __SANITIZE_ADDRESS__
@@ -62,10 +67,10 @@ Pool::~Pool() {
 // bounds for our code; oneDNN's is not checked.
 Buffer Pool::take(size_t wanted) {
   const size_t bytes = round_up(wanted, 64) + kSlack;
+  std::lock_guard lock(bookkeeping());
   if (bytes > 16 * kMiB) require_available(bytes, bytes);
   auto* start = static_cast<std::byte*>(std::aligned_alloc(64, bytes));
   ASAN_POISON_MEMORY_REGION(start + wanted, bytes - wanted);
-  std::lock_guard lock(bookkeeping());
   usage_.live_bytes += bytes;
   ++usage_.allocations;
   return Buffer(start, [pool = shared_from_this(), bytes](std::byte* p) {
@@ -79,15 +84,9 @@ Buffer Pool::take(size_t bytes) {
   if (guarded_) return guarded_buffer(bytes, kSlack);
   bytes = round_up(bytes, 64) + kSlack;
   std::unique_lock lock(bookkeeping());
-  if (holes_by_size_.empty() || holes_by_size_.rbegin()->first < bytes) grow(bytes);
-  const auto [size, start] = *holes_by_size_.lower_bound({bytes, nullptr});
-  auto& [base, segment] = *std::prev(segments_.upper_bound(start));
-  const size_t end = start + bytes - base;
-  if (end > segment.touched) {
-    if (end / (16 * kMiB) != segment.touched / (16 * kMiB))
-      require_available(end - segment.touched, bytes);
-    segment.touched = end;
-  }
+  std::byte* start = nullptr;
+  while (!start) start = find_room(bytes);
+  const size_t size = holes_.at(start);
   remove_hole(start);
   if (size > bytes) add_hole(start + bytes, size - bytes);
   usage_.live_bytes += bytes;
@@ -98,21 +97,56 @@ Buffer Pool::take(size_t bytes) {
 }
 #endif
 
-void Pool::grow(size_t bytes) {
-  require_available(bytes, bytes);
-  // The second size serves a process whose address space is limited.
-  for (size_t size : {std::max(kSegment, 4 * bytes), bytes + 2 * kMiB}) {
-    size = round_up(size, 2 * kMiB);
-    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) continue;
-    madvise(start, size, MADV_HUGEPAGE);
-    segments_[static_cast<std::byte*>(start)] = {size, 0};
-    // The spare tail keeps the holes of adjacent segments from merging.
-    add_hole(static_cast<std::byte*>(start), size - 64);
-    return;
+std::byte* Pool::find_room(size_t bytes) {
+  if (holes_by_size_.empty() || holes_by_size_.rbegin()->first < bytes) add_segment(bytes);
+  std::byte* const start = holes_by_size_.lower_bound({bytes, nullptr})->second;
+  auto& [base, segment] = *std::prev(segments_.upper_bound(start));
+  const size_t end = start + bytes - base;
+  if (end <= segment.touched) return start;
+  if (end / (16 * kMiB) != segment.touched / (16 * kMiB))
+    require_available(end - segment.touched, bytes);
+  if (end + kTail > segment.mapped) {
+    const size_t more = round_up(end + kTail, kHugePage) - segment.mapped;
+    std::byte* const added = map_pages(base + segment.mapped, more);
+    if (!added) refuse(bytes);
+    if (added != base + segment.mapped) {
+      munmap(added, more);
+      seal(base, segment);
+      return nullptr;
+    }
+    segment.mapped += more;
   }
-  fail<OutOfMemory>("cannot allocate ", bytes / kMiB, " MiB: the system refused to map it");
+  segment.touched = end;
+  return start;
+}
+
+// Where address space is rationed, a segment is mapped only as far as it is used.
+void Pool::add_segment(size_t bytes) {
+  require_available(bytes, bytes);
+  for (auto& [base, segment] : segments_) seal(base, segment);
+  Segment segment{.size = static_cast<size_t>(round_up(std::max(kSegment, 4 * bytes), kHugePage))};
+  std::byte* start = address_space_is_free() ? map_pages(nullptr, segment.size) : nullptr;
+  segment.mapped = segment.size;
+  if (!start) {
+    segment = {.size = std::max(kTiB, segment.size),
+               .mapped = static_cast<size_t>(round_up(bytes + kTail, kHugePage)),
+               .lazy = true};
+    start = map_pages(lonely_address(), segment.mapped);
+  }
+  if (!start) refuse(bytes);
+  if (const auto next = segments_.upper_bound(start); next != segments_.end())
+    segment.size = std::min<size_t>(segment.size, next->first - start);
+  segments_[start] = segment;
+  add_hole(start, segment.size - kTail);
+}
+
+void Pool::seal(std::byte* base, Segment& segment) {
+  if (segment.mapped == segment.size) return;
+  std::byte* const last = std::prev(holes_.lower_bound(base + segment.mapped))->first;
+  remove_hole(last);
+  segment.size = segment.mapped;
+  segment.lazy = false;
+  if (const size_t left = base + segment.size - kTail - last) add_hole(last, left);
 }
 
 void Pool::release(std::byte* start, size_t bytes) {
@@ -136,9 +170,16 @@ void Pool::trim() {
   std::lock_guard lock(bookkeeping());
   for (const auto& [start, bytes] : holes_) {
     auto& [base, segment] = *std::prev(segments_.upper_bound(start));
-    const size_t begin = round_up(start - base, 4096), end = (start - base + bytes) / 4096 * 4096;
+    const size_t offset = start - base;
+    if (offset + bytes + kTail == segment.size) {
+      segment.touched = offset;
+      const size_t kept = round_up(offset + kTail, kHugePage);
+      if (segment.lazy && kept < segment.mapped && !munmap(base + kept, segment.mapped - kept))
+        segment.mapped = kept;
+    }
+    const size_t begin = round_up(offset, 4096);
+    const size_t end = std::min((offset + bytes) / 4096 * 4096, segment.mapped);
     if (begin < end) madvise(base + begin, end - begin, MADV_DONTNEED);
-    if (start + bytes + 64 == base + segment.size) segment.touched = start - base;
   }
 }
 

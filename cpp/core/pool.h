@@ -5,19 +5,12 @@
 #include <map>
 #include <memory>
 #include <set>
-#include <string>
-#include <tuple>
-#include <vector>
 
 #include "core/guard_pages.h"
 
 namespace kancil {
 
 using Buffer = std::shared_ptr<std::byte>;
-
-// A cgroup's limit in bytes, and the file and the field in it that tell how many are in use.
-using MemoryLimit = std::tuple<int64_t, std::string, std::string>;
-void set_memory_limits(std::vector<MemoryLimit> limits);
 
 // A best-fit heap whose free neighbours merge, so its size follows the peak of live bytes however
 // the shapes vary. Buffers are 64-byte aligned and keep their pool alive. Thread-safe.
@@ -35,9 +28,15 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
  private:
   struct Segment {
-    size_t size, touched;  // address space, and how much of it has ever been handed out
+    // Its span of addresses, how much of that is mapped, and how much has been handed out.
+    size_t size = 0, mapped = 0, touched = 0;
+    bool lazy = false;  // whether `mapped` follows `touched`
   };
-  void grow(size_t bytes);
+  // The start of a hole with that many mapped bytes, or null to try again.
+  std::byte* find_room(size_t bytes);
+  void add_segment(size_t bytes);
+  // Ends a segment where its mapping ends.
+  void seal(std::byte* base, Segment& segment);
   void release(std::byte* start, size_t bytes);
   void add_hole(std::byte* start, size_t bytes);
   void remove_hole(std::byte* start);

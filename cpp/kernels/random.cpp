@@ -19,13 +19,15 @@ uint64_t mix(uint64_t z) {
 // In [0, 1), from the low 24 bits.
 float unit(uint64_t bits) { return static_cast<int32_t>(bits & 0xffffff) * 0x1p-24f; }
 
-// The state is two 64-bit words: a seed, and the number of draws so far.
+// The state is two 64-bit words: a seed, and the number of draws so far. Each stream has
+// numbers of its own for the same state.
 template <class Sample>
 Kernel draw(const Problem& p, Sample sample) {
   const int64_t total = p.op.outputs[0].count();
+  const uint64_t stream = mix(p.op.number("stream"));
   return {"kancil:random", p.inputs, p.op.outputs, [=](const Call& call) {
             const uint64_t seed = call.in<uint64_t>(0)[0], draws = call.in<uint64_t>(0)[1] + 1;
-            const uint64_t key = mix(mix(seed + kGolden) + draws * kGolden);
+            const uint64_t key = mix((mix(seed + kGolden) ^ stream) + draws * kGolden);
             float* out = call.out(0);
             parallel_spans(total, [=](int64_t at, int64_t count) {
               for (int64_t i = at; i < at + count; ++i) out[i] = sample(mix(key + i * kGolden));

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kancil._extras import require
+from kancil._server import processes
 from kancil._server.launch import in_job, launch
 
 
@@ -145,6 +146,11 @@ def _end_job() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _at_prompt() -> bool:
+    """Whether the process outlives an uncaught exception."""
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+
 def _end_job_on_errors() -> None:
     report, pid = sys.excepthook, os.getpid()
 
@@ -152,7 +158,7 @@ def _end_job_on_errors() -> None:
         try:
             report(*error)
         finally:
-            if os.getpid() == pid:
+            if os.getpid() == pid and not _at_prompt():
                 _end_job()
 
     sys.excepthook = report_and_end
@@ -162,13 +168,18 @@ def _started_mpi() -> Any:
     """mpi4py would finalize MPI at the exit of a forked child too, where that never returns."""
     if "mpi4py.MPI" in sys.modules:
         return sys.modules["mpi4py.MPI"]
-    require("mpi4py", "mpi").rc.finalize = False
+    require("mpi4py", "mpi").rc(initialize=False, finalize=False)
     try:
         mpi, pid = require("mpi4py.MPI", "mpi"), os.getpid()
     except RuntimeError as error:
         raise OSError(
             "mpi4py found no MPI library: load your cluster's, or run pip install mpich"
         ) from error
+    if not mpi.Is_initialized():
+        if not processes.await_neighbours(launch(os.environ)):
+            print("another rank on this host has exited before it joined the job", file=sys.stderr)
+            _end_job()
+        mpi.Init_thread()
 
     @atexit.register
     def finalize() -> None:
@@ -181,9 +192,10 @@ def _started_mpi() -> Any:
 @functools.cache
 def world() -> World:
     """The first call joins the job, and so must be made by every rank."""
-    if not in_job(os.environ) and "mpi4py.MPI" not in sys.modules:
+    environment = processes.job_environment()
+    if not in_job(environment) and "mpi4py.MPI" not in sys.modules:
         return World()
-    mpi, expected = _started_mpi(), launch(os.environ).size
+    mpi, expected = _started_mpi(), launch(environment).size
     if mpi.COMM_WORLD.size < expected:
         raise RuntimeError(
             f"{expected} ranks were launched, but MPI sees {mpi.COMM_WORLD.size}: mpi4py must load "
@@ -192,5 +204,21 @@ def world() -> World:
     return _MpiWorld(mpi) if mpi.COMM_WORLD.size > 1 else World()
 
 
-if in_job(os.environ):
-    _end_job_on_errors()
+def joined_rank() -> int:
+    """0 until this process has joined a job."""
+    return world().rank if world.cache_info().currsize else 0
+
+
+@atexit.register
+def _end_job_joined_by_hand(pid: int = os.getpid()) -> None:
+    """After an uncaught exception, mpi4py would wait for the others in order to finalize."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    failed = hasattr(sys, "last_value") and not _at_prompt() and os.getpid() == pid
+    if (
+        failed
+        and mpi
+        and mpi.Is_initialized()
+        and not mpi.Is_finalized()
+        and mpi.COMM_WORLD.size > 1
+    ):
+        _end_job()

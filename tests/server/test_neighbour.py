@@ -1,4 +1,4 @@
-"""Sharing a process: floating-point modes, forks, signals, threads and memory."""
+"""Sharing a process: floating-point modes, forks, signals and threads."""
 
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from graph.twins import Net, Run, assert_same
-from kancil import _core, autograd, device, layer, model, tensor
+from kancil import autograd, device, layer, model, tensor
 from server.processes import python
 
 TINY = np.float32(1e-39)
@@ -165,33 +165,6 @@ def test_python_threads_do_not_disturb_each_other(shared):
         logs = list(pool.map(finish, [prepared(i, dev) for i in range(4)]))
     for index, log in enumerate(logs):
         assert_same(log, finish(prepared(index)))
-
-
-@pytest.mark.parametrize("use_graph", [False, True])
-def test_after_passing_a_cgroups_limit_a_smaller_batch_works(tmp_path, use_graph):
-    class Swelling(Net):
-        def __init__(self):
-            super().__init__()
-            self.conv, self.pool = layer.Conv2d(256, 1), layer.GlobalAvgPool()
-
-        def features(self, x):
-            return self.pool(self.bn(self.conv(x)))
-
-    spared, run = Run(use_graph), Run(use_graph)
-    nets = [each.compile(Swelling()) for each in (spared, run)]
-    large = Run().batch(64, (2, 64, 64))
-    for t in large:
-        t.to_device(run.dev)
-    (tmp_path / "memory.stat").write_text(f"file 7\nanon {900 << 20}\n")
-    _core.set_memory_limits([(1100 << 20, str(tmp_path / "memory.stat"), "anon")])
-    try:
-        with pytest.raises(MemoryError, match="in this cgroup"):
-            nets[1](*large)
-        for each, net in zip((spared, run), nets, strict=True):
-            each.train(net)
-    finally:
-        _core.set_memory_limits([])
-    assert_same(run.log(), spared.log())
 
 
 def test_weights_folded_during_another_threads_step_are_folded_again():

@@ -1,6 +1,7 @@
 """Data-parallel training, under a real mpiexec."""
 
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from graph.twins import arrays, assert_same
 from kancil import opt
 from server import job
-from server.processes import mpiexec, python, run
+from server.processes import environment, mpiexec, python, run
 
 
 def results(count, function, folder, *arguments, **options):
@@ -95,6 +96,33 @@ def test_a_rank_that_fails_before_it_joins_ends_the_job(tmp_path, how):
     done = mpiexec(2, "-m", "server.job", "failing_early", tmp_path, how)
     assert done.returncode != 0
     assert "no data" in done.stderr
+
+
+SLURM = {
+    "SLURM_STEP_NUM_TASKS": "2",
+    "SLURM_LOCALID": "0",
+    "SLURM_STEP_TASKS_PER_NODE": "2",
+    "SLURM_NODEID": "0",
+    "PMIX_RANK": "0",
+}
+
+
+def typed(text, *command, **variables):
+    env = environment(**variables)
+    return subprocess.run(command, input=text, env=env, capture_output=True, text=True, timeout=99)
+
+
+def test_importing_in_a_jobs_environment_changes_nothing():
+    lines = "import sys, kancil\ntypo\nprint(sys.excepthook is sys.__excepthook__)\n"
+    done = typed(lines, sys.executable, "-i", **SLURM)
+    assert (done.returncode, done.stdout) == (0, "True\n")
+    assert run(sys.executable, "-c", "import kancil; typo", **SLURM).returncode == 1
+
+
+def test_a_command_typed_into_sruns_shell_is_no_rank():
+    code = "from kancil import opt, device; print(opt.DistOpt().world_size, device.default_device)"
+    done = typed(f"{sys.executable} -c '{code}'\nexit\n", "bash", **SLURM)
+    assert done.stdout.strip() == python(code), done.stderr
 
 
 def test_unbound_ranks_take_separate_cpus(tmp_path):

@@ -1,43 +1,17 @@
 """The default thread count, on described machines and on this one."""
 
+import ast
 import os
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 
-from kancil._server.cgroups import memory_limits
+from kancil._server.cores import bound_unasked, choose, seats
 from kancil._server.launch import launch
-from kancil._server.threads import choose
-from server.processes import python
-
-
-def write(root, path, text):
-    (root / path).parent.mkdir(parents=True, exist_ok=True)
-    (root / path).write_text(f"{text}\n")
-
-
-def machine(root, sockets, cores, smt=2):
-    """Numbered as Linux does: first one CPU of every core, then their siblings. Gives all CPUs."""
-    total, system = sockets * cores, "sys/devices/system"
-    for cpu in range(total * smt):
-        siblings = ",".join(str(cpu % total + i * total) for i in range(smt))
-        write(root, f"{system}/cpu/cpu{cpu}/topology/thread_siblings_list", siblings)
-    for node in range(sockets):
-        firsts = [node * cores + i * total for i in range(smt)]
-        spans = ",".join(f"{first}-{first + cores - 1}" for first in firsts)
-        write(root, f"{system}/node/node{node}/cpulist", spans)
-    return frozenset(range(total * smt))
-
-
-def cgroup(root, version, group="/", shown="/"):
-    """Gives the folder where the tree is mounted."""
-    name, kind = (
-        ("0:", "cgroup2 cgroup2 rw")
-        if version == 2
-        else ("3:cpu,memory", "cgroup cgroup rw,cpu,memory")
-    )
-    write(root, "proc/self/cgroup", f"{name}:{group}")
-    write(root, "proc/self/mountinfo", f"36 27 0:32 {shown} /sys/fs/cgroup rw shared:9 - {kind}")
-    return root / "sys/fs/cgroup"
+from server.machines import cgroup, machine, write
+from server.processes import mpiexec, python, run
 
 
 def set_quota(folder, version, quota):
@@ -93,12 +67,6 @@ def test_the_limits_of_enclosing_groups_apply(tmp_path, version, shown, inner):
     set_quota(own, version, 600000)
     set_quota(own.parent, version, 300000)
     assert choose(tmp_path, {}, cpus, cpus).threads == 3
-    name, endless, field = [("limit_in_bytes", 2**63 - 4096, "total_rss"), ("max", "max", "anon")][
-        version - 1
-    ]
-    write(own, f"memory.{name}", endless)
-    write(own.parent, f"memory.{name}", 2**30)
-    assert memory_limits(tmp_path) == [(2**30, str(own.parent / "memory.stat"), field)]
 
 
 @pytest.mark.parametrize(
@@ -128,12 +96,47 @@ def test_bound_ranks_stay_where_they_are(tmp_path):
         assert (choice.threads, choice.share) == (threads, set())
 
 
+def test_ranks_that_are_confined_together_divide_their_cores(tmp_path):
+    cpus, mask = machine(tmp_path, 2, 64, smt=1), frozenset(range(16))
+    choices = [choose(tmp_path, ranks(rank, 4), mask, cpus, range(4)) for rank in range(4)]
+    assert [c.threads for c in choices] == [4] * 4
+    assert [cpu for c in choices for cpu in sorted(c.share)] == list(range(16))
+    assert choose(tmp_path, ranks(3, 4), mask, cpus, [1, 3]).share == set(range(8, 16))
+    assert choose(tmp_path, ranks(3, 4), mask, cpus, [3]).threads == 16
+
+
+def open_mpi(rank, count, **others):
+    told = {"SIZE": count, "LOCAL_RANK": rank, "LOCAL_SIZE": count}
+    return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in told.items()} | others
+
+
+def test_open_mpis_default_binding_is_told_from_the_users(tmp_path):
+    cpus = machine(tmp_path, 4, 32)
+    core, node = frozenset({1, 129}), frozenset([*range(32), *range(128, 160)])
+
+    def unasked(mask, count, options="", **others):
+        return bound_unasked(
+            tmp_path, open_mpi(0, count, **others), mask, cpus, f"mpirun {options}"
+        )
+
+    assert unasked(core, 1) and unasked(core, 2, "--map-by node train.py --type=a")
+    assert unasked(node, 3)
+    assert not unasked(node, 4) and not unasked(frozenset(range(4)), 2)
+    for options in ("--bind-to core", "--map-by slot:PE=1", "--cpu-set 1,2", "taskset -c 1"):
+        assert not unasked(core, 2, options)
+    assert not unasked(core, 2, OMPI_MCA_hwloc_base_binding_policy="core")
+    assert not unasked(node, 2, OMPI_COMMAND="numactl")
+    assert not bound_unasked(tmp_path, ranks(0, 2), core, cpus, "")
+
+
+def test_a_seat_is_a_whole_core_in_the_order_of_the_places(tmp_path):
+    machine(tmp_path, 1, 4)
+    found = seats(tmp_path, frozenset({0, 4, 1, 5, 2}), [1, 5, 3, 7, 0, 4])
+    assert found == [[1, 5], [0, 4], [2]]
+
+
 def test_launchers_are_recognized():
-    open_mpi = {
-        f"OMPI_COMM_WORLD_{k}": v
-        for k, v in (("SIZE", "8"), ("LOCAL_RANK", "1"), ("LOCAL_SIZE", "4"))
-    }
-    assert launch(open_mpi)[:3] == (8, 1, 4)
+    assert launch(open_mpi(1, 4, OMPI_COMM_WORLD_SIZE="8"))[:3] == (8, 1, 4)
     slurm = {
         "SLURM_STEP_NUM_TASKS": "7",
         "SLURM_LOCALID": "0",
@@ -154,3 +157,84 @@ def test_this_process_follows_its_mask():
     pin = f"import os; os.sched_setaffinity(0, {{{min(os.sched_getaffinity(0))}}}); "
     assert python(pin + THREADS) == "1"
     assert python(pin + THREADS, OMP_NUM_THREADS="3") == "3"
+
+
+CPUS = sorted(os.sched_getaffinity(0))
+# Prints the threads, then the CPUs of each of the team's threads.
+TEAM = """
+import os, threading
+from concurrent.futures import ThreadPoolExecutor
+from kancil import device, tensor
+from kancil._server.threads import placement
+
+def team(threads=None):
+    before = set(os.listdir("/proc/self/task"))
+    dev = device.create_cpu_device(threads=threads)
+    tensor.ones((10**6,), dev) * 2
+    workers = set(os.listdir("/proc/self/task")) - before
+    return [dev.threads, *(sorted(os.sched_getaffinity(int(t))) for t in [0, *workers])]
+
+def say(*words):
+    os.write(1, f"{list(words)}\\n".encode())
+"""
+
+
+@pytest.fixture
+def two_cores():
+    """Confines this thread, and so its children, to one CPU of each of two cores."""
+    cores = seats(Path("/"), frozenset(CPUS), [])
+    if len(cores) < 2 or int(python(THREADS)) < 2:
+        pytest.skip("needs two cores")
+    os.sched_setaffinity(0, cpus := [core[0] for core in cores[:2]])
+    yield cpus
+    os.sched_setaffinity(0, CPUS)
+
+
+def said(done):
+    assert done.returncode == 0, done.stderr
+    return sorted(map(ast.literal_eval, done.stdout.splitlines()))
+
+
+def alone(code, *wrapper, **variables):
+    return run(*wrapper, sys.executable, "-c", TEAM + textwrap.dedent(code), **variables)
+
+
+def test_a_rank_leaves_the_core_that_open_mpi_gave_it(two_cores):
+    a, b = two_cores
+    pinned, code = ("taskset", "-c", str(a)), "say(*team())"
+    assert said(alone(code, *pinned, **open_mpi(0, 1))) == [[2, [a, b], [a, b]]]
+    assert said(alone(code, *pinned, **open_mpi(0, 1, OMP_PROC_BIND="true"))) == [[2, [a], [b]]]
+    asked = open_mpi(0, 1, OMPI_MCA_hwloc_base_binding_policy="core")
+    assert said(alone(code, *pinned, **asked)) == [[1, [a]]]
+    held = alone(f"os.sched_setaffinity = lambda *_: None; {code}", *pinned, **open_mpi(0, 1))
+    assert said(held) == [[1, [a]]]
+    assert "--bind-to none" in held.stderr
+
+
+def test_bound_threads_of_two_ranks_get_a_core_each(two_cores):
+    done = mpiexec(2, "-c", TEAM + "say(*team())", OMP_PROC_BIND="true")
+    assert said(done) == [[1, [cpu]] for cpu in two_cores]
+
+
+def test_bound_threads_skip_a_cores_second_place_and_decoders_roam(two_cores):
+    a, b = two_cores
+    code = """
+    found = team()
+    with ThreadPoolExecutor(1, initializer=placement.roam) as pool:
+        say(*found, sorted(pool.submit(os.sched_getaffinity, 0).result()), len(placement.cpus()))
+    """
+    places = f"{{{a}}},{{{a}}},{{{b}}},{{{b}}}"
+    assert said(alone(code, OMP_PLACES=places, OMP_PROC_BIND="close")) == [[2, [a], [b], [a, b], 2]]
+
+
+def test_the_bound_teams_of_two_python_threads_get_a_core_each(two_cores):
+    code = "say(*team(1)); say(*ThreadPoolExecutor(1).submit(team, 1).result())"
+    assert said(alone(code, OMP_PROC_BIND="true")) == [[1, [cpu]] for cpu in two_cores]
+
+
+@pytest.mark.parametrize(("second", "sharers"), [(0, [[0, 1], [0, 1]]), (1, [[0], [1]])])
+def test_ranks_see_who_shares_their_cpus(two_cores, second, sharers):
+    code = TEAM + "from kancil import opt; say(*placement._in_job[2]); opt.DistOpt()"
+    a, b = (["-n", "1", "taskset", "-c", str(two_cores[i])] for i in (0, second))
+    launcher, rank = Path(sys.executable).with_name("mpiexec"), [sys.executable, "-c", code]
+    assert said(run(launcher, *a, *rank, ":", *b, *rank)) == sharers

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kancil._dispatch import run, upload
+from kancil._dispatch import IMMEDIATE, run, upload
 from kancil._ir import Op, Shape, Spec, Specs, Value, int32
 from kancil._mode import current
+from kancil._ranks import joined_rank
 from kancil.device import Device
 
 
@@ -36,13 +37,17 @@ class Random(Op):
     distribution: str
     a: float
     b: float
+    stream: int = 0
 
     def infer(self, xs: Specs) -> Specs:
         return Spec(self.shape), xs[0]
 
 
-def draw(op: Random, device: Device) -> Value:
+def draw(op: Random, device: Device, per_sample: bool = False) -> Value:
+    """Ranks with one seed share first weights, but not what is drawn for their own samples."""
     scope = current.scope
+    if per_sample or (current.training and scope is not IMMEDIATE):
+        op = replace(op, stream=joined_rank())
     samples, state = scope.apply(op, [scope.read(device._random)], device)
     scope.write(device._random, state)
     return samples

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _UNLIMITED = 2**60  # version 1 writes a number beyond this
+# "shmem" is the files in /dev/shm and other tmpfs, which unlike the page cache cannot be dropped.
+_HELD_V1: tuple[str, ...] = ("total_rss", "total_shmem")
+_HELD_V2 = ("anon", "shmem", "slab_unreclaimable", "pagetables", "kernel_stack", "sock")
 
 
 def read(path: Path) -> str:
@@ -44,11 +48,16 @@ def cpu_quota(root: Path) -> float | None:
     return min(quotas, default=None)
 
 
-def memory_limits(root: Path) -> list[tuple[int, str, str]]:
-    """Each limit in bytes, with the file and the field that count what cannot be reclaimed."""
-    return [
-        (int(limit), str(folder / "memory.stat"), field)
-        for folder in _folders(root, "memory")
-        for name, field in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
-        if (limit := read(folder / name)).isdecimal() and int(limit) < _UNLIMITED
-    ]
+def memory_limits(root: Path) -> list[tuple[int, str, tuple[str, ...]]]:
+    """Each limit in bytes, with the file and the fields that count what cannot be reclaimed."""
+    found = []
+    for folder in _folders(root, "memory"):
+        stat = folder / "memory.stat"
+        # Past memory.high a process is not killed, but throttled almost to a halt.
+        limits = [read(folder / f"memory.{name}") for name in ("max", "high", "limit_in_bytes")]
+        # Version 1 tells there the limit of the groups that a container cannot see.
+        limits += re.findall(r"^hierarchical_memory_limit (\d+)", read(stat), re.MULTILINE)
+        limit = min((int(text) for text in limits if text.isdecimal()), default=_UNLIMITED)
+        if limit < _UNLIMITED:
+            found.append((limit, str(stat), _HELD_V1 if limits[2] else _HELD_V2))
+    return found

@@ -11,7 +11,7 @@ class Launch(NamedTuple):
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    marker: str = ""  # a variable that the ranks have and their launcher has not
+    marker: str = ""  # the variable with the local rank, which the launcher itself has not
 
 
 # Each launcher's variables for the first three fields.
@@ -42,4 +42,4 @@ def launch(environment: Mapping[str, str]) -> Launch:
     # "2(x3),1" is three nodes with two tasks each, then one with one.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", per_node)
     counts = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
-    return Launch(int(tasks), int(local_task), counts[int(node)], _SLURM[0])
+    return Launch(int(tasks), int(local_task), counts[int(node)], _SLURM[1])

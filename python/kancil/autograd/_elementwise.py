@@ -289,7 +289,7 @@ def dropout(x: Tensor, seed: float = 0, ratio: float = 0.5) -> Tensor:
     if not is_training() or ratio == 0:
         return x.clone()
     survivors = Random(x.shape, "bernoulli", 1 - ratio, 1 / (1 - ratio) if ratio < 1 else 0)
-    return call(Scale("mul"), x, x._constant(draw(survivors, x.device)))
+    return call(Scale("mul"), x, x._constant(draw(survivors, x.device, per_sample=True)))
 
 
 def _across(op: str, function: str, xs: tuple[Tensor, ...]) -> Tensor:

@@ -52,7 +52,7 @@ class Device:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
             self._precision = "float32"
         placement.make_room(choice, threads)
-        _core.set_memory_limits(memory_limits(Path("/")))
+        _core.set_memory_limits("/proc", memory_limits(Path("/")))
         self._native = _core.Device(
             threads,
             self._precision == "bfloat16",
