@@ -40,6 +40,12 @@ class World:
         self.start_sum(array, what).wait()
         return array
 
+    def gather(self, array: NDArray[Any], what: str) -> NDArray[Any]:
+        """Every rank's array, along a new first axis."""
+        table = np.zeros((self.size, *array.shape), array.dtype)
+        table[self.rank] = array
+        return self.sum(table, what)
+
     def from_first(self, array: NDArray[Any], what: str) -> NDArray[Any]:
         """Rank 0's array, bit for bit."""
         bits = np.array(array, order="C").reshape(-1).view(np.uint8) * (self.rank == 0)

@@ -1,6 +1,7 @@
 """What each rank runs: `python -m server.job FUNCTION FOLDER [ARGUMENT...]`."""
 
 import copy
+import itertools
 import os
 import signal
 import sys
@@ -160,7 +161,7 @@ def late():
 def drifting(folder):
     """The error after each thing that rank 0 does alone, and none when all ranks do it."""
     errors = {}
-    for how in ("skips", "slows", "loads", "all load"):
+    for how in ("skips", "slows", "loads", "edits", "all load", "restores"):
         d = opt.DistOpt(opt.SGD(0.1, momentum=0.9))
         dev, rng = device.create_cpu_device(threads=1), np.random.default_rng(d.global_rank)
         net, path = Synchronized(False), Path(folder, f"{d.global_rank}.zip")
@@ -173,7 +174,11 @@ def drifting(folder):
             net.load_states(path, optimizer=d)
         elif (how, d.global_rank) == ("loads", 0):
             net.load_states(path)
-        elif d.global_rank == 0:
+        elif (how, d.global_rank) == ("edits", 1):
+            net.conv.W.copy_from_numpy(tensor.to_numpy(net.conv.W) * 1.01)
+        elif (how, d.global_rank) == ("restores", 0):
+            net.set_states({name: tensor.to_numpy(t) for name, t in net.get_states().items()})
+        elif (how, d.global_rank) == ("slows", 0):
             d.lr = 0.05
         errors[how] = ""
         try:
@@ -182,6 +187,122 @@ def drifting(folder):
         except RuntimeError as error:
             errors[how] = str(error)
     return errors
+
+
+class Scored(model.Model):
+    def __init__(self, loss):
+        super().__init__()
+        self.body = layer.Sequential(layer.Linear(5), layer.SyncBatchNorm(activation="tanh"))
+        self.fc, self.loss = layer.Linear(3), loss
+
+    def forward(self, x):
+        return self.fc(self.body(x))
+
+    def train_one_batch(self, x, y):
+        self.optimizer(self.loss(self, self.forward(x), y))
+
+
+def entropy(net, out, y, **options):
+    return autograd.softmax_cross_entropy(out, y, **options)
+
+
+def squares(out):
+    return autograd.reduce_sum(out * out, None, 0)
+
+
+LOSSES = {
+    "mean": entropy,
+    "ignoring": lambda *given: entropy(*given, ignore_index=1),
+    "weighted": lambda *given: entropy(*given, weight=[1, 5, 0.1], ignore_index=0),
+    "mixed": lambda net, out, y: (
+        entropy(net, out, y) + 0.5 * autograd.l1_loss(out, out.data * 0) + 0.1 * squares(net.fc.W)
+    ),
+    "by hand": lambda net, out, y: squares(out) / max(out.shape[0], 1),
+    # The mean of the ranks' sums is one process's sum over the number of ranks.
+    "sum": lambda net, out, y: squares(out) * (0.01 * net.optimizer.world_size),
+}
+UNCLEAR = {
+    "root": lambda net, out, y: autograd.sqrt(squares(out) / out.shape[0]),
+    "inner": lambda net, out, y: squares(autograd.reduce_mean(out, [0], 0)),
+    "hosted": lambda net, out, y: Doubling()(entropy(net, out, y))[0],
+}
+
+
+def split_unevenly(loss, use_graph, cuts):
+    net, rng = Scored(loss), np.random.default_rng(0)
+    net.set_optimizer(d := opt.DistOpt(opt.SGD(0.2, momentum=0.5)))
+    dev = device.create_cpu_device(threads=1)
+    net.compile([tensor.zeros((2, 4), dev)], use_graph=use_graph)
+    for cut in cuts:
+        own = slice(None) if d.world_size == 1 else [slice(cut), slice(cut, None)][d.global_rank]
+        whole = rng.normal(size=(8, 4)), rng.integers(3, size=8)
+        net(*(tensor.from_numpy(part[own], dev) for part in whole))
+    return everything(net)
+
+
+def uneven():
+    cuts = {name: (1, 6, 4, 6) + (0, 8) * (name != "sum") for name in LOSSES}
+    return {
+        name: [split_unevenly(loss, use_graph, cuts[name]) for use_graph in (False, True)]
+        for name, loss in LOSSES.items()
+    }
+
+
+def unclear():
+    errors = {}
+    for (name, loss), use_graph in itertools.product(UNCLEAR.items(), (False, True)):
+        split_unevenly(loss, use_graph, [4])
+        try:
+            split_unevenly(loss, use_graph, [2])
+        except RuntimeError as error:
+            errors[f"{name} {use_graph}"] = str(error)
+    return errors
+
+
+def masks():
+    """What ranks with one seed draw: in layers, in steps, and outside them."""
+
+    class Noisy(model.Model):
+        def __init__(self):
+            super().__init__()
+            self.fc = layer.Linear(2)
+
+        def train_one_batch(self, x):
+            self.fc(x)
+            return autograd.dropout(x), x.clone().gaussian(0, 1)
+
+    opt.DistOpt()
+    dev, found = device.create_cpu_device(threads=1), {"own": [], "common": []}
+    x = tensor.ones((8, 8), dev)
+    for use_graph in (False, True):
+        net = Noisy()
+        net.graph(use_graph)
+        found["own"] += [net(x) for _ in range(3)]
+        found["common"] += [net.fc.W, x.clone().bernoulli(0.5)]
+    autograd.training = True
+    found["own"].append(autograd.dropout(x))
+    return found
+
+
+def resumed(folder):
+    """Three steps after a checkpoint that all ranks have loaded, and that rank 0 alone has."""
+    results = []
+    for loaders in ([], [0, 1], [0]):
+        net, rng = Net(0.3), np.random.default_rng(0)
+        net.bn = layer.SyncBatchNorm()
+        net.set_optimizer(d := opt.DistOpt(opt.Adam(0.01, accumulate=2)))
+        dev, path = device.create_cpu_device(threads=1), Path(folder, "saved.zip")
+        net.compile([tensor.zeros((2, 2, 5, 5), dev)], use_graph=True)
+        if d.global_rank in loaders:
+            net.load_states(path, optimizer=d)
+        for _ in range(3):
+            net(*batch(rng, 4, dev))
+        if not loaders and d.global_rank == 0:
+            net.save_states(path, optimizer=d)
+        d.all_reduce(tensor.zeros((1,)))
+        d.wait()
+        results.append(everything(net))
+    return results
 
 
 def offset_batch(mean):

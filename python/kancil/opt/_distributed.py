@@ -3,64 +3,26 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
 from kancil import _checks, _core, autograd
-from kancil._dispatch import apply, download, immediately, run
-from kancil._ir import Slot, Spec, Value
+from kancil._dispatch import apply, immediately, run
+from kancil._ir import Spec, Value
 from kancil._mode import current
 from kancil._ops.create import filled
 from kancil._ops.shape import Concat, Split, alias
 from kancil._ranks import Exchange, world
 from kancil._watched import Watched
 from kancil.device import Device
+from kancil.opt._agreement import begin_step, compare, label, share
 from kancil.opt._base import Optimizer, Pairs
 from kancil.opt._optimizers import SGD
+from kancil.opt._weighing import weighed
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 
 _BUCKET = 2097152
-_SAMPLED = 32  # values of a parameter that the ranks compare at each call
-_MOST_DRIFT = 1e-3  # not 0, since hosts with other CPUs may round an update differently
-
-_shared: weakref.WeakSet[Slot] = weakref.WeakSet()
-_shared_models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by version
-
-
-def _label(t: Tensor) -> str:
-    """The same on every rank, which the serial number of an unnamed tensor is not."""
-    return f"a tensor of shape {t.shape}" if t.is_dummy() else t.name
-
-
-def _share(tensors: Iterable[Tensor]) -> None:
-    """Gives every rank rank 0's value of each tensor that it has not met before."""
-    for t in tensors:
-        if t._slot not in _shared:
-            value = world().from_first(download(t._slot.value), f"the first value of {_label(t)}")
-            with immediately():
-                t.copy_from_numpy(value)
-            _shared.add(t._slot)
-
-
-def _compare(label: str, xs: Sequence[Value]) -> list[Value]:
-    """Raises on every rank unless all have the same step count and sample of a parameter."""
-    job, (steps, values) = world(), (download(x).reshape(-1) for x in xs)
-    own = np.concatenate([steps, values[:: values.size // _SAMPLED + 1]])
-    table = np.zeros((job.size, own.size))
-    table[job.rank] = np.nan_to_num(own)
-    job.sum(table, f"a sample of {label}")
-    gaps = np.ptp(table, axis=0)
-    if gaps[0] or (gaps[1:] > _MOST_DRIFT * np.abs(table[:, 1:]).max(initial=0)).any():
-        fault = f"they have made {table[:, 0].min():.0f} to {table[:, 0].max():.0f} updates"
-        raise RuntimeError(
-            f"DistOpt: the ranks have drifted apart: {fault if gaps[0] else f'{label} differs'}. "
-            "Load checkpoints, change parameters or settings, and skip steps on all ranks alike"
-        )
-    return [filled(Spec((1,)), 0, xs[0].device)]
 
 
 class _Bucket:
@@ -148,12 +110,14 @@ class DistOpt(Watched):
     def backward_and_update(self, loss: Tensor, threshold: int = _BUCKET) -> None:
         """Backward, then an update with the mean of the ranks' gradients."""
         threshold = _checks.integer("DistOpt", "threshold", threshold, 0)
+        check_tensors("DistOpt", loss)
         current.scope.watch(self)
         if world().size == 1:
             return self.opt(loss)
         vars(self.opt)["_gradients"] = functools.partial(self._mean_gradients, threshold)
         try:
-            return self.opt(loss)
+            with weighed(loss):
+                return self.opt(loss)
         finally:
             del vars(self.opt)["_gradients"]
 
@@ -165,7 +129,7 @@ class DistOpt(Watched):
         waiting: Pairs = []
 
         def send() -> None:
-            what = f"the gradients of {', '.join(_label(p) for p, _ in waiting)}"
+            what = f"the gradients of {', '.join(label(p) for p, _ in waiting)}"
             buckets.append(_Bucket([g for _, g in waiting], what))
             parameters.extend(p for p, _ in waiting)
             waiting.clear()
@@ -179,7 +143,7 @@ class DistOpt(Watched):
                 send()
         if waiting:
             send()
-        current.scope.refresh(functools.partial(_share, parameters))
+        current.scope.refresh(functools.partial(share, parameters))
         sums = [g for bucket in buckets for g in bucket.sums()]
         if parameters:
             self._check_drift(min(parameters, key=Tensor.size), sums[0].device)
@@ -189,19 +153,17 @@ class DistOpt(Watched):
         with immediately():
             self.opt.step_counter.to_device(device)  # as the update will, after this has read it
         xs = [self.opt.step_counter._value, witness._value]
-        current.scope.host(functools.partial(_compare, _label(witness)), xs, (Spec((1,)),))
+        current.scope.host(functools.partial(compare, label(witness)), xs, (Spec((1,)),))
 
     def _begin(self, model: Any) -> None:
         """Called before each training step of a model."""
-        if world().size > 1 and _shared_models.get(model) != model._version:
-            _share(model.get_states().values())
-            if not model._unmade():
-                _shared_models[model] = model._version
+        if world().size > 1:
+            begin_step(model, self.opt)
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         """Applies a gradient that has been summed over the ranks."""
         check_tensors("DistOpt.update", param, grad)
-        current.scope.refresh(functools.partial(_share, [param]))
+        current.scope.refresh(functools.partial(share, [param]))
         self.opt.update(param, grad.data / world().size)
 
     def all_reduce(self, tensor: Tensor) -> None:
