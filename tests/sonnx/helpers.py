@@ -21,12 +21,16 @@ def node(op, inputs, outputs="y", **attributes):
     )
 
 
-def model_of(nodes, shape, *, opset=19, outputs="y", **initializers):
-    """Its input is the float tensor `x`. The outputs' types are inferred."""
+def model_of(nodes, shape, *, opset=19, outputs="y", dtype=np.float32, **initializers):
+    """Its input is the tensor `x`. The outputs' types are inferred."""
     graph = helper.make_graph(
         nodes,
         "test",
-        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)],
+        [
+            helper.make_tensor_value_info(
+                "x", helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
+            )
+        ],
         [helper.make_empty_tensor_value_info(name) for name in outputs.split(",")],
         [numpy_helper.from_array(np.asarray(v), name) for name, v in initializers.items()],
     )

@@ -1,5 +1,7 @@
 """ONNX's own node tests and light models, from the installed package."""
 
+import copy
+import itertools
 import re
 import warnings
 from pathlib import Path
@@ -11,6 +13,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import DATA_DIR, load_model_tests
 
 from kancil import sonnx, tensor
+from kancil.sonnx._table import FOLDABLE
 from sonnx.helpers import assert_close, noise, runtime
 
 CLAIMED = set(sonnx.Backend._rename_operators)
@@ -18,9 +21,9 @@ INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
 DTYPES = {getattr(TensorProto, name) for name in ["FLOAT", "FLOAT16", "DOUBLE", "BOOL", *INTEGERS]}
 EXCLUDED = {
     r"test_training_dropout(_default)?(_mask)?": "they expect NumPy's random mask",
-    r"test_mod_.*float.*": "Mod is for shape arithmetic; no kernel gives a float's exact remainder",
-    r"test_reduce_max_empty_set_bool": "bools are floats, and the maximum of none is -inf",
 }
+# Their cases take or give sequences, which a whole model may not.
+ON_SEQUENCES = {op for op in CLAIMED if "Sequence" in op}
 
 
 @pytest.fixture(scope="module")
@@ -58,12 +61,68 @@ def excluded(case):
     return any(re.fullmatch(pattern, case.name) for pattern in EXCLUDED)
 
 
-@pytest.mark.parametrize("op", sorted(CLAIMED))
-def test_node_cases(cases, op):
+def cases_of(cases, op):
     chosen = [c for c in cases if c.model.graph.node[-1].op_type == op and not excluded(c)]
     assert chosen
-    for case in chosen:
+    return chosen
+
+
+@pytest.mark.parametrize("op", sorted(CLAIMED - ON_SEQUENCES))
+def test_node_cases(cases, op):
+    for case in cases_of(cases, op):
         check(case)
+
+
+def retyped(case, dtype):
+    """The case with its float32 inputs as doubles that float32 cannot hold, or as integers."""
+    model, inputs = copy.deepcopy(case.model), arrays(case.data_sets[0][0])
+    schema = onnx.defs.get_schema(model.graph.node[-1].op_type, model.opset_import[0].version)
+    position = int(schema.name == "Where")
+    if dtype is None:
+        return model, inputs
+    name = {np.float64: "tensor(double)", np.int64: "tensor(int64)"}[dtype]
+    if name not in schema.inputs[position].types or inputs[position].dtype != np.float32:
+        return None
+    nudge = 1 + 2**-40 * (schema.name != "Round")  # whose cases are of ties
+    for i, port in enumerate(model.graph.input):
+        if inputs[i].dtype == np.float32:
+            x = inputs[i].astype(np.float64)
+            whole = np.ceil(np.nan_to_num(x).clip(-6, 6))
+            inputs[i] = np.asarray(
+                x * nudge if dtype is np.float64 else whole + (whole == 0), dtype
+            )
+            port.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return model, inputs
+
+
+@pytest.mark.parametrize("op", sorted(FOLDABLE.keys() - ON_SEQUENCES))
+def test_folding_constants_gives_what_computing_them_gives(cases, op):
+    for case, dtype in itertools.product(cases_of(cases, op), [None, np.float64, np.int64]):
+        if not (variant := retyped(case, dtype)):
+            continue
+        model, inputs = variant
+        for port in model.graph.output:
+            port.ClearField("type")
+        wide = any(
+            x.dtype.kind in "iu" and x.size and abs(x.astype(float)).max() >= 2**31 for x in inputs
+        )
+        computed = (
+            None if wide else sonnx.SONNXModel(model).forward(*map(tensor.from_numpy, inputs))
+        )
+        for port, value in zip(model.graph.input, inputs, strict=True):
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), port.name))
+        folded = sonnx.prepare(model).run([])
+        if dtype is None:
+            for actual, expected in zip(folded, arrays(case.data_sets[0][1]), strict=True):
+                np.testing.assert_allclose(
+                    actual, expected, case.rtol, case.atol, err_msg=case.name, strict=True
+                )
+        for actual, expected in zip(folded, computed or (), strict=not wide):
+            expected = np.asarray(expected).astype(actual.dtype)
+            tolerance = 1e-4 if actual.dtype == np.float64 or dtype is np.float64 else 0
+            np.testing.assert_allclose(
+                actual, expected, tolerance, tolerance, err_msg=f"{case.name} {dtype}", strict=True
+            )
 
 
 @pytest.mark.parametrize("pattern", EXCLUDED)

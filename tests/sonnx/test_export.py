@@ -1,6 +1,7 @@
 """Exported models give in ONNX Runtime, and when imported again, what they gave before."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,6 +11,8 @@ from kancil import autograd as ag
 from kancil import layer, model, models, opt, sonnx, tensor
 from kancil.autograd._pool import resize
 from kancil.tensor import from_numpy as T
+from kancil.tensor._combine import combine, exactly
+from kancil.tensor._math import unary
 from sonnx.helpers import assert_close, noise, runtime
 
 SHAPE = (4, 7, 6)
@@ -92,6 +95,17 @@ FUNCTIONS = {
         ints(x).transpose((0, 2, 1, 3)),
         ints(x)[..., 1],
     ],
+    "exact integers": lambda x: [
+        ag.reduce_sum(ints(x) * ints(x * 0 + 2**20) + ints(x), [1, 2]),
+        ints(x) @ ints(x).transpose((0, 1, 3, 2)),
+        (ints(x) + ints(x * 0 - 2**28)) // -7,
+        *(exactly(name, ints(x), ints(-x * x - 1)) for name in ("trunc_div", "mod", "fmod")),
+        exactly("pow", ints(x), ints(x * 0 + 1)),
+    ],
+    "remainders": lambda x: [combine(name, x, b) for name in ("mod", "fmod") for b in (0.3, -0.3)],
+    "halved": lambda x: [unary("half", x), unary("root", x * x)],
+    "infinite logits": lambda x: ag.bce_with_logits(ag.where(x * np.inf, x, x * x > 1), x > 0),
+    "repeated outputs": lambda x: (h := ag.relu(x), h, x, -x, x),
     "where": lambda x: ag.where(ag.log(x), x, x > 0),
     "prelu": lambda x: ag.prelu(x, V.reshape(4, 1, 1)),
     "sums": lambda x: [
@@ -191,6 +205,28 @@ def test_a_batch_that_is_built_in_is_refused_unless_it_is_fixed(tmp_path, functi
     check(net, proto, x)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_upsampling_has_the_same_size_in_the_file_where_float32_would_round_another_way(mode):
+    scales = [0.7, 0.3, 1.1, 2.3, 1 / 3, 1.005, 4.1]
+    net = Function(lambda x: [resize(x, scale, None, mode, False) for scale in scales])
+    for shape in [(90,), (90, 30), (10, 9, 10)]:
+        x = noise(2, 1, *shape)
+        check(net, sonnx.export(net, [x]), x)
+
+
+def test_nothing_that_goes_in_or_comes_out_is_left_out_of_the_file():
+    x = T(noise(2, 3))
+    with pytest.raises(TypeError, match="input of type SimpleNamespace"):
+        sonnx.export(Function(lambda a, b: a + b.mask), [x, SimpleNamespace(mask=x)])
+    net = Function(lambda a, b: a * net.kept)
+    net.kept = T(noise(2, 3))
+    with pytest.raises(ValueError, match="reads input 1 from elsewhere"):
+        sonnx.export(net, [x, net.kept])
+    for result in (lambda a: (a, SimpleNamespace(loss=-a)), lambda a: (len(a), a)):
+        with pytest.raises(ValueError, match="which the file would lack"):
+            sonnx.export(Function(result), [x])
+
+
 def test_several_inputs_of_which_some_follow_the_batch():
     net = Function(lambda a, b, table, index: (a * b + ag.gather(table, 0, index), b))
     a = T(noise(2, 3))
@@ -270,8 +306,8 @@ def test_to_onnx_needs_the_tape_and_says_what_it_cannot_see():
             sonnx.to_onnx([x], [x * x.as_type("int").as_type("float")])
     net.train()
     y = net.forward(x)
-    with pytest.warns(UserWarning, match="batch norm ran in training mode"):
-        assert_close(runtime(sonnx.to_onnx([x], [y]), np.array(x))[0], y)
+    with pytest.raises(ValueError, match="batch norm ran in training mode"):
+        sonnx.to_onnx([x], [y])
 
 
 @pytest.mark.parametrize("function", [lambda x: x + 1, lambda x: 1 - x, lambda x: (x > 0.5) * x])

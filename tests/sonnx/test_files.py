@@ -47,6 +47,36 @@ def test_external_data_outside_the_folder_is_refused(external, tmp_path, way):
         sonnx.SONNXModel(external)
 
 
+@pytest.mark.parametrize("shared", [(), ("m.data",), ("m.data", "m.onnx")])
+def test_external_data_is_found_in_a_hugging_face_cache(external, tmp_path, shared):
+    repository = tmp_path / "hub" / "models--a--b"
+    snapshot = repository / "snapshots" / "0123" / "onnx"
+    for folder in (snapshot, repository / "blobs"):
+        folder.mkdir(parents=True)
+    for i, name in enumerate(["m.onnx", "m.data"]):
+        blob = repository / "blobs" / f"etag{i}"
+        if name in shared:
+            (tmp_path / "hub" / "blobs" / f"0{i}").mkdir(parents=True)
+            blob.symlink_to(f"../../blobs/0{i}/hash")
+        external.with_name(name).rename(blob.resolve())
+        (snapshot / name).symlink_to(f"../../../blobs/etag{i}")
+    assert_close(sonnx.prepare(snapshot / "m.onnx").run([X])[0], X @ W)
+    blob.resolve().rename(tmp_path / "elsewhere")
+    blob.resolve().symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        sonnx.prepare(snapshot / "m.onnx")
+
+
+def test_external_data_may_be_linked_within_the_folder_or_have_a_second_name(external, tmp_path):
+    real = external.with_name("m.data").rename(external.with_name("real"))
+    external.with_name("m.data").symlink_to("real")
+    (tmp_path / "backup").hardlink_to(real)
+    (tmp_path / "linked").symlink_to(external.parent)
+    with external.open("rb") as file:
+        for source in (external, tmp_path / "linked" / "m.onnx", sonnx.load(file)):
+            assert_close(sonnx.prepare(source).run([X])[0], X @ W)
+
+
 def test_external_data_that_is_short_missing_or_not_loaded(external, monkeypatch):
     monkeypatch.chdir(external.parent)
     with pytest.raises(ValueError, match="give the model's path"):

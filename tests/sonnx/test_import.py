@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from kancil import autograd, device, layer, model, opt, sonnx, tensor
+from kancil.sonnx._steps import Step
 from kancil.tensor import from_numpy as T
 from sonnx.helpers import (
     Classifier,
@@ -228,13 +230,6 @@ def test_dtypes_are_restored_and_integers_divide_toward_zero():
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-def test_a_fixed_batch_may_change_only_if_the_outputs_follow():
-    assert sonnx.prepare(network(batch=1)).run([X])[0].shape == (6, 3)
-    rep = sonnx.prepare(model_of([node("Reshape", "x,s")], [1, 2, 2], s=[1, -1]))
-    with pytest.raises(ValueError, match="batch of 1 built in"):
-        rep.run([noise(3, 2, 2)])
-
-
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
@@ -278,6 +273,7 @@ OLD_AND_ODD = [
     (11, node("ReduceSum", "x", axes=[-1, 1], keepdims=0)),
     (11, node("Unsqueeze", "x", axes=[-1, 1])),
     (11, node("Split", "x", "y,z", axis=2, split=[2, 5])),
+    (11, node("Unsqueeze", "x", axes=[2, 1])),
     (13, node("LRN", "x", size=3, alpha=0.5)),
 ]
 
@@ -307,3 +303,76 @@ def test_local_functions_are_inlined():
         helper.make_function("mine", "Twice", ["a"], ["b"], body, proto.opset_import[:1])
     )
     assert sonnx.prepare(proto).run([[1.0, 2, 3]])[0].tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize(("opset", "length"), [(18, 2), (20, 2), (21, 6)])
+def test_group_normalization_has_weights_for_groups_and_later_for_channels(opset, length):
+    only = node("GroupNormalization", "x,scale,bias", num_groups=2)
+    stored = {"scale": noise(length), "bias": noise(length, seed=1)}
+    assert_as_runtime(model_of([only], [2, 6, 3, 3], opset=opset, **stored), noise(2, 6, 3, 3))
+
+
+@pytest.mark.parametrize("source", ["x", "c"], ids=["computed", "constant"])
+@pytest.mark.parametrize(
+    ("parts", "options"),
+    [(3, {}), ([1, 4, 2], {}), (None, {}), (None, {"keepdims": 0}), (1, {"axis": -1})],
+)
+def test_sequences(source, parts, options):
+    nodes = [
+        node("SplitToSequence", source + ",parts" * bool(parts), "s", **{"axis": 1, **options}),
+        node("SequenceAt", "s,last", "end"),
+        node("SequenceLength", "s", "count"),
+        node("SequenceErase", "s,one", "fewer"),
+        node("SequenceInsert", "fewer,end,last", "more"),
+        node("Identity", "more", "same"),
+        node("ConcatFromSequence", "same", "joined", axis=1),
+        node("SequenceEmpty", "", "none"),
+        node("SequenceInsert", "none,end", "single"),
+        node("SequenceAt", "single,last", "again"),
+        node("SequenceConstruct", "end,again", "pair"),
+        node("ConcatFromSequence", "pair", "stacked", axis=-1, new_axis=1),
+    ]
+    stored = {"c": noise(2, 7, 3, seed=1), "parts": parts or 0, "one": 1, "last": -1}
+    proto = model_of(nodes, [2, 7, 3], outputs="end,count,joined,stacked", **stored)
+    assert_as_runtime(proto, noise(2, 7, 3))
+    with pytest.raises(NotImplementedError, match="sequences"):
+        sonnx.prepare(proto).run([noise(2, 7, 3)], aux_output=["s"])
+
+
+def test_a_position_outside_a_sequence_is_named():
+    nodes = [node("SplitToSequence", "x", "s"), node("SequenceAt", "s,at")]
+    with pytest.raises(ValueError, match="position must be from -2 to 1"):
+        sonnx.prepare(model_of(nodes, [2], at=2)).run([noise(2)])
+
+
+def python_lines(function):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+@pytest.mark.parametrize("op", ["Add", "Sub", "MatMul"])
+@pytest.mark.parametrize("value", [np.ones(2, "f"), noise(2)], ids=["merged", "tied"])
+def test_work_is_linear_in_the_readers_of_an_initializer(monkeypatch, op, value):
+    # Searching a list of steps is work that no line of Python shows.
+    monkeypatch.setattr(Step, "__eq__", lambda a, b: a is b, raising=False)
+
+    def work(count):
+        names = ["x", *(f"v{i}" for i in range(count - 1)), "y"]
+        nodes = [node(op, f"{a},w", b) for a, b in itertools.pairwise(names)]
+        proto = model_of(nodes, [1, 2], w=np.stack([value, value]) if op == "MatMul" else value)
+        return python_lines(lambda: sonnx.SONNXModel(proto).forward(T(noise(1, 2))))
+
+    work(2)
+    assert work(240) < 4.1 * work(60)

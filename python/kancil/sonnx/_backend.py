@@ -12,15 +12,18 @@ from onnx.backend import base
 
 from kancil import _checks
 from kancil._dispatch import immediately
+from kancil._ir import Spec
 from kancil._mode import setting
 from kancil.device import Device, get_default_device
 from kancil.layer import Layer
 from kancil.model import Model
+from kancil.sonnx._batch import check_batch
+from kancil.sonnx._dtypes import DType, is_wide_integer
 from kancil.sonnx._files import Source, checked
-from kancil.sonnx._node import Operand, as_tensor
-from kancil.sonnx._steps import Body
+from kancil.sonnx._node import Operand, Pieces, as_tensor
+from kancil.sonnx._steps import Body, Run
 from kancil.sonnx._table import OPS
-from kancil.sonnx._weights import make_states
+from kancil.sonnx._weights import with_states
 from kancil.tensor import Tensor, float32, int32
 from kancil.tensor._base import check_tensors
 
@@ -51,6 +54,11 @@ class Port(NamedTuple):
             )
         )
 
+    def _declared(self, spec: Spec) -> Spec:
+        """With the batch that the file fixes, if it does."""
+        fixed = self.shape[0] if self.shape else None
+        return spec._replace(shape=(fixed, *spec.shape[1:])) if isinstance(fixed, int) else spec
+
 
 def _device(device: Device | str | None) -> Device:
     if isinstance(device, Device):
@@ -63,19 +71,24 @@ def _device(device: Device | str | None) -> Device:
 class SingaRep(base.BackendRep):
     """A model that is ready to run."""
 
-    def __init__(self, model: Source, device: Device | str | None = None) -> None:
+    def __init__(
+        self,
+        model: Source,
+        device: Device | str | None = None,
+        *,
+        trainable: Mapping[str, bool] | None = None,
+        tied: Mapping[str, bool] | None = None,
+    ) -> None:
         self.dev, self.is_graph = _device(device), False
         model, opset = checked(model)
-        self._body = Body(model.graph, opset)
-        self.inputs = [Port._of(v) for v in model.graph.input if v.name not in self._body.stored]
+        body = Body(model.graph, opset, {})
+        self.inputs = [Port._of(v) for v in model.graph.input if v.name not in body.stored]
         self.outputs = [Port._of(v) for v in model.graph.output]
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        # The second is for a checkpoint that holds another choice of states.
+        self._body, self._spare = with_states(model, body, self.dev, trainable, tied)
+        self._tensors = self._body.tensors()
         self.layers = [(step, OPS[step.op_type]) for step in self._body.steps]
-        self._dtypes = {
-            p.name: p.dtype for p in (*map(Port._of, model.graph.value_info), *self.outputs)
-        }
-        make_states(self._body, self.dev)
-        self._tensors = {k: v for k, v in self._body.stored.items() if isinstance(v, Tensor)}
 
     @property
     def states(self) -> dict[str, Any]:
@@ -92,18 +105,19 @@ class SingaRep(base.BackendRep):
         if self.is_graph:
             return self._tensors_of(names, x)
         with setting("gradients", False):
-            ys = self._body.run(*self._start(x, names), True)
-        self._check_batch(x, names, ys)
-        dtypes = [self._dtypes.get(name) for name in names]
-        return [
-            np.array(y).astype(helper.tensor_dtype_to_np_dtype(d), copy=False) if d else np.array(y)
-            for y, d in zip(ys, dtypes, strict=True)
-        ]
+            given, device = self._start(x, names, True)
+            ys = self._results(given, names, Run(device, True))
+        return [np.array(y, self._body.dtypes.get(k)) for k, y in zip(names, ys, strict=True)]
+
+    def _results(self, given: dict[str, Operand], names: list[str], run: Run) -> list[Operand]:
+        ys = self._body.run(given, names, run)
+        if listed := [name for name, y in zip(names, ys, strict=True) if isinstance(y, Pieces)]:
+            raise NotImplementedError(f"run: {listed} are sequences, which cannot be returned")
+        return ys
 
     def _tensors_of(self, names: list[str], x: Any) -> list[Tensor]:
-        given, _, device = self._start(x, names)
-        ys = self._body.run(given, names, device, False)
-        self._check_batch(x, names, ys)
+        given, device = self._start(x, names, False)
+        ys = self._results(given, names, Run(device, False))
         # A result that is an input, a weight or another result must not share its storage.
         held = {id(t) for t in (*given.values(), *self._tensors.values())}
         results = []
@@ -119,7 +133,7 @@ class SingaRep(base.BackendRep):
             names = steps[last if last >= 0 else last - 1].outputs
         extra = [extra] if isinstance(extra, str) else list(extra)
         if extra:
-            known = {*self._body.stored, *(p.name for p in self.inputs)}
+            known = {*self._body.stored, *self._body.views, *(p.name for p in self.inputs)}
             if missing := set(extra) - known.union(*(step.outputs for step in steps)):
                 raise ValueError(f"run: aux_output names {sorted(missing)}, which no node makes")
         return [*filter(None, names), *extra]
@@ -135,42 +149,40 @@ class SingaRep(base.BackendRep):
             raise ValueError(f"the ONNX model takes {len(names)} inputs, {names}, not {len(xs)}")
         return xs
 
-    def _start(self, x: Any, names: list[str]) -> tuple[dict[str, Operand], list[str], Device]:
+    def _start(self, x: Any, names: list[str], literal: bool) -> tuple[dict[str, Operand], Device]:
         xs = self._listed(x)
         device = next((t.device for t in xs if isinstance(t, Tensor)), self.dev)
         given: dict[str, Operand] = {}
         for port, value in zip(self.inputs, xs, strict=True):
-            t = as_tensor(value, device)
+            given[port.name] = t = _input(value, self._body.dtypes.get(port.name), device, literal)
             if not port._fits(t.shape):
                 raise ValueError(
                     f"the ONNX model's input {port.name!r} has shape {port.shape}, not {t.shape}"
                 )
-            if port.dtype:
-                whole = helper.tensor_dtype_to_np_dtype(port.dtype).kind in "iu"
-                t = t if whole == (t.dtype == int32) else t.as_type(int32 if whole else float32)
-            given[port.name] = t
         if device is not self.dev:
             with immediately():
                 for t in self._tensors.values():
                     t.to_device(device)
             self.dev = device
-        return given, names, device
+        specs = tuple(
+            Spec(t.shape, t.dtype if isinstance(t, Tensor) else int32) for t in given.values()
+        )
+        declared = tuple(
+            port._declared(spec) for port, spec in zip(self.inputs, specs, strict=True)
+        )
+        if declared != specs:
+            check_batch(self._body, tuple(given), declared, specs, tuple(names), device)
+        return given, device
 
-    def _check_batch(self, x: Any, names: list[str], ys: Sequence[Operand]) -> None:
-        """A file with a fixed batch may run on another, if its outputs show that it followed."""
-        for source, value in zip(self.inputs, self._listed(x), strict=True):
-            fixed = source.shape[0] if source.shape else None
-            if not isinstance(fixed, int) or (batch := np.shape(value)[0]) == fixed:
-                continue
-            results = dict(zip(names, ys, strict=True))
-            for port in self.outputs:
-                if port.name in results and port.shape and port.shape[0] == fixed:
-                    shape = results[port.name].shape
-                    if not port._fits(shape) or shape[0] != batch:
-                        raise ValueError(
-                            f"the ONNX model has a batch of {fixed} built in: a batch of {batch} "
-                            f"gave {port.name!r} shape {shape}. Export it with a dynamic batch"
-                        )
+
+def _input(value: Any, dtype: DType | None, device: Device, literal: bool) -> Operand:
+    if literal and is_wide_integer(dtype) and not isinstance(value, Tensor):
+        array = np.asarray(value)
+        if array.dtype.kind in "iu" and np.array_equal(whole := array.astype(dtype), array):
+            return whole
+    t = as_tensor(value, device)
+    held = t.dtype if dtype is None else int32 if dtype.kind in "iu" else float32
+    return t if held == t.dtype else t.as_type(held)
 
 
 class Backend(base.Backend):
@@ -213,8 +225,7 @@ class Backend(base.Backend):
             array = arrays[value.name]
             dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
             value.type.CopyFrom(helper.make_tensor_type_proto(dtype, array.shape))
-        checked(model)
-        return SingaRep(onnx.shape_inference.infer_shapes(model), device).run(arrays)
+        return SingaRep(model, device).run(arrays)
 
 
 def _model_of(node: NodeProto, opset: int | None) -> ModelProto:
@@ -240,11 +251,20 @@ class SONNXModel(Model):
     """An ONNX model, from a ModelProto or a path, whose weights can be trained.
 
     `forward` returns a list of Tensors. Parameters and running statistics have their ONNX names.
+    `trainable` says which stored tensors are parameters, and `tied` whether the nodes that read
+    one share it. Each maps names or patterns to bools, and overrules what the file suggests.
     """
 
-    def __init__(self, onnx_model: Source, device: Device | None = None) -> None:
+    def __init__(
+        self,
+        onnx_model: Source,
+        device: Device | None = None,
+        *,
+        trainable: Mapping[str, bool] | None = None,
+        tied: Mapping[str, bool] | None = None,
+    ) -> None:
         super().__init__()
-        self.sg_ir = SingaRep(onnx_model, device)
+        self.sg_ir = SingaRep(onnx_model, device, trainable=trainable, tied=tied)
         self.sg_ir.is_graph = True
         for t in self.sg_ir._tensors.values():
             t._name = None

@@ -16,9 +16,23 @@ from kancil._graph.structure import map_leaves, put_tensors, take_tensors
 from kancil._ir import Spec, Value
 from kancil._mode import setting
 from kancil.layer import Layer
+from kancil.sonnx._origins import BUFFER
 from kancil.sonnx._write_ops import write
 from kancil.sonnx._writer import DependsOnBatch, Writer, merge
 from kancil.tensor import Tensor, from_numpy
+
+
+def _outputs(result: object) -> list[Tensor]:
+    """A tensor that is returned twice is two outputs."""
+    leaves: list[object] = []
+    map_leaves(result, leaves.append)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | None):
+            raise ValueError(
+                f"export: forward returns a {type(leaf).__name__}, which the file would lack. "
+                "Return Tensors, alone or in lists, tuples and dicts"
+            )
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _record(net: Layer, call: Any, tensors: list[Tensor], batch: int | None) -> Graph:
@@ -37,7 +51,7 @@ def _record(net: Layer, call: Any, tensors: list[Tensor], batch: int | None) -> 
                 spec = Spec((batch, *t.shape[1:]) if batch and follows else t.shape, t.dtype)
                 actual = Value(spec, t.device) if follows else t._slot.value
                 stand_ins.append(Tensor._of(scope.argument(actual)))
-            _, outputs, _ = take_tensors(net.forward(*put_tensors(call, stand_ins)))
+            outputs = _outputs(net.forward(*put_tensors(call, stand_ins)))
             scope.graph.results = [t._value for t in outputs]
     except RuntimeError as error:
         if Value.absence not in str(error):
@@ -54,6 +68,13 @@ def _record(net: Layer, call: Any, tensors: list[Tensor], batch: int | None) -> 
         raise NotImplementedError(
             "export: in eval mode forward changes a tensor that outlives it, which ONNX cannot"
         )
+    readers = scope.graph.readers()
+    for i, (t, argument) in enumerate(zip(tensors, scope.graph.arguments, strict=True)):
+        if readers[t._slot.value] and not readers[argument]:
+            raise ValueError(
+                f"export: forward reads input {i} from elsewhere than its argument, so the file "
+                "would hold it as a constant"
+            )
     return scope.graph
 
 
@@ -83,13 +104,21 @@ def export(
         """A tensor that is given twice is two inputs."""
         if isinstance(leaf, np.ndarray):
             return from_numpy(leaf)
-        return leaf.data if isinstance(leaf, Tensor) else leaf
+        if isinstance(leaf, Tensor):
+            return leaf.data
+        if not take_tensors(leaf)[2]:
+            raise TypeError(
+                f"export: the file would hold what an input of type {type(leaf).__name__} has as "
+                "constants. Give Tensors, alone or in lists, tuples and dicts"
+            )
+        return leaf
 
     call, tensors, _ = take_tensors(map_leaves(list(inputs), own))
     if not tensors:
         raise ValueError("export: inputs must hold at least one Tensor")
     graph = _record(net, call, tensors, None)
-    names = {t._slot.value: name for name, t in net.get_states().items()}
+    states = net.get_states()
+    names = {t._slot.value: name for name, t in states.items()}
     writers: dict[int, Writer] = {}
     given = tensors[0].shape[0] if tensors[0].shape else 0
     if not (dynamic_batch and tensors[0].shape):
@@ -105,6 +134,10 @@ def export(
                 raise DependsOnBatch(f"forward fails for a batch of {batch}: {error}") from error
             writers[batch] = write(graph, names, next(iter(writers.values()), Writer()).nodes)
     model = merge(writers, type(net).__name__.lstrip("_") or "model")
+    buffers = {name for name, t in states.items() if not t._is_parameter}
+    for stored in model.graph.initializer:
+        if stored.name in buffers:
+            stored.doc_string = BUFFER
     helper.set_model_props(model, dict(metadata or {}))
     if path is not None:
         with replacing(path) as file:

@@ -2,41 +2,46 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections import ChainMap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, inliner, numpy_helper
 
+from kancil.sonnx._dtypes import from_code
+from kancil.sonnx._external import fill_in
 from kancil.sonnx._node import Array
 from kancil.sonnx._table import OPS
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _DOMAINS = ("", "ai.onnx")
-_NUMBERS = ["BOOL", "FLOAT16", "FLOAT", "DOUBLE"]
-_NUMBERS += [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
-_DTYPES = frozenset(map(TensorProto.DataType.Value, _NUMBERS))
 
 Source = ModelProto | str | os.PathLike[str]
 
 
-def load(f: Any, *args: Any, **kwargs: Any) -> ModelProto:
+def load(f: Any, format: Any = None, load_external_data: bool = True) -> ModelProto:
     """`onnx.load`, whose errors name the file. External data must lie in the model's folder."""
+    path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
     try:
-        model = onnx.load(f, *args, **kwargs)
+        model = onnx.load(f, format, load_external_data=False)
+        if load_external_data and isinstance(path, str | os.PathLike):
+            fill_in(_tensors(model), Path(path))
     except DecodeError:
         raise ValueError(f"{f} is not an ONNX model, or is cut short") from None
-    except (onnx.checker.ValidationError, ValueError) as error:
+    except ValueError as error:
         raise ValueError(f"{f} cannot be read with its external data: {error}") from None
     if not (model.HasField("graph") and model.opset_import):
         raise ValueError(f"{f} is not an ONNX model, or is cut short: it lacks a graph or opset")
     return model
 
 
-def graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """The graph, and the branches within it."""
+def graphs(graph: Any) -> Iterator[Any]:
+    """The graph or function, and the branches within it."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -44,23 +49,23 @@ def graphs(graph: GraphProto) -> Iterator[GraphProto]:
                 yield from graphs(attribute.g)
 
 
+def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    for graph in (g for root in (model.graph, *model.functions) for g in graphs(root)):
+        yield from getattr(graph, "initializer", ())
+        yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+
+
 def read_tensor(proto: TensorProto) -> Array:
     where = f"ONNX tensor {proto.name!r}"
     if proto.data_location == TensorProto.EXTERNAL:
         raise ValueError(f"{where} is in external data that is not loaded: give the model's path")
-    _check_dtype(where, proto.data_type)
+    from_code(where, proto.data_type)
     try:
         if min(proto.dims, default=0) < 0:
             raise ValueError("an extent is negative")
         return numpy_helper.to_array(proto)
     except ValueError as error:
         raise ValueError(f"{where} lacks the data for shape {tuple(proto.dims)}: {error}") from None
-
-
-def _check_dtype(where: str, dtype: int) -> None:
-    if dtype not in _DTYPES:
-        name = {code: name for name, code in TensorProto.DataType.items()}.get(dtype, dtype)
-        raise NotImplementedError(f"{where} has dtype {name}, not one of {', '.join(_NUMBERS)}")
 
 
 def _refusal(node: NodeProto, opset: int) -> str | None:
@@ -102,18 +107,29 @@ def checked(source: Source) -> tuple[ModelProto, int]:
         if value.type.WhichOneof("value") not in ("tensor_type", None):
             raise NotImplementedError(f"the model's {value.name!r} is not a dense tensor")
         if dtype := value.type.tensor_type.elem_type:
-            _check_dtype(f"the model's {value.name!r}", dtype)
+            from_code(f"the model's {value.name!r}", dtype)
     if not model.graph.output:
         raise ValueError("the ONNX model has no outputs")
-    _check_graph(model.graph, opset, {""})
+    _check_graph(model.graph, opset, ChainMap({"": None}))
     return model, opset
 
 
-def _check_graph(graph: GraphProto, opset: int, outer: set[str]) -> None:
-    """Unlike `onnx.checker.check_model`, it copies no weights, and needs no declared shapes."""
+@functools.cache
+def _context(op: str, opset: int) -> Any:
+    """Runtimes take an op that ONNX has withdrawn. It is checked as its nearest valid version."""
+    if onnx.defs.has(op, opset):
+        versions = [v for v in range(1, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op, v)]
+        valid = [v for v in versions if not onnx.defs.get_schema(op, v).deprecated]
+        opset = min(valid, key=lambda version: abs(version - opset), default=opset)
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
-    known = outer | {v.name for v in graph.input} | {t.name for t in graph.initializer}
+    return context
+
+
+def _check_graph(graph: GraphProto, opset: int, outer: ChainMap[str, None]) -> None:
+    """Unlike `onnx.checker.check_model`, it copies no weights, and needs no declared shapes."""
+    own = dict.fromkeys([*(v.name for v in graph.input), *(t.name for t in graph.initializer)])
+    known = outer.new_child(own)
     for node in graph.node:
         where = f"ONNX node {node.name or ', '.join(node.output)!r} ({node.op_type})"
         if missing := [name for name in node.input if name not in known]:
@@ -126,9 +142,9 @@ def _check_graph(graph: GraphProto, opset: int, outer: set[str]) -> None:
         try:
             # The checker would take a branch's use of outer values for a mistake.
             if not branches:
-                onnx.checker.check_node(node, context)
+                onnx.checker.check_node(node, _context(node.op_type, opset))
         except onnx.checker.ValidationError as error:
             raise ValueError(f"{where} is not valid at opset {opset}: {error}") from None
-        known.update(node.output)
+        own.update(dict.fromkeys(node.output))
     if missing := [value.name for value in graph.output if value.name not in known]:
         raise ValueError(f"nothing in the ONNX model defines its outputs {missing}")

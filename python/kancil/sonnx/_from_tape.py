@@ -55,10 +55,6 @@ class _Rebuilder:
             self.graph.nodes.append(node)
             for i, y in enumerate(node.outputs):
                 self._made.setdefault((step, i), y)
-            if isinstance(node.op, Norm) and not (node.op.frozen or node.op.groups):
-                self.doubts.add(
-                    "a batch norm ran in training mode, so uses each batch's statistics"
-                )
         self.graph.results = [self._made[edge[:2]] for edge in ends]
         readers = self.graph.readers()
         self.graph.arguments = [x for x in self._arguments if readers[x]]

@@ -6,18 +6,23 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
-from onnx import helper
 
 from kancil import _checks, autograd
-from kancil.sonnx._node import Call, Function, Operand, floating, like
+from kancil._ops.integers import IntegerSum
+from kancil.autograd._elementwise import relu6
+from kancil.sonnx._dtypes import DType, fits, is_wide
+from kancil.sonnx._node import Array, Call, Function, Operand, as_tensor, floating, like
 from kancil.tensor import Tensor, float32, int32
+from kancil.tensor._base import call
+from kancil.tensor._combine import combine, exactly
+from kancil.tensor._math import unary
 
 _SAME_NAME = (
     "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor HardSwish Log Mish "
-    "Reciprocal Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
+    "Reciprocal Sigmoid Sign Sin Sinh Softplus Softsign Tan Tanh"
 )
 
 
@@ -29,14 +34,73 @@ def _unary(function: Callable[..., Tensor], **defaults: float) -> Function:
     return run
 
 
-def _binary(function: Callable[[Any, Any], Tensor]) -> Function:
+def _right(n: Call) -> Any:
+    """A number, unlike a tensor, spares backward from keeping the left operand."""
+    b = n.operand(1)
+    return (
+        float(b)
+        if isinstance(b, np.ndarray) and not b.shape and b.dtype.kind == "f"
+        else n.tensor(1)
+    )
+
+
+def _comparison(function: Callable[[Any, Any], Tensor]) -> Function:
     def run(n: Call) -> Tensor:
-        a, b = n.tensor(0), n.operand(1)
-        # A number, unlike a tensor, spares backward from keeping `a`.
-        number = isinstance(b, np.ndarray) and not b.shape and b.dtype.kind == "f"
-        return function(a, float(b) if number else n.constant(b))
+        a, b = n.operand(0), n.operand(1)
+        return function(
+            a.item() if _is_huge(a) else n.tensor(), b.item() if _is_huge(b) else _right(n)
+        )
 
     return run
+
+
+def _is_huge(x: Operand) -> TypeGuard[Array]:
+    return isinstance(x, np.ndarray) and not x.shape and x.dtype.kind != "f" and not fits(x)
+
+
+def _whole(n: Call, function: str, a: Tensor, b: Tensor) -> Tensor:
+    """Arithmetic on integers. It wraps as the node's dtype does, or raises where int32 cannot."""
+    if function in ("add", "sub", "mul") and not is_wide(n.dtype):
+        return _wrapped(combine(function, a, b), n.dtype)
+    return _wrapped(exactly(function, a, b), n.dtype)
+
+
+def _wrapped(x: Tensor, dtype: DType | None) -> Tensor:
+    if dtype is None or (dtype.kind == "i" and dtype.itemsize >= 4):
+        return x
+    if dtype.itemsize >= 4:  # a negative number would wrap to one past int32, so make it overflow
+        least = as_tensor(-(2**31), x.device)
+        return exactly("sub", exactly("add", x, least), least)
+    low, span = (as_tensor(v, x.device) for v in (np.iinfo(dtype).min, 256**dtype.itemsize))
+    return exactly("mod", x - low, span) + low
+
+
+def _arithmetic(function: str, on_integers: str | None = None) -> Function:
+    def run(n: Call) -> Tensor:
+        if (a := n.tensor()).dtype == float32:
+            return combine(function, a, _right(n))
+        return _whole(n, on_integers or function, a, n.tensor(1))
+
+    return run
+
+
+def _power(n: Call) -> Tensor:
+    a, b = n.tensor(), n.operand(1)
+    if a.dtype == float32:
+        if isinstance(b, np.ndarray) and b.size == 1 and 0 < b.item() < 1:
+            # As in `_root`.
+            zeros = a == 0
+            return (a + zeros) ** _right(n) * (1 - zeros)  # type: ignore[no-any-return]
+        return a ** _right(n)  # type: ignore[no-any-return]
+    if isinstance(b, np.ndarray) and b.dtype.kind == "f" and (b == np.floor(b)).all():
+        b = b.astype(np.int64)
+    b = n.constant(b)
+    return _whole(n, "pow", a, b) if b.dtype == int32 else _wrapped(like(a**b, a), n.dtype)
+
+
+def _root(x: Tensor) -> Tensor:
+    """Exporters spell norms and deviations with roots, and those have a gradient of 0 at 0."""
+    return unary("root", x)
 
 
 def _across(function: Callable[[Tensor, Tensor], Tensor]) -> Function:
@@ -47,8 +111,13 @@ def _signs(x: Tensor) -> Tensor:
     return like(autograd.sign(floating(x)), x)
 
 
-def _abs(x: Tensor) -> Tensor:
-    return abs(x) if x.dtype == float32 else x * _signs(x)
+def _abs(n: Call, x: Tensor) -> Tensor:
+    return abs(x) if x.dtype == float32 else _whole(n, "mul", x, _signs(x))
+
+
+def _negative(n: Call) -> Tensor:
+    x = n.tensor()
+    return -x if x.dtype == float32 else _whole(n, "sub", n.constant(0), x)
 
 
 def _relu(n: Call) -> Tensor:
@@ -56,27 +125,26 @@ def _relu(n: Call) -> Tensor:
     return autograd.relu(x) if x.dtype == float32 else autograd.max(x, n.constant(0))
 
 
-def _divide(a: Tensor, b: Any) -> Tensor:
-    """Integers round toward zero."""
-    if a.dtype == float32:
-        return a / b  # type: ignore[no-any-return]
-    return _abs(a) // _abs(b) * _signs(a) * _signs(b)
+def _bound(n: Call, x: Operand, upper: bool) -> Tensor:
+    """An integer that limits nothing which a tensor can hold is as good as the end of int32."""
+    if isinstance(x, np.ndarray) and x.dtype.kind != "f" and not fits(x):
+        x = np.minimum(x, 2**31 - 1) if upper else np.maximum(x, -(2**31) * (x.dtype.kind == "i"))
+    return n.constant(x)
 
 
-def _mod(n: Call) -> Tensor:
-    a, b = n.tensors()
-    if a.dtype == float32:
-        raise NotImplementedError("Mod takes floats only if both are constants")
-    return a - b * (_divide(a, b) if n.get("fmod") else a // b)
+def _extreme(n: Call) -> Tensor:
+    xs = [_bound(n, n.operand(i), n.op == "Min") for i in range(len(n.inputs))]
+    return functools.reduce(autograd.min if n.op == "Min" else autograd.max, xs)
 
 
 def _clip(n: Call) -> Tensor:
     x = n.tensor()
     if x.dtype == float32 and not any(isinstance(v, Tensor) for v in n.inputs[1:]):
         low, high = n.scalar(1, "min", -math.inf), n.scalar(2, "max", math.inf)
-        return autograd.clip(x, min(low, high), high)
+        # ReLU6 is written so, and has no gradient at its bounds.
+        return relu6(x) if (low, high) == (0, 6) else autograd.clip(x, min(low, high), high)
     for i, limit in ((1, autograd.max), (2, autograd.min)):
-        x = x if n.given(i) is None else limit(x, n.tensor(i))
+        x = x if n.given(i) is None else limit(x, _bound(n, n.operand(i), i == 2))
     return x
 
 
@@ -90,54 +158,65 @@ def _gelu(n: Call) -> Tensor:
     return x * autograd.sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
 
 
-def _convert(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    if dtype.kind not in "biuf" or (dtype.kind == "f" and dtype.itemsize < 2):
-        raise NotImplementedError(f"a tensor cannot be cast to {dtype}")
+def _cast(n: Call) -> Tensor:
+    x, dtype, source = n.tensor(), n.dtype, n.input_dtypes[0]
+    if dtype is None:
+        return like(x, n.tensor(1))
+    if source is not None and dtype == source:
+        return x
     if dtype.kind == "b":
         return x != 0
     if dtype.kind == "f":
-        return floating(x)
-    x = x.as_type(int32)
-    if dtype.itemsize < 4:
-        low, span = (
-            Tensor(device=x.device, data=v) for v in (np.iinfo(dtype).min, 256**dtype.itemsize)
-        )
-        x = x - (x - low) // span * span
-    return x
+        return unary("half", floating(x)) if dtype == np.float16 else floating(x)
+    return _wrapped(x.as_type(int32), dtype)
 
 
-def _cast_like(n: Call) -> Operand:
-    x, other = n.operand(0), n.operand(1)
-    if isinstance(x, np.ndarray):
-        return x.astype(np.float32 if other.dtype == float32 else np.int64)
-    return like(x, other) if isinstance(other, Tensor) else _convert(x, other.dtype)
+def _sum(n: Call, x: Tensor, axes: list[int]) -> Tensor:
+    return autograd.reduce_sum(x, axes)
 
 
-def _sum(x: Tensor, axes: list[int]) -> Tensor:
-    return like(autograd.reduce_sum(floating(x), axes), x)
-
-
-def _mean(x: Tensor, axes: list[int]) -> Tensor:
-    if axes and axes == list(range(2, x.ndim())) and x.dtype == float32:
+def _mean(n: Call, x: Tensor, axes: list[int]) -> Tensor:
+    if x.dtype == int32:
+        return call(IntegerSum(tuple(axes), max(math.prod(x.shape[i] for i in axes), 1)), x)
+    if axes and axes == list(range(2, x.ndim())):
         return autograd.globalaveragepool(x)
-    return like(autograd.reduce_mean(floating(x), axes), x)
+    return autograd.reduce_mean(x, axes)
 
 
-def _product(x: Tensor, axes: list[int]) -> Tensor:
+def _squares(n: Call, x: Tensor, axes: list[int]) -> Tensor:
+    return _sum(n, x**2 if x.dtype == float32 else exactly("mul", x, x), axes)
+
+
+def _length(n: Call, x: Tensor, axes: list[int]) -> Tensor:
+    total = _squares(n, x, axes)
+    if x.dtype == float32:
+        return _root(total)
+    # A float32 root may have rounded up to the next whole number.
+    y = like(_root(floating(total)), x)
+    return y - like(y * y > total, x)
+
+
+def _product(n: Call, x: Tensor, axes: list[int]) -> Tensor:
     """Multiplies the two halves of each axis until one element is left."""
+    times = autograd.mul if x.dtype == float32 else functools.partial(_whole, n, "mul")
     for axis in axes:
         while (length := x.shape[axis]) != 1:
             pads = [0] * (2 * x.ndim())
             pads[x.ndim() + axis] = length % 2 if length else 2
-            x = autograd.mul(*autograd.split(autograd.pad(x, "constant", pads, 1), axis, None, 2))
+            x = times(*autograd.split(autograd.pad(x, "constant", pads, 1), axis, None, 2))
     return x
 
 
-def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
+def _largest(n: Call, x: Tensor, axes: list[int]) -> Tensor:
+    y = autograd.reduce_max(x, axes)
+    return y > 0 if n.dtype == np.bool_ else y  # the largest of no bools is false
+
+
+def _log_sum_exp(n: Call, x: Tensor, axes: list[int]) -> Tensor:
     # A finite shift, since an infinite one would give NaN.
     most = float(np.finfo(np.float32).max)
     top = autograd.clip(autograd.reduce_max(floating(x).data, axes), -most, most)
-    return like(autograd.log(_sum(autograd.exp(x - top), axes)) + top, x)
+    return like(autograd.log(_sum(n, autograd.exp(x - top), axes)) + top, x)
 
 
 def _is_infinite(n: Call) -> Tensor:
@@ -146,12 +225,16 @@ def _is_infinite(n: Call) -> Tensor:
     return (x == math.inf) * above + (x == -math.inf) * below
 
 
-def _reduction(function: Callable[[Tensor, list[int]], Tensor]) -> Function:
+def reduced_axes(n: Call) -> list[int]:
+    shape = n.operand(0).shape
+    given = n.setting(1, "axes") or range(0 if n.get("noop_with_empty_axes") else len(shape))
+    return sorted({_checks.axis(n.op, axis, shape) for axis in given})
+
+
+def _reduction(function: Callable[[Call, Tensor, list[int]], Tensor]) -> Function:
     def run(n: Call) -> Tensor:
-        x = n.tensor()
-        given = n.setting(1, "axes") or range(0 if n.get("noop_with_empty_axes") else x.ndim())
-        axes = sorted(_checks.axis(n.op, axis, x.shape) for axis in given)
-        y = function(x, axes)
+        x, axes = n.tensor(), reduced_axes(n)
+        y = function(n, x, axes)
         if n.get("keepdims", 1):
             return y
         return y.reshape([m for i, m in enumerate(x.shape) if i not in axes])
@@ -170,7 +253,7 @@ def _position(n: Call) -> Tensor:
 
 OPS: dict[str, Function] = {
     **{name: _unary(getattr(autograd, name.lower())) for name in _SAME_NAME.split()},
-    "Abs": lambda n: _abs(n.tensor()),
+    "Abs": lambda n: _abs(n, n.tensor()),
     "Relu": _relu,
     "Round": _unary(autograd.rounde),
     "Elu": _unary(autograd.elu, alpha=1),
@@ -184,18 +267,19 @@ OPS: dict[str, Function] = {
     "Gelu": _gelu,
     "Clip": _clip,
     "PRelu": lambda n: autograd.prelu(*n.tensors()),
-    "Neg": lambda n: -n.tensor(),
-    "Add": _binary(operator.add),
-    "Sub": _binary(operator.sub),
-    "Mul": _binary(operator.mul),
-    "Div": _binary(_divide),
-    "Pow": _binary(lambda a, b: like(a**b, a)),
-    "Mod": _mod,
-    "Less": _binary(operator.lt),
-    "LessOrEqual": _binary(operator.le),
-    "Greater": _binary(operator.gt),
-    "GreaterOrEqual": _binary(operator.ge),
-    "Equal": _binary(operator.eq),
+    "Sqrt": _unary(_root),
+    "Neg": _negative,
+    "Add": _arithmetic("add"),
+    "Sub": _arithmetic("sub"),
+    "Mul": _arithmetic("mul"),
+    "Div": _arithmetic("div", "trunc_div"),
+    "Mod": lambda n: _arithmetic("fmod" if n.get("fmod") else "mod")(n),
+    "Pow": _power,
+    "Less": _comparison(operator.lt),
+    "LessOrEqual": _comparison(operator.le),
+    "Greater": _comparison(operator.gt),
+    "GreaterOrEqual": _comparison(operator.ge),
+    "Equal": _comparison(operator.eq),
     "IsNaN": lambda n: n.tensor() != n.tensor(),
     "IsInf": _is_infinite,
     "And": _across(autograd._and),
@@ -205,18 +289,18 @@ OPS: dict[str, Function] = {
     "Where": lambda n: autograd.where(n.tensor(1), n.tensor(2), n.tensor(0)),
     "Sum": _across(autograd.add),
     "Mean": lambda n: autograd.mean(*n.tensors()),
-    "Max": _across(autograd.max),
-    "Min": _across(autograd.min),
-    "Cast": lambda n: _convert(n.tensor(), helper.tensor_dtype_to_np_dtype(n.get("to"))),
-    "CastLike": _cast_like,
+    "Max": _extreme,
+    "Min": _extreme,
+    "Cast": _cast,
+    "CastLike": _cast,
     "ReduceSum": _reduction(_sum),
     "ReduceMean": _reduction(_mean),
-    "ReduceMax": _reduction(autograd.reduce_max),
-    "ReduceMin": _reduction(autograd.reduce_min),
+    "ReduceMax": _reduction(_largest),
+    "ReduceMin": _reduction(lambda n, x, axes: autograd.reduce_min(x, axes)),
     "ReduceProd": _reduction(_product),
-    "ReduceL1": _reduction(lambda x, axes: _sum(_abs(x), axes)),
-    "ReduceL2": _reduction(lambda x, axes: autograd.sqrt(_sum(x**2, axes))),
-    "ReduceSumSquare": _reduction(lambda x, axes: _sum(x**2, axes)),
+    "ReduceL1": _reduction(lambda n, x, axes: _sum(n, _abs(n, x), axes)),
+    "ReduceL2": _reduction(_length),
+    "ReduceSumSquare": _reduction(_squares),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ArgMax": _position,
     "ArgMin": _position,

@@ -11,10 +11,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from kancil import _checks, autograd
 from kancil.device import Device
+from kancil.sonnx._dtypes import DType
 from kancil.tensor import Tensor, float32
 
 Array: TypeAlias = NDArray[Any]
 Operand: TypeAlias = Tensor | Array
+
+
+class Pieces(tuple[Operand, ...]):
+    """An ONNX sequence."""
 
 
 def as_tensor(value: Tensor | ArrayLike, device: Device) -> Tensor:
@@ -30,13 +35,24 @@ class Call:
     op: str
     opset: int
     attributes: dict[str, Any]
-    inputs: Sequence[Operand | None]
+    inputs: Sequence[Operand | Pieces | None]
+    input_dtypes: Sequence[DType | None]
+    dtype: DType | None  # of the first output, if the file tells
     wanted: Sequence[bool]  # for each output
     device: Device
     literal: bool  # whether the file, and not a model's mode, says what trains
+    uploads: dict[int, Tensor | None]  # by id, so that the readers of a stored array share one
 
     def given(self, i: int) -> Operand | None:
-        return self.inputs[i] if i < len(self.inputs) else None
+        value = self.inputs[i] if i < len(self.inputs) else None
+        if isinstance(value, Pieces):
+            raise TypeError(f"input {i} is a sequence")
+        return value
+
+    def pieces(self) -> Pieces:
+        if not isinstance(self.inputs[0], Pieces):
+            raise TypeError("input 0 is not a sequence")
+        return self.inputs[0]
 
     def operand(self, i: int) -> Operand:
         value = self.given(i)
@@ -58,7 +74,10 @@ class Call:
             # An array that the host spread over the batch must not tie an export to that size.
             once = value[tuple(slice(None if stride else 1) for stride in value.strides)]
             return autograd.expand(as_tensor(once, self.device), value.shape)
-        return as_tensor(value, self.device)
+        if id(value) not in self.uploads:
+            return as_tensor(value, self.device)
+        t = self.uploads[id(value)] = self.uploads[id(value)] or as_tensor(value, self.device)
+        return t
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
@@ -77,8 +96,14 @@ class Call:
     def wants(self, i: int) -> bool:
         return i < len(self.wanted) and self.wanted[i]
 
+    @staticmethod
+    def results(result: Result) -> Sequence[Any]:
+        """One for each output."""
+        return [result] if isinstance(result, Tensor | np.ndarray | Pieces) else result
 
-Function: TypeAlias = Callable[[Call], Operand | Sequence[Operand | None]]
+
+Result: TypeAlias = Operand | Sequence[Operand | Pieces | None]
+Function: TypeAlias = Callable[[Call], Result]
 
 
 def floating(x: Tensor) -> Tensor:

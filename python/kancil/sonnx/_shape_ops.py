@@ -35,14 +35,19 @@ def _slice(n: Call) -> Tensor:
     return autograd.slice(x, starts, n.setting(2, "ends"), axes, n.setting(4, ""))
 
 
-def _pad(n: Call) -> Tensor:
-    x, given = n.tensor(), n.setting(1, "pads")
-    axes, pads = n.setting(3, "", range(x.ndim())), [0] * (2 * x.ndim())
+def pads_of(n: Call) -> list[int]:
+    """The begins of all axes, then their ends."""
+    shape, given = n.operand(0).shape, n.setting(1, "pads")
+    axes, pads = n.setting(3, "", range(len(shape))), [0] * (2 * len(shape))
     if len(given) != 2 * len(axes):
         raise ValueError(f"pads {given} must have two values for each of {len(axes)} axes")
     for i, axis in enumerate(axes):
-        pads[_checks.axis(n.op, axis, x.shape) :: x.ndim()] = given[i :: len(axes)]
-    mode = n.get("mode", "constant")
+        pads[_checks.axis(n.op, axis, shape) :: len(shape)] = given[i :: len(axes)]
+    return pads
+
+
+def _pad(n: Call) -> Tensor:
+    x, pads, mode = n.tensor(), pads_of(n), n.get("mode", "constant")
     if mode == "constant" and min(pads, default=0) < 0:
         # Cropping may reach into what the other side adds.
         x = autograd.pad(x, mode, [max(pad, 0) for pad in pads], n.scalar(2, "value", 0))
@@ -165,9 +170,8 @@ OPS: dict[str, Function] = {
     ),
 }
 
-# These take what the host knows as it is, without ONNX's evaluator.
 ON_HOST: dict[str, Function] = {
-    "Identity": lambda n: n.operand(0),
+    "Identity": lambda n: n.inputs[:1],
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,

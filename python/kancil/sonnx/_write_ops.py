@@ -11,7 +11,18 @@ from onnx import TensorProto, numpy_helper
 
 from kancil._graph.graph import Graph, Host, Node
 from kancil._ir import Value, int32
-from kancil._ops import conv, create, elementwise, index, matmul, norm, pool, shape, softmax
+from kancil._ops import (
+    conv,
+    create,
+    elementwise,
+    index,
+    integers,
+    matmul,
+    norm,
+    pool,
+    shape,
+    softmax,
+)
 from kancil.sonnx import _write_windows
 from kancil.sonnx._writer import Writer, Written, onnx_dtype
 
@@ -22,6 +33,7 @@ _SAME_NAME = (
 # The ONNX op, then the attributes that stand for a and b.
 _UNARY = {name.lower(): (name,) for name in _SAME_NAME.split()} | {
     "rounde": ("Round",),
+    "root": ("Sqrt",),
     "leakyrelu": ("LeakyRelu", "alpha"),
     "elu": ("Elu", "alpha"),
     "selu": ("Selu", "alpha", "gamma"),
@@ -48,6 +60,8 @@ def _unary(w: Writer, op: elementwise.Unary, node: Node, x: str) -> str:
             return w("Mul", x, w("Sigmoid", x))
         case "square":
             return w("Mul", x, x)
+        case "half":
+            return _cast(w, node, w("Cast", x, to=TensorProto.FLOAT16))
         case "round":
             under_half = w.floats(np.nextafter(np.float32(0.5), np.float32(0)))
             return w("Mul", w("Sign", x), w("Floor", w("Add", w("Abs", x), under_half)))
@@ -59,6 +73,8 @@ def _unary(w: Writer, op: elementwise.Unary, node: Node, x: str) -> str:
 
 def _binary(w: Writer, op: elementwise.Binary, node: Node, a: str, b: str) -> str:
     dtype = node.outputs[0].spec.dtype
+    if dtype == int32 and op.function in integers.DIVISIONS:
+        return _exact(w, op, node, a, b)
     if op.function == "floor_div" or len({x.spec.dtype for x in node.inputs}) > 1:
         a, b = (w("Cast", x, to=TensorProto.DOUBLE) for x in (a, b))
     if op.function in _COMPARING:
@@ -77,10 +93,42 @@ def _binary(w: Writer, op: elementwise.Binary, node: Node, a: str, b: str) -> st
             spreads = wide != node.inputs[0].shape
             return w("PRelu", w("Expand", a, w.ints(wide)) if spreads else a, b)
         case "bce":
-            return w("Sub", w("Softplus", a), w("Mul", a, b))
+            zero = w.floats(0)
+            factor = w("Sub", _cast(w, node, w("Greater", a, zero)), b)
+            line = w("Where", w("Equal", factor, zero), zero, w("Mul", factor, a))
+            return w("Add", line, w("Softplus", w("Neg", w("Abs", a))))
+        case "fmod":
+            return w("Mod", a, b, fmod=1)
+        case "mod":
+            rest = w("Mod", a, b, fmod=1)
+            opposed = w("Less", w("Mul", rest, w("Sign", b)), w.floats(0))
+            return w("Where", opposed, w("Add", rest, b), rest)
     if op.function not in _BINARY:
         raise _unsupported(op.function)
     return w(_BINARY[op.function], a, b)
+
+
+def _exact(w: Writer, op: integers.Exact | elementwise.Binary, node: Node, *xs: str) -> str:
+    """In int64, where the least int32 over -1 cannot crash a runtime."""
+    a, b = (w("Cast", x, to=TensorProto.INT64) for x in xs)
+    match op.function:
+        case "mod" | "fmod":
+            y = w("Mod", a, b, fmod=int(op.function == "fmod"))
+        case "trunc_div":
+            y = w("Div", a, b)
+        case "floor_div":
+            inexact = w("Not", w("Equal", w("Mod", a, b), w("Mod", a, b, fmod=1)))
+            y = w("Sub", w("Div", a, b), w("Cast", inexact, to=TensorProto.INT64))
+        case _:
+            y = w(_BINARY[op.function], a, b)
+    return _cast(w, node, y)
+
+
+def _integer_sum(w: Writer, op: integers.IntegerSum, node: Node, x: str) -> str:
+    if not op.axes:
+        return x
+    total = w("ReduceSum", w("Cast", x, to=TensorProto.INT64), w.ints(op.axes))
+    return _cast(w, node, w("Div", total, w.ints([op.divisor])))
 
 
 def _sum(w: Writer, op: elementwise.Sum, node: Node, x: str) -> str:
@@ -113,15 +161,14 @@ def _norm(w: Writer, op: norm.Norm, node: Node, x: str, scale: str, bias: str, *
         return w("BatchNormalization", x, scale, bias, *rest, epsilon=op.eps, momentum=kept)
     if op.groups == size[1] and len(size) > 2:
         return w("InstanceNormalization", x, scale, bias, epsilon=op.eps)
-    if op.groups:
-        grouped = w.reshape(x, (size[0], op.groups, math.prod(size[1:]) // op.groups))
-        neutral = w.floats(np.ones(op.groups)), w.floats(np.zeros(op.groups))
-        x = w.reshape(w("InstanceNormalization", grouped, *neutral, epsilon=op.eps), size)
-    else:
-        axes = w.ints([0, *range(2, len(size))])
-        x = w("Sub", x, w("ReduceMean", x, axes))
-        variance = w("ReduceMean", w("Mul", x, x), axes)
-        x = w("Div", x, w("Sqrt", w("Add", variance, w.floats(op.eps))))
+    if not op.groups:
+        raise ValueError(
+            "export: a batch norm ran in training mode, so the file would use each batch's "
+            "statistics in place of the running ones. Run it in eval mode"
+        )
+    grouped = w.reshape(x, (size[0], op.groups, math.prod(size[1:]) // op.groups))
+    neutral = w.floats(np.ones(op.groups)), w.floats(np.zeros(op.groups))
+    x = w.reshape(w("InstanceNormalization", grouped, *neutral, epsilon=op.eps), size)
     scale, bias = (w.reshape(v, (size[1], *[1] * len(size[2:]))) for v in (scale, bias))
     return w("Add", w("Mul", x, scale), bias)
 
@@ -205,6 +252,9 @@ _RULES: dict[type, Callable[..., str | Sequence[str]]] = {
     elementwise.Sum: _sum,
     elementwise.Expand: lambda w, op, node, x, _: w("Expand", x, w.ints(op.shape)),
     elementwise.Cast: lambda w, op, node, x: _cast(w, node, x),
+    integers.Exact: _exact,
+    integers.IntegerSum: _integer_sum,
+    integers.IntegerMatmul: lambda w, op, node, *xs: w("MatMul", *xs),
     matmul.Matmul: _matmul,
     norm.Norm: _norm,
     norm.LayerNorm: lambda w, op, node, *xs: w(
@@ -256,8 +306,9 @@ def write(graph: Graph, known: dict[Value, str], model: Sequence[Written] = ()) 
         op: Any = node.op
         if isinstance(op, Host):
             raise _unsupported("an Operator written in Python")
-        if type(op) not in _RULES or getattr(op, "backward", False):
-            raise _unsupported(op.kernel + "_backward" * getattr(op, "backward", False))
+        backward = vars(op).get("backward", False)
+        if type(op) not in _RULES or backward:
+            raise _unsupported(op.kernel + "_backward" * backward)
         ys = _RULES[type(op)](w, op, node, *map(name_of, node.inputs))
         names.update(zip(node.outputs, [ys] if isinstance(ys, str) else ys, strict=False))
     # A result takes its output's name, unless it is an input, a constant or an earlier result.

@@ -101,25 +101,31 @@ def pool(w: Writer, op: AveragePool, node: Node, x: str) -> str:
     return w("Div", means, w.floats(1 / functools.reduce(np.multiply.outer, gains)))
 
 
+def _interpolated(w: Writer, x: str, op: Upsample, axis: int, old: int) -> str:
+    out, step = np.arange(op.shape[axis]), op.step[axis - 2]
+    if op.mode == "nearest":
+        places = np.floor(out * step * (1 + 1e-15)).clip(0, old - 1)
+        return w("Gather", x, w.store(places.astype(np.int64)), axis=axis)
+    at = ((out + 0.5) * step - 0.5).clip(0, old - 1)
+    share = (at % 1).reshape(-1, *[1] * len(op.shape[axis + 1 :]))
+    terms = (
+        w("Mul", w("Gather", x, w.store(places.astype(np.int64)), axis=axis), w.floats(weights))
+        for places, weights in ((np.floor(at), 1 - share), (np.ceil(at), share))
+    )
+    return w("Add", *terms)
+
+
 def upsample(w: Writer, op: Upsample, node: Node, x: str) -> str:
     axes = list(zip(node.inputs[0].shape[2:], op.shape[2:], op.step, strict=True))
-    whole = all(new % old == 0 and step == old / new for old, new, step in axes)
-    if op.mode == "nearest" and not whole:
-        # Indices leave nothing to another runtime's rounding.
-        for axis, (old, new, step) in enumerate(axes, 2):
-            places = np.floor(np.arange(new) * step * (1 + 1e-15)).clip(0, old - 1)
-            x = w("Gather", x, w.store(places.astype(np.int64)), axis=axis)
+    by_size = all(step == old / new for old, new, step in axes)
+    if op.mode == "nearest" and by_size and all(new % old == 0 for old, new, _ in axes):
+        settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    elif op.mode != "nearest" and (op.align_corners or by_size):
+        transform = "align_corners" if op.align_corners else "half_pixel"
+        settings = {"coordinate_transformation_mode": transform}
+    else:
+        # Indices leave nothing to another runtime's rounding: in float32, 90 * 0.7 is not below 63.
+        for axis, (old, _, _) in enumerate(axes, 2):
+            x = _interpolated(w, x, op, axis, old)
         return x
-    settings = {"mode": op.mode, "coordinate_transformation_mode": "half_pixel"}
-    if op.mode == "nearest":
-        settings |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    elif op.align_corners:
-        settings["coordinate_transformation_mode"] = "align_corners"
-    if op.align_corners or all(step == old / new for old, new, step in axes):
-        return w("Resize", x, "", "", w.ints(op.shape), **settings)
-    # A scale that is rounded down could lose the last output.
-    scales = [
-        max(np.float32(1 / step), np.nextafter(np.float32(new / old), np.float32(np.inf)))
-        for old, new, step in axes
-    ]
-    return w("Resize", x, "", w.floats([1, 1, *map(float, scales)]), **settings)
+    return w("Resize", x, "", "", w.ints(op.shape), mode=op.mode, **settings)
