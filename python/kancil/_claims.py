@@ -31,7 +31,8 @@ class _Claims:
             with self.mutex:
                 if done():
                     return
-                self.sleepers.append(bell := queue.SimpleQueue())
+                bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+                self.sleepers.append(bell)
             bell.get()
 
     def wake(self) -> None:

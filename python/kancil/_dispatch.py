@@ -125,6 +125,7 @@ class Scope:
         return download(slot.value)
 
     def write(self, slot: Slot, value: Value) -> None:
+        note_written((slot,))
         slot.value = value
 
     def move(self, slot: Slot, moved: Callable[[], Value]) -> None:
@@ -142,6 +143,7 @@ class Scope:
 
     def update(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:
         """Replaces the slots' values with op(their values, others)."""
+        note_written(slots)
         _update_in_place([(op, [*(slot.value for slot in slots), *others])], [])
 
     def update_by_copy(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:

@@ -7,7 +7,16 @@ from typing import Any
 from kancil._ir import Changes
 from kancil._mode import current
 
-_MISSING = object()
+MISSING = object()
+
+
+def same(old: object, new: object) -> bool:
+    """Whether putting one in place of the other changes nothing."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) is tuple and isinstance(new, tuple):
+        return len(old) == len(new) and all(map(same, old, new))
+    return type(old) in (int, float, str, bytes) and repr(old) == repr(new)
 
 
 class Watched:
@@ -17,18 +26,22 @@ class Watched:
     _used_unseen = False  # whether a step may use its attributes without a call that says so
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name, _MISSING)
+        old = vars(self).get(name, MISSING)
         object.__setattr__(self, name, value)
-        plain = isinstance(value, int | float | str) and type(old) is type(value)
-        if not (name[0] == "_" or old is value or (plain and old == value)):
-            self._changed(name)
+        self._replaced(name, old, value)
 
     def __delattr__(self, name: str) -> None:
+        old = vars(self).get(name, MISSING)
         object.__delattr__(self, name)
-        self._changed(name)
+        self._replaced(name, old, MISSING)
+
+    def _replaced(self, name: str, old: object, new: object) -> None:
+        if not same(old, new):
+            current.scope.assigned(self, name, old)
+            if name[0] != "_":
+                self._changed(name)
+            Changes.note()
 
     def _changed(self, name: str) -> None:
-        # What a body assigns while it is recorded, such as a counter, is part of that recording.
-        if not current.scope.records:
-            self._version += 1
-            Changes.note()
+        vars(self)["_version"] = self._version + 1
+        Changes.note()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graph.twins import CLASSES, Net, Run, agree, without
+from graph.twins import CLASSES, Net, Run, agree, bodies, without
 from kancil import autograd, layer, opt, tensor
 
 
@@ -231,9 +231,9 @@ def test_replay_computes_what_eager_mode_does(make, off):
         run = agree(scenario)
     (net,) = run.models
     run.train(net)
-    runs = len(net.bodies)
+    runs = bodies(net)
     net(*run.batch())
-    assert len(net.bodies) == runs
+    assert bodies(net) == runs
 
 
 def test_an_operator_may_not_change_what_the_step_itself_uses():

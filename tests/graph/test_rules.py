@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from graph.twins import Doubling, Net, Run, agree, arrays, assert_same, programs, without
+from graph.twins import Doubling, Net, Run, agree, arrays, assert_same, bodies, programs, without
 from kancil import _debug, autograd, device, layer, model, opt, tensor
 from kancil._graph.options import PASSES
 from kancil._graph.replay import CAPACITY
@@ -14,7 +14,7 @@ from kancil._graph.replay import CAPACITY
 
 def recordings(net):
     """The dry run of `compile` is the body's first run."""
-    return len(net.bodies) - 1
+    return bodies(net) - 1
 
 
 def test_many_steps_on_new_inputs_need_one_recording():
@@ -176,21 +176,6 @@ def test_the_least_recently_used_recording_goes_first():
     assert (recordings(net), len(programs(net)), programs(other)) == (CAPACITY + 1, CAPACITY, [])
     net(run.batch(2)[0])
     assert recordings(net) == CAPACITY + 2
-
-
-def test_the_python_body_runs_only_while_recording():
-    class Counting(Net):
-        calls = 0
-
-        def train_one_batch(self, x):
-            self.calls += 1
-            return x * 0 + self.calls + np.random.default_rng().random()
-
-    run = Run(True)
-    net = run.compile(Counting())
-    first, second = (arrays(net(run.batch()[0])) for _ in range(2))
-    assert_same(second, first)
-    assert net.calls == 1
 
 
 @pytest.mark.parametrize("read", [tensor.to_numpy, float, np.array, lambda t: t.l2()])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from graph.twins import CLASSES, Net, Run, agree, arrays, assert_same, programs
+from graph.twins import CLASSES, Net, Run, agree, programs
 from kancil import autograd, device, layer, model, opt, tensor
 
 
@@ -127,18 +127,17 @@ def test_the_rate_may_be_set_from_an_argument():
     agree(scenario)
 
 
-def test_a_kept_tensor_stays_right_and_gives_one_warning():
+def test_a_kept_tensor_is_right_after_each_call():
     class Keeping(Net):
         def train_one_batch(self, x, y):
             self.last = super().train_one_batch(x, y)[1]
 
-    def losses(run):
+    def scenario(run):
         net = run.compile(Keeping())
-        return arrays([net(*run.batch()) or net.last.deepcopy() for _ in range(6)])
+        for _ in range(6):
+            run.see([net(*run.batch()), net.last])
 
-    with pytest.warns(RuntimeWarning, match="return the tensor") as caught:
-        assert_same(losses(Run(True)), losses(Run()), 1e-5)
-    assert len(caught) == 1
+    assert len(programs(agree(scenario).models[0])) == 1
 
 
 def test_copies_of_a_parameter_keep_their_values():

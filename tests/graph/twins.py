@@ -11,6 +11,7 @@ from kancil import autograd, device, layer, model, opt, tensor
 from kancil._graph import options
 
 CLASSES = 3
+BODIES = []  # the id of each Net, whenever its body runs
 
 
 class Net(model.Model):
@@ -22,13 +23,13 @@ class Net(model.Model):
         self.bn = layer.BatchNorm2d(activation="tanh")
         self.drop = layer.Dropout(dropout)
         self.fc = layer.Linear(CLASSES)
-        self.bodies = []
+        BODIES[:] = [other for other in BODIES if other != id(self)]
 
     def features(self, x):
         return autograd.flatten(self.drop(self.bn(self.conv(x))))
 
     def forward(self, x):
-        self.bodies.append(x.shape)
+        BODIES.append(id(self))
         return self.fc(self.features(x))
 
     def train_one_batch(self, x, y):
@@ -36,6 +37,10 @@ class Net(model.Model):
         loss = autograd.softmax_cross_entropy(out, y)
         self.optimizer(loss)
         return out, loss
+
+
+def bodies(net):
+    return BODIES.count(id(net))
 
 
 class Doubling(autograd.Operator):
@@ -115,7 +120,7 @@ class Run:
 
 def programs(net):
     """The model's recorded programs, the most recently used first."""
-    return [step.program for step in net._replayer.recorded]
+    return list(dict.fromkeys(step.program for step in net._replayer.recorded))
 
 
 def play(scenario, use_graph, **settings):

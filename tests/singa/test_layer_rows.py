@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from graph.twins import Net, Run, arrays, assert_same
+from graph.twins import Net, Run, arrays, assert_same, bodies
 from kancil import autograd, device, handles, initializer, layer, tensor
 from kancil.tensor import from_numpy, to_numpy
 from oracle import assert_close, convolution
@@ -220,7 +220,7 @@ def test_a_replay_takes_new_arguments_and_gives_fresh_results():
     for run in (eager, recorded):
         net = run.compile()
         results.append([net(*run.batch()) for _ in range(3)])
-    assert len(net.bodies) == 2  # compile, and one recording
+    assert bodies(net) == 2  # compile, and one recording
     assert len({loss.item() for _, loss in results[1]}) == 3
     assert_same(arrays(results[1]), arrays(results[0]), 1e-5)
 

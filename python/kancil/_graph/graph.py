@@ -46,6 +46,28 @@ class Graph:
     arguments: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
 
+    def slots(self) -> list[Slot]:
+        return list(dict.fromkeys(self.sources.values()))
+
+    def hosts(self) -> list[HostFunction]:
+        return [node.op.function for node in self.nodes if isinstance(node.op, Host)]
+
+    def signature(self) -> object:
+        """Equal for two graphs that differ only in their slots and their hosts' functions."""
+        outputs = [y for node in self.nodes for y in node.outputs]
+        values = {value: i for i, value in enumerate([*self.arguments, *self.sources, *outputs])}
+        slots = {slot: i for i, slot in enumerate(self.slots())}
+
+        def action(op: Op | Host | Store) -> object:
+            return op if isinstance(op, Op) else slots[op.slot] if isinstance(op, Store) else None
+
+        return (
+            [(action(n.op), n.device, *map(values.get, n.inputs)) for n in self.nodes],
+            [(value.spec, value.device) for value in values],
+            [*map(slots.get, self.sources.values())],
+            [*map(values.get, self.results)],
+        )
+
     def producers(self) -> dict[Value, Node]:
         return {y: node for node in self.nodes for y in node.outputs}
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from kancil import _core
-from kancil._dispatch import changing, plain_layout, profiles
+from kancil._dispatch import HostFunction, changing, plain_layout, profiles
 from kancil._graph import memory, options
 from kancil._graph.chains import chain_steps
 from kancil._graph.fuse_conv import fuse_convolutions, fuse_gradients
 from kancil._graph.fuse_norm import fuse_norms
 from kancil._graph.fuse_sums import fuse_sums
-from kancil._graph.graph import Graph, Host
+from kancil._graph.graph import Graph
 from kancil._graph.lower import Block, Form, Step, lower
 from kancil._graph.pool_first import pool_before_clipping
 from kancil._graph.recompute import recompute_norms
@@ -63,18 +65,24 @@ class Bound:
             [form.layout for form in results],
         )
 
-    def run(self, externals: list[_core.Array]) -> list[_core.Array]:
+    def run(
+        self, externals: list[_core.Array], hosts: Sequence[HostFunction] = ()
+    ) -> list[_core.Array]:
+        """`hosts` are the functions of the host steps, in order."""
         watching = profiles(self.device)
-        results, clock = self._native.replay(externals, self._call_host, bool(watching))
+        call_host = functools.partial(self._call_host, iter(hosts))
+        results, clock = self._native.replay(externals, call_host, bool(watching))
         for profile in watching:
             for step, start, end in zip(self.steps, clock, clock[1:], strict=False):
                 profile._add(step.name, step.kernel, start, end)
         return results
 
-    def _call_host(self, index: int, arrays: list[_core.Array]) -> list[_core.Array]:
+    def _call_host(
+        self, hosts: Iterator[HostFunction], index: int, arrays: list[_core.Array]
+    ) -> list[_core.Array]:
         node = self.steps[index].host
-        assert node and isinstance(node.op, Host)
-        ys = node.op.function(
+        assert node
+        ys = next(hosts)(
             [Value(x.spec, x.device, a) for x, a in zip(node.inputs, arrays, strict=True)]
         )
         if [y.spec for y in ys] != [y.spec for y in node.outputs]:
@@ -99,12 +107,25 @@ def _split_constants(steps: list[Step], constant: set[Block], results: set[Block
     return hoisted
 
 
+class Operands(NamedTuple):
+    """What one graph gives a Program: the slots of hoisted work, of the rest, and those written."""
+
+    early: list[Slot]
+    late: list[Slot]
+    written: list[Slot]
+    hosts: list[HostFunction]
+
+
 class Program:
-    """For `inference`, work on the weights alone is hoisted, and reruns only when they change."""
+    """It serves every graph with one signature.
+
+    For `inference`, work on the weights alone is hoisted, and reruns only when they change.
+    """
 
     def __init__(
         self, graph: Graph, arguments: list[_core.Layout], device: Device, inference: bool
     ) -> None:
+        numbers = {slot: i for i, slot in enumerate(graph.slots())}
         if options.enabled("dead_nodes"):
             drop_dead_nodes(graph)
         if inference and options.enabled("inference"):
@@ -132,28 +153,33 @@ class Program:
         read = {block for step in steps for block in step.inputs}
         derived = [b for step in hoisted for b in step.outputs if b in read]
         early, late = sources_of(hoisted), sources_of(steps)
-        self._early_slots, self._slots = list(early), list(late)
-        self._written = [slot for slot, block in late.items() if block in written]
+        changed = [slot for slot, block in late.items() if block in written]
+        self._numbers = [[numbers[slot] for slot in part] for part in (early, late, changed)]
         self._early = Bound(
             device, hoisted, [*early.values()], (), [Form(b.layout, b) for b in derived]
         )
         externals = [*lowered.arguments, *derived, *late.values()]
         self.main = Bound(device, steps, externals, written, lowered.results)
         self._results = [(value.spec, value.device) for value in graph.results]
-        self._derived: tuple[object, object, list[_core.Array]] = (None, None, [])
+        self._derived: tuple[object, object, object, list[_core.Array]] = (None, None, None, [])
 
-    def _constants(self) -> list[_core.Array]:
-        seen, made_from, derived = self._derived
-        if (now := Changes.contents) is not seen:
-            values = list(map(_VALUE, self._early_slots))
+    def operands(self, slots: list[Slot], hosts: list[HostFunction]) -> Operands:
+        early, late, written = ([slots[i] for i in part] for part in self._numbers)
+        return Operands(early, late, written, hosts)
+
+    def _constants(self, slots: list[Slot]) -> list[_core.Array]:
+        seen, given, made_from, derived = self._derived
+        if (now := Changes.contents) is not seen or slots is not given:
+            values = list(map(_VALUE, slots))
             stamp = values, list(map(_VERSION, values))
             if stamp != made_from:
                 derived = self._early.run(list(map(_ARRAY, values)))
-            self._derived = now, stamp, derived
+            self._derived = now, slots, stamp, derived
         return derived
 
-    def run(self, arguments: list[_core.Array]) -> list[Value]:
-        derived = self._constants()
-        with changing([slot.value for slot in self._written]):
-            arrays = self.main.run([*arguments, *derived, *map(_ARRAY, map(_VALUE, self._slots))])
+    def run(self, arguments: list[_core.Array], operands: Operands) -> list[Value]:
+        externals = [*arguments, *self._constants(operands.early)]
+        with changing([slot.value for slot in operands.written]):
+            externals += map(_ARRAY, map(_VALUE, operands.late))
+            arrays = self.main.run(externals, operands.hosts)
         return [Value(*kind, array) for kind, array in zip(self._results, arrays, strict=True)]

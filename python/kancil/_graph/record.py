@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kancil._dispatch import IMMEDIATE, HostFunction, Scope, download, immediately, note_written
 from kancil._graph.graph import Graph, Host, Node, Store
-from kancil._graph.guards import Guards
+from kancil._graph.reach import Reach
 from kancil._ir import Op, Slot, Specs, Value
 from kancil._mode import setting
 from kancil.device import Device
@@ -43,25 +43,51 @@ class _Fenced(Scope):
 
     def write(self, slot: Slot, value: Value) -> None:
         self._refuse(slot, self._used)
-        slot.value = value
+        super().write(slot, value)
+
+
+class _Refreshing(Scope):
+    """Lets a slot that the graph has read already keep its one Value there."""
+
+    def __init__(self, used: set[Slot]) -> None:
+        self._used = used
+
+    def write(self, slot: Slot, value: Value) -> None:
+        if slot in self._used:
+            slot.value.array = value.array
+            slot.value.touch()
+        else:
+            slot.value = value
 
 
 class Recording(Scope):
-    """Tensors that existed before stay untouched: their new values live here until a replay."""
+    """Tensors that existed before stay untouched: their new values live here until a replay.
+
+    Without a `reach`, nothing is guarded, and the graph serves only this call. Unless it
+    `evaluates`, reading a value on the host raises.
+    """
 
     records = True
 
-    def __init__(self) -> None:
+    def __init__(self, reach: Reach | None = None, evaluates: bool = False) -> None:
         self.graph = Graph()
-        self.guards = Guards()
+        self.reach = reach
+        self.repeats = False  # whether the body must run again at the next call
+        self.fetched = False
         self.refreshers: dict[Callable[[], None], None] = {}
         # The Values that eager runs, made for the sake of users' Operators, have computed.
         self.known: dict[Value, Value] = {}
         # Their results, which the first replay takes so that no Operator runs twice for one call.
         self.ahead: dict[HostFunction, list[Value]] = {}
-        self.used: set[Slot] = set()
+        self.arguments: set[Slot] = set()
+        self.used: set[Slot] = set()  # the other lasting slots
+        self.updated: set[Slot] = set()  # by an optimizer
         self.writes: Counter[Slot] = Counter()
+        self.tensors: dict[int, Any] = {}
+        self.assignments: dict[tuple[int, str], tuple[object, object, bool]] = {}
         self.committed = 0  # nodes
+        self.committed_arguments: dict[Slot, Value] = {}  # those changed by then
+        self._evaluates = evaluates
         self._token = object()
         self._temporaries: weakref.WeakSet[Slot] = weakref.WeakSet()
         self._latest: dict[Slot, Value] = {}
@@ -75,6 +101,14 @@ class Recording(Scope):
         self._defined.add(value)
         self.known[value] = actual
         return value
+
+    def take(self, slot: Slot) -> None:
+        """Makes a slot of the caller's an argument, so that a replay may be given another."""
+        self.arguments.add(slot)
+        self._latest[slot] = self.argument(slot.value)
+
+    def owns(self, slot: Slot) -> bool:
+        return slot.owner is self._token
 
     def use(self, value: Value) -> Value:
         """A Value that no slot supplies is a constant."""
@@ -135,8 +169,8 @@ class Recording(Scope):
     def read(self, slot: Slot, holder: object = None) -> Value:
         if slot.owner is self._token:
             return slot.value
-        if holder is not None:
-            self.guards.watch_tensor(holder)
+        if holder is not None and slot not in self.arguments:
+            self.tensors[id(holder)] = holder
         if slot not in self._latest:
             slot.value.memory()
             self.graph.sources[slot.value] = slot
@@ -145,16 +179,21 @@ class Recording(Scope):
         return self._latest[slot]
 
     def fetch(self, slot: Slot) -> NDArray[Any]:
-        if slot.owner is not self._token:
+        if self.owns(slot) and slot.value.array is not None:
+            return super().fetch(slot)
+        if not self._evaluates:
             raise RuntimeError(Value.absence)
-        return super().fetch(slot)
+        self.repeats = self.fetched = True
+        return download(self._evaluate([self.read(slot)])[0])
 
     def write(self, slot: Slot, value: Value) -> None:
         if slot.owner is self._token:
             slot.value = value
             return
         old = self.read(slot)
-        if value.spec != old.spec:
+        if slot in self.arguments and (value.spec, value.device) != (old.spec, old.device):
+            self.assign(slot, slot, "value", value)  # where a tensor's shape and device are read
+        elif value.spec != old.spec:
             raise RuntimeError(
                 f"a recorded step cannot change the shape or dtype of a tensor that outlives it, "
                 f"here from {old.spec} to {value.spec}"
@@ -164,47 +203,62 @@ class Recording(Scope):
         self.writes[slot] += 1
         note_written((slot,))
 
+    def move(self, slot: Slot, moved: Callable[[], Value]) -> None:
+        """A tensor that outlives the step moves once, not at each replay."""
+        if self.owns(slot) or slot in self.arguments:
+            self.write(slot, moved())
+        else:
+            with immediately():
+                IMMEDIATE.move(slot, moved)
+
     def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
         if slot.owner is not self._token:
             self._undo.append((holder, name, getattr(holder, name)))
         setattr(holder, name, value)
 
     def update(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:
+        self.updated.update(slots)
         self.update_by_copy(op, slots, others)
 
     def commit(self) -> None:
         for slot in self._uncommitted:
-            self._append(Node(Store(slot), [self._latest[slot]], [], slot.value.device))
+            if slot in self.arguments:
+                self.committed_arguments[slot] = self._latest[slot]
+            else:
+                self._append(Node(Store(slot), [self._latest[slot]], [], slot.value.device))
         self._uncommitted.clear()
         self.committed = len(self.graph.nodes)
 
+    def repeat(self) -> None:
+        self.repeats = True
+
+    def assigned(self, holder: object, name: str, old: object) -> None:
+        lasting = self.reach is not None and self.reach.knows(holder)
+        self.assignments.setdefault((id(holder), name), (holder, old, lasting))
+
     def watch(self, holder: object) -> None:
-        self.guards.watch(holder)
+        if self.reach:
+            self.reach.add(holder)
 
     def refresh(self, function: Callable[[], None]) -> None:
         self.refreshers[function] = None
-        with immediately():
-            before = {slot: slot.value for slot in self._latest}
+        with setting("scope", _Refreshing(self.used)):
             function()
-        # A slot that was read already keeps one Value in the graph.
-        for slot, value in before.items():
-            if slot.value is not value:
-                value.array, slot.value = slot.value.array, value
 
     def ask(self, question: Callable[[], T]) -> T:
-        return self.guards.ask(question)
+        return self.reach.guards.ask(question) if self.reach else question()
 
     def decide(self, slot: Slot, question: Callable[[int], T]) -> T:
         ahead = self.writes[slot]
-        return self.guards.ask(lambda: IMMEDIATE.decide(slot, lambda n: question(n + ahead)))
+        return self.ask(lambda: IMMEDIATE.decide(slot, lambda n: question(n + ahead)))
 
     def forget_tape(self) -> None:
         while self._undo:
             setattr(*self._undo.pop())
 
     def escaped(self) -> list[Slot]:
-        """The step's temporaries that something still holds, and that a replay must compute."""
-        if any(slot.value.array is None for slot in self._temporaries):
+        """The step's temporaries that something still holds, and that its run must compute."""
+        if self.reach and any(slot.value.array is None for slot in self._temporaries):
             gc.collect()
         for slot in self._temporaries:
             if slot.value in self.graph.sources:

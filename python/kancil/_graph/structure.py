@@ -6,12 +6,13 @@ import enum
 import numbers
 import types
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from kancil._ir import Slot
 from kancil._watched import Watched
 from kancil.device import Device
 from kancil.tensor import Tensor
@@ -47,7 +48,33 @@ def signature(tree: Any) -> object:
     """Equal for two trees only if their containers and leaves have the same types too."""
     if isinstance(tree, dict):
         return type(tree), signature(list(tree.items()))
-    return type(tree), list(map(signature, tree)) if isinstance(tree, tuple | list) else tree
+    if isinstance(tree, tuple | list):
+        return type(tree), list(map(signature, tree))
+    return type(tree), tree.hex() if isinstance(tree, float) else tree
+
+
+def is_plain_data(tree: Any) -> bool:
+    _, tensors, plain = take_tensors(tree)
+    return plain and not tensors
+
+
+def slots_within(root: object) -> set[Slot]:
+    """Of the tensors in an object's attributes, at any depth."""
+    slots, seen, pending = set(), {id(root)}, [root]
+    while pending:
+        value = pending.pop()
+        inner: Iterable[object] = ()
+        if isinstance(value, Tensor):
+            slots.add(value._slot)
+        elif isinstance(value, list | tuple | dict):
+            inner = value.values() if isinstance(value, dict) else value
+        elif not isinstance(value, type | types.ModuleType):
+            inner = getattr(value, "__dict__", {}).values()
+        for item in list(inner):
+            if id(item) not in seen:
+                seen.add(id(item))
+                pending.append(item)
+    return slots
 
 
 @dataclass(frozen=True)
@@ -55,9 +82,11 @@ class Hole:
     index: int
 
 
-def take_tensors(tree: Any) -> tuple[Any, list[Tensor], bool]:
+def take_tensors(
+    tree: Any, other: Callable[[Any], None] = lambda leaf: None
+) -> tuple[Any, list[Tensor], bool]:
     """The tree with a hole for each distinct tensor, those tensors, and whether all else in it
-    is a plain value that cannot change unnoticed.
+    is a plain value that cannot change unnoticed. `other` is shown each of those.
     """
     holes: dict[int, Hole] = {}
     tensors: list[Tensor] = []
@@ -67,6 +96,7 @@ def take_tensors(tree: Any) -> tuple[Any, list[Tensor], bool]:
         nonlocal plain
         if not isinstance(leaf, Tensor):
             plain &= isinstance(leaf, _PLAIN)
+            other(leaf)
             return leaf
         if id(leaf) not in holes:
             holes[id(leaf)] = Hole(len(tensors))

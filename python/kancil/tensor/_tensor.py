@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
 import weakref
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kancil import _checks
-from kancil._dispatch import immediately, run, upload
+from kancil._dispatch import run, upload
 from kancil._ir import Spec, Value, float32, int32
 from kancil._mode import current
 from kancil._ops import create
@@ -290,13 +289,14 @@ class Tensor(Operators):
     def to_device(self, device: Device) -> None:
         """Makes `device` the one that runs ops on this tensor. No data moves."""
         device = device_or_default("to_device", device)
+
+        def moved() -> Value:
+            value = alias(self._value)
+            value.device = device
+            return value
+
         if device is not self.device:
-            # A tensor that outlives a recorded step moves once, not at each replay.
-            lasting = current.scope.records and self._slot.value.array is not None
-            with immediately() if lasting else contextlib.nullcontext():
-                value = alias(self._value)
-                value.device = device
-                current.scope.write(self._slot, value)
+            current.scope.move(self._slot, moved)
 
     def to_host(self) -> None:
         """`to_device` for the default device."""

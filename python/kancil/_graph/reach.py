@@ -1,0 +1,373 @@
+"""Guards all that a body can read: what its code names, from the model, arguments and globals.
+
+Each value is taken before the code that names it runs. So guards that fail as soon as the body has
+finished show that it changed something, and that it must run at each call.
+"""
+
+from __future__ import annotations
+
+import array
+import builtins
+import enum
+import functools
+import io
+import logging
+import numbers
+import operator
+import pickle
+import random
+import re
+import sys
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, MappingView
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kancil._graph import mentions
+from kancil._graph.guards import Guards
+from kancil._graph.structure import is_plain_data, slots_within
+from kancil._ir import Slot
+from kancil._watched import MISSING, Watched
+from kancil.device import Device
+from kancil.tensor import Tensor
+
+# Past these, running the body costs less than comparing what it could have read.
+MOST_BYTES = 1 << 22
+MOST_ITEMS = 1 << 16
+
+_FIXED = (
+    *(numbers.Number, str, bytes, types.NoneType, range, slice, types.EllipsisType, re.Pattern),
+    *(np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo, enum.Enum, logging.Logger, Device),
+    *(types.GenericAlias, types.UnionType, types.WrapperDescriptorType, type(NotImplemented)),
+    *(types.MethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(types.ClassMethodDescriptorType, operator.itemgetter, operator.attrgetter),
+)
+_MAPPINGS = dict, types.MappingProxyType
+_CONTAINERS = list, tuple, set, frozenset, deque, MappingView, *_MAPPINGS
+# Holders of other functions, and where they keep them.
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.MethodWrapperType: ("__self__",),
+    partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    type(functools.cache(len)): ("__wrapped__",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_GENERATORS = "Random", "RandomState", "Generator", "BitGenerator"
+_FLAGS = operator.attrgetter("stores_grad", "requires_grad")
+
+
+def _contents(data: Any) -> object:
+    view = np.asarray(data)
+    return view.shape, view.dtype, view.tobytes()
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") or name == "_abc_impl"
+
+
+def _is_function(value: object) -> bool:
+    """NumPy and Cython have kinds of their own."""
+    kind = type(value)
+    compiled = kind.__module__.startswith(("numpy", "_cython")) and hasattr(value, "__name__")
+    return (
+        kind is types.FunctionType
+        or kind is types.BuiltinFunctionType
+        or (compiled and callable(value))
+    )
+
+
+def _is_generator(value: object) -> bool:
+    return any(
+        kind.__name__ in _GENERATORS and kind.__module__.startswith(("random", "numpy.random"))
+        for kind in type(value).__mro__
+    )
+
+
+@dataclass
+class _Namespace:
+    """The attributes of one object, class or module."""
+
+    live: Mapping[str, Any]
+    foreign: bool  # a user's, and not a library's
+    hidden: Callable[[str], bool] = lambda name: False  # from reflection
+    before: dict[str, Any] = field(init=False)
+    waiting: set[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.before = dict(self.live)
+        self.waiting = set(self.before)
+
+
+class Reach:
+    def __init__(self, owner: object) -> None:
+        self.guards, self._owner = Guards(), owner
+        self.blind = False  # whether the body can reach something that no guard can see into
+        self.slots: set[Slot] = set()
+        self._names: set[str] = set()
+        self._reflects = False
+        self._pending: list[object] = []
+        self._visited: dict[int, object] = {}  # held, so that their ids stay theirs
+        self._explored: set[int] = set()
+        self._namespaces: list[_Namespace] = []
+        self._watched: list[Watched] = []
+        self._ran: set[types.CodeType] = set()
+        self._defined: set[types.CodeType] = set()  # inside code that has run
+        self._functions: defaultdict[types.CodeType, list[Any]] = defaultdict(list)
+        self._logs: list[tuple[list[Any], int]] = []
+        self._generators: list[tuple[object, bytes]] = []
+        self._bytes = self._items = 0
+
+    def add(self, *values: object) -> None:
+        self._pending += values
+        while self._pending and not self.blind:
+            value = self._pending.pop()
+            if not self.knows(value) and not isinstance(value, _FIXED):
+                self._visited[id(value)] = value
+                self._visit(value)
+
+    def knows(self, value: object) -> bool:
+        return id(value) in self._visited
+
+    def enter(self, code: types.CodeType, variables: dict[str, Any]) -> None:
+        """Guards what this code names, as it is about to run."""
+        named = mentions.mentions(code)
+        if code not in self._functions and code not in self._defined:
+            self.blind |= bool(set(code.co_freevars) - {"__class__"})
+        self._ran.add(code)
+        self._defined.update(mentions.family(code))
+        for function in self._functions.pop(code, ()):
+            self._open(function)
+        for name in named.globals:
+            value = variables.get(name, MISSING)
+            self._bind(partial(variables.get, name, MISSING), value, name in named.logs)
+            if value is MISSING:
+                self._pending.append(getattr(builtins, name, None))
+        self.blind |= not sys.modules.keys() >= named.modules
+        if not named.attributes <= self._names or named.reflects > self._reflects:
+            self._names |= named.attributes
+            self._reflects |= named.reflects
+            for namespace in self._namespaces:
+                self._bind_named(namespace)
+        self.add(*map(sys.modules.get, named.modules))
+
+    def seal(self) -> bool:
+        """After the body has run: whether a replay would do all that it did."""
+        guards = self.guards
+        for holder in self._watched:
+            guards.noted.add(partial(vars(holder).get, "_version", 0), holder._version)
+            if not holder._used_unseen:
+                self.slots |= slots_within(holder)
+        for namespace in self._namespaces:
+            keys, absent = namespace.live.keys(), self._names - namespace.before.keys()
+            if not namespace.foreign:
+                guards.ask(partial(keys.isdisjoint, absent), noted=True)
+                continue
+            guards.keep_out(keys, absent)
+            if self._reflects:
+                self.blind |= not all(map(namespace.hidden, keys - namespace.before.keys()))
+                guards.keep_members(keys)
+        # Seeding again leaves a generator as the last call did.
+        drew = any(pickle.dumps(g) != old or "seed" in self._names for g, old in self._generators)
+        kept = any(
+            len(log) != size and (self.knows(log) or not is_plain_data(log[size:]))
+            for log, size in self._logs
+        )
+        return not (self.blind or drew or kept) and guards.hold()
+
+    def _bind(self, probe: Callable[[], object], value: object, log: bool = False) -> None:
+        if log and type(value) is list:
+            self._logs.append((value, len(value)))
+            return
+        if value is self._owner:
+            owner = weakref.ref(value)
+            self.guards.bindings.add(lambda: probe() is owner(), True)
+        else:
+            self.guards.bindings.add(probe, value)
+        self._pending.append(value)
+
+    def _bind_named(self, namespace: _Namespace, also: Iterable[str] = ()) -> None:
+        names = namespace.waiting & self._names | namespace.waiting.intersection(also)
+        if self._reflects and namespace.foreign:
+            names.update(name for name in namespace.waiting if not namespace.hidden(name))
+        namespace.waiting -= names
+        for name in names:
+            self._bind(partial(namespace.live.get, name, MISSING), namespace.before[name])
+
+    def _add_namespace(self, namespace: _Namespace, also: Iterable[str] = ()) -> None:
+        self._namespaces.append(namespace)
+        self._bind_named(namespace, also)
+
+    def _open(self, function: Any) -> None:
+        """Guards the free variables and defaults of a function whose code runs."""
+        code = function.__code__
+        logs = mentions.mentions(code).logs
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if cell == types.CellType():
+                self.blind = True
+            elif name != "__class__":
+                self._bind(
+                    partial(getattr, cell, "cell_contents"), cell.cell_contents, name in logs
+                )
+        self.guards.bindings.add(partial(getattr, function, "__code__"), code)
+        self._pending += function.__defaults__, function.__kwdefaults__
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.slots.add(value._slot)
+            self.guards.ask(partial(_FLAGS, value), noted=True)
+            self._add_namespace(_Namespace(vars(value), False))
+        elif isinstance(value, np.ndarray | bytearray | array.array):
+            self._bytes += np.asarray(value).nbytes
+            self.blind |= self._bytes > MOST_BYTES or np.asarray(value).dtype.hasobject
+            if not self.blind:
+                self.guards.ask(partial(_contents, value))
+        elif isinstance(value, types.ModuleType):
+            self._visit_module(value)
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif parts := next((p for kind, p in _PARTS.items() if isinstance(value, kind)), None):
+            self._pending += [getattr(value, name) for name in parts]
+        elif _is_function(value):
+            self._visit_function(value)
+        elif isinstance(value, weakref.ref):
+            self._pending.append(value())
+        elif _is_generator(value):
+            self.blind |= isinstance(value, random.SystemRandom)
+            self._generators.append((value, b"" if self.blind else pickle.dumps(value)))
+        elif isinstance(value, io.IOBase) or value is sys.stdout or value is sys.stderr:
+            self.blind |= (
+                value not in (sys.stdout, sys.stderr) and not value.closed and value.readable()
+            )
+        else:
+            self._visit_instance(value)
+
+    def _visit_module(self, module: types.ModuleType) -> None:
+        foreign = not mentions.is_library(module.__name__)
+        self._add_namespace(_Namespace(vars(module), foreign, _is_special))
+        if module.__name__ in ("random", "numpy.random"):
+            self._pending.append(module.random.__self__)
+
+    def _visit_class(self, kind: type) -> None:
+        if mentions.is_library_class(kind):
+            self.blind |= not mentions.is_pure(kind.__module__, kind.__name__)
+            return
+        self.blind |= mentions.hides_state(kind)
+        bases = [base for base in kind.__mro__ if mentions.is_library_class(base)]
+        # Python, or a base class, calls these without the user's code naming them.
+        implied = [
+            name
+            for name, member in vars(kind).items()
+            if (_is_special(name) and callable(member))
+            or (not _is_special(name) and any(name in vars(base) for base in bases))
+        ]
+        self._add_namespace(_Namespace(vars(kind), True, _is_special), implied)
+        self._pending += [base for base in kind.__bases__ if base not in bases]
+
+    def _visit_function(self, function: Any) -> None:
+        holder = getattr(function, "__self__", None)
+        if holder is not None and not isinstance(holder, types.ModuleType):
+            self._pending.append(holder)
+            return
+        module = getattr(function, "__globals__", {}).get("__name__", function.__module__)
+        if mentions.is_library(module):
+            self.blind |= not mentions.is_pure(module, function.__name__)
+            self._pending.append(getattr(function, "__wrapped__", None))
+        elif not isinstance(function, types.FunctionType):
+            self.blind = True
+        else:
+            if vars(function):
+                self._add_namespace(_Namespace(vars(function), False))
+            if function.__code__ in self._ran:
+                self._open(function)
+            else:
+                self._functions[function.__code__].append(function)
+
+    def _visit_instance(self, value: Any) -> None:
+        kinds = type(value).__mro__
+        if isinstance(value, _CONTAINERS):
+            self._items += len(value)
+            self.blind |= self._items > MOST_ITEMS
+            if not self.blind:
+                self._pending += self._members(value)
+        else:
+            self.blind |= any(map(mentions.hides_state, kinds))
+            self.blind |= not all(
+                mentions.is_pure(kind.__module__, "")
+                for kind in filter(mentions.is_library_class, kinds)
+            )
+        foreign = not mentions.is_library_class(kinds[0])
+        if foreign:
+            self._pending.append(kinds[0])
+        for kind in kinds:
+            if vars(kind).get("__slots__") and not kind.__module__.startswith("kancil."):
+                for name, member in vars(kind).items():
+                    if isinstance(member, types.MemberDescriptorType):
+                        probe = partial(getattr, value, name, MISSING)
+                        self._bind(probe, probe())
+        if hasattr(value, "__dict__"):
+            self._visit_attributes(value, foreign)
+
+    def _visit_attributes(self, value: Any, foreign: bool) -> None:
+        attributes = vars(value)
+        bases = [k for k in type(value).__mro__ if mentions.is_library_class(k)]
+        ours = {name for base in bases for name in mentions.own_names(base)}
+        if not bases[0].__module__.startswith("kancil."):
+            # Their methods are not observed, and may read any attribute that they name.
+            self._add_namespace(_Namespace(attributes, True), ours)
+            return
+        namespace = _Namespace(attributes, foreign, lambda name: name[0] == "_" and name in ours)
+        self._add_namespace(namespace)
+        if isinstance(value, Watched):
+            self._watched.append(value)
+            if (mode := getattr(value, "_training", None)) is not None:
+                default = getattr(type(value), "_training", None)
+                self.guards.bindings.add(partial(attributes.get, "_training", default), mode)
+            for name, member in namespace.before.items():
+                read = name in ours or not foreign
+                if name[0] == "_":
+                    continue
+                if (
+                    read
+                    and not isinstance(member, Watched)
+                    and (callable(member) or isinstance(member, (*_CONTAINERS, np.ndarray, Tensor)))
+                ):
+                    self._pending.append(member)
+                else:
+                    self._explore(member)
+
+    def _members(self, container: Any) -> list[object]:
+        if isinstance(container, tuple | frozenset):
+            return list(container)
+        views = (
+            (container.keys(), container.values())
+            if isinstance(container, _MAPPINGS)
+            else [container]
+        )
+        return [member for view in views for member in self.guards.keep_members(view)]
+
+    def _explore(self, value: object) -> bool:
+        """Guards the layers and parameters within a value that no code has named, since a step may
+        walk over them. Tells whether there are any.
+        """
+        if isinstance(value, Watched | Tensor):
+            member = value._used_unseen if isinstance(value, Watched) else value._is_parameter
+            if member:
+                self._pending.append(value)
+            return member
+        if not isinstance(value, list | tuple | dict) or id(value) in self._explored:
+            return False
+        self._explored.add(id(value))
+        items = value.values() if isinstance(value, dict) else value
+        found = any([self._explore(item) for item in items])  # noqa: C419
+        if found:
+            self._members(value)
+        return found

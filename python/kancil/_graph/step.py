@@ -1,0 +1,201 @@
+"""One traced call: its guards, its program, and how results get back to the caller."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kancil._claims import serve
+from kancil._dispatch import transaction
+from kancil._graph.graph import Graph
+from kancil._graph.observer import observe
+from kancil._graph.program import Program
+from kancil._graph.reach import Reach
+from kancil._graph.record import Recording
+from kancil._graph.structure import put_tensors, signature, slots_within, take_tensors
+from kancil._ir import Slot, Value
+from kancil._mode import current, setting
+from kancil._tape import Edge, Replayed
+from kancil._watched import MISSING, same
+from kancil.tensor import Tensor
+
+Planner = Callable[[Graph, list[Any]], Program]
+
+
+class Call:
+    """A model's call. Those with equal keys differ only in their tensors' values."""
+
+    def __init__(self, owner: Any, body: Any, training: bool, args: Any, kwargs: Any) -> None:
+        self.owner, self.body, self.training = owner, body, training
+        self.args, self.kwargs = args, kwargs
+        tree, self.tensors, self.plain = take_tensors((args, kwargs))
+        self.slots = list(dict.fromkeys(t._slot for t in self.tensors))
+        self.key = (
+            training,
+            current.gradients,
+            signature(tree),
+            [(self.slots.index(t._slot), t.requires_grad, t.stores_grad) for t in self.tensors],
+            [(slot.value.memory().layout, slot.value.device) for slot in self.slots],
+        )
+
+    def again(self) -> Call:
+        return Call(self.owner, self.body, self.training, self.args, self.kwargs)
+
+
+def _made(parameters: list[Edge | None] | None, call: Call, values: Iterator[Value]) -> Tensor:
+    """A result that the program computes, with the parameters behind it if it is on the tape."""
+    y = Tensor._of(next(values))
+    if parameters is not None:
+        y._creator = Replayed()
+        y._creator._link(parameters + [t._edge() for t in call.tensors], 1)
+    return y
+
+
+def _given(index: int, whole: bool, call: Call, values: Any) -> Tensor:
+    return call.tensors[index] if whole else call.tensors[index].data
+
+
+def _lasting(t: Tensor, call: Call, values: Any) -> Tensor:
+    return t
+
+
+class Step:
+    """The program's results are the returned tensors, then changed arguments, then escapes.
+
+    `guards` is None if the body has to run again at the next call.
+    """
+
+    def __init__(self, call: Call, plan: Planner, guarded: bool, evaluates: bool) -> None:
+        self.key = call.key
+        self._result: Any = None
+        self._outputs: list[Callable[[Call, Any], Tensor]] = []
+        self._escaped: list[Slot] = []
+        reach = Reach(call.owner) if guarded else None
+        scope = Recording(reach, evaluates)
+        self._assignments = scope.assignments
+        try:
+            with setting("scope", scope):
+                self._trace(scope, call)
+        except BaseException as error:
+            scope.forget_tape()
+            self._forget_unmade()
+            # What eager mode would have committed before the same error takes effect.
+            if scope.committed and error.args != (Value.absence,):
+                del scope.graph.nodes[scope.committed :], scope.graph.results[:]
+                self._outputs, self._result = [], None
+                self._plan(scope, call, plan)
+                self.run(call)
+            raise
+        scope.forget_tape()
+        scope.known.clear()
+        self.fetched = scope.fetched
+        self._escaped = scope.escaped()
+        self.guards = reach.guards if reach and self._can_replay(scope, reach, call) else None
+        self._plan(scope, call, plan)
+
+    def _trace(self, scope: Recording, call: Call) -> None:
+        """Only Values outlive this function, not the Tensors that the body made."""
+        for slot in call.slots:
+            scope.take(slot)
+        body = functools.partial(call.body, *call.args, **call.kwargs)
+        if scope.reach:
+            others: list[object] = []
+            take_tensors((call.args, call.kwargs), others.append)
+            scope.reach.add(call.owner, call.body, *others)
+            result, complete = observe(body, scope.reach.enter)
+            scope.repeats |= not complete
+        else:
+            result = body()
+        self._result, outputs, plain = take_tensors(result)
+        scope.repeats |= not plain
+        parameters = [p._edge() for p in scope.tensors.values() if p.stores_grad]
+        for y in outputs:
+            if y._slot in scope.arguments:
+                whole = any(t is y for t in call.tensors)
+                index = [t is y if whole else t._slot is y._slot for t in call.tensors].index(True)
+                self._outputs.append(functools.partial(_given, index, whole))
+            elif not scope.owns(y._slot):
+                self._outputs.append(functools.partial(_lasting, y))
+            else:
+                behind = parameters * y._follows_parameters() if y.creator._edges else None
+                self._outputs.append(functools.partial(_made, behind))
+                scope.graph.results.append(scope.use(y._value))
+        scope.commit()
+
+    def _can_replay(self, scope: Recording, reach: Reach, call: Call) -> bool:
+        assigned = any(
+            lasting and name[0] != "_" and not same(old, vars(holder).get(name, MISSING))
+            for (_, name), (holder, old, lasting) in self._assignments.items()
+        )
+        labelled = any(name[0] != "_" for t in call.tensors for name in vars(t))
+        if scope.repeats or self._escaped or assigned or labelled or call.again().key != call.key:
+            return False
+        reach.add(*scope.tensors.values())
+        sealed = reach.seal()
+        reach.guards.ask(functools.partial(_kinds, [*reach.slots, *scope.used]), noted=True)
+        # The body may have reached these by another way, or made optimizer state for them.
+        known = reach.slots | scope.updated
+        self._pinned = [(i, t) for i, t in enumerate(call.tensors) if t._slot in known]
+        self._reserved = (known | scope.used).difference(call.slots)
+        return sealed
+
+    def _plan(self, scope: Recording, call: Call, plan: Planner) -> None:
+        graph, changed = scope.graph, scope.committed_arguments
+        self._changed = [call.slots.index(slot) for slot in changed]
+        graph.results += [*changed.values(), *(slot.value for slot in self._escaped)]
+        slots, hosts = graph.slots(), graph.hosts()
+        self.program = plan(graph, [slot.value.memory().layout for slot in call.slots])
+        self._operands = self.program.operands(slots, hosts)
+        self._read = frozenset(scope.used)
+        self._refreshers, self._ahead = list(scope.refreshers), scope.ahead
+        # An Operator keeps the values of one call, and state must pass from one call to the next.
+        self.serial = bool(scope.writes or hosts or self._escaped)
+
+    def fits(self, call: Call) -> bool:
+        return (
+            self.guards is not None
+            and self.key == call.key
+            and all(call.tensors[i] is t for i, t in self._pinned)
+            and self._reserved.isdisjoint(call.slots)
+            and self.guards.hold()
+        )
+
+    def run(self, call: Call) -> Any:
+        try:
+            if not call.training:
+                return serve(lambda: self._read, lambda: self._run(call))
+            with transaction() as scope:
+                scope.claim(self._operands.written)
+                return self._run(call)
+        except BaseException:
+            self._forget_unmade()
+            raise
+        finally:
+            self._ahead.clear()
+            self._assignments = {}
+
+    def _run(self, call: Call) -> Any:
+        for refresh in self._refreshers:
+            refresh()
+        arguments = [slot.value.memory().share() for slot in call.slots]
+        values = iter(self.program.run(arguments, self._operands))
+        outputs = [output(call, values) for output in self._outputs]
+        for i in self._changed:
+            value = next(values)
+            device, changed = value.device, [t for t in call.tensors if t._slot is call.slots[i]]
+            changed[0]._overwrite(value).to_device(device)
+        for slot in self._escaped:
+            slot.value = next(values)
+        return put_tensors(self._result, outputs)
+
+    def _forget_unmade(self) -> None:
+        """After a failure, no attribute may be left with a tensor that will never get a value."""
+        for (_, name), (holder, old, _) in self._assignments.items():
+            if any(slot.value.array is None for slot in slots_within([vars(holder).get(name)])):
+                delattr(holder, name) if old is MISSING else setattr(holder, name, old)
+
+
+def _kinds(slots: list[Slot]) -> list[object]:
+    return list(map(operator.attrgetter("value.spec", "value.device"), slots))
