@@ -63,11 +63,11 @@ def test_backward_computes_only_what_leads_to_a_parameter():
     assert kernels() == (2, 0, 1)
 
 
-def test_only_a_tensor_with_both_flags_is_trained():
-    a, b, c = parameters(2, 3, 4)
-    y = a * b * c
-    a.requires_grad, b.stores_grad = False, False
-    assert list(autograd.gradients(y)) == [id(c)]
+def test_a_parameter_frozen_after_the_forward_pass_is_not_trained():
+    a, b = parameters(2, 3)
+    y = a * b
+    b.stores_grad = False
+    assert list(autograd.gradients(y)) == [id(a)]
 
 
 def test_a_second_pass_needs_retain():

@@ -93,7 +93,8 @@ def test_results_have_no_autograd_history(training):
     y = handles.CpuConvForward(x, W, b, handles.ConvHandle(x, 3, 1, 0, 4, 6, True, 1))
     own = place(normal(*y.shape))
     own.stores_grad = True
-    loss = autograd.reduce_sum(y * own)
+    loss = autograd.reduce_sum(y.data * own)
+    assert not y.creator.requires_grad
     assert [param is own for param, _ in autograd.backward(loss)] == [True]
 
 

@@ -142,6 +142,55 @@ def test_bce_with_logits_at_infinity():
     assert_allclose(ours(autograd.bce_with_logits, [30, -30], [1, 0])[0], math.exp(-30), 1e-5)
 
 
+@pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
+def test_the_cosine_does_not_depend_on_size(scale):
+    a, b = np.float32([[3, 4], [1, 0]]), np.float32([[4, 3], [-2, 0]])
+    assert_allclose(ours(autograd.cossim, a * scale, b)[0], [0.96, -1], 1e-6)
+
+
+def test_the_cosine_of_zeros():
+    agree(autograd.cossim, F.cosine_similarity, [[0, 0], [0, 0], [3, 4]], [[1, 2], [0, 0], [1, 1]])
+
+
+def soft_cross_entropy(x, t, **options):
+    return F.cross_entropy(x, t / t.sum(1, keepdim=True), **options)
+
+
+WEIGHTED = {"weight": torch.tensor([1, 0, 2.5]), "label_smoothing": 0.2}
+LOSSES = {
+    "mse": (autograd.mse_loss, F.mse_loss),
+    "l1": (autograd.l1_loss, F.l1_loss),
+    "logits": (autograd.bce_with_logits, F.binary_cross_entropy_with_logits),
+    "softmax": (autograd.softmax_cross_entropy, soft_cross_entropy),
+    "weighted": (
+        lambda x, t: autograd.softmax_cross_entropy(x, t, **WEIGHTED),
+        lambda x, t: soft_cross_entropy(x, t, **WEIGHTED),
+    ),
+    "probabilities": (autograd.cross_entropy, lambda x, t: -torch.xlogy(t, x).sum() / len(x)),
+    "binary": (
+        autograd.binary_cross_entropy,
+        lambda x, t: -(t * (x + 1e-4).log() + (1 - t) * (1.0001 - x).log()).sum() / len(x),
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (2, 3, 5)])
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_target_gets_its_gradient(name, shape):
+    x, t = np.random.default_rng(0).uniform(0.1, 0.9, (2, *shape))
+    t[0, 0], t[1, 1] = 0, x[1, 1]
+    agree(*LOSSES[name], x, t)
+
+
+def test_cross_entropy_with_classes_ruled_out():
+    t = tensor.from_numpy([[0.0, 0.25, 0.75]])
+    logits = [[-INF, 1, 2]]
+    loss, dx = ours(lambda x: autograd.softmax_cross_entropy(x, t), logits)
+    _, expected = theirs(lambda x: F.cross_entropy(x, torch.tensor([[0.25, 0.75]])), [[1, 2]])
+    assert_allclose([*loss, *dx[0]], [math.log(1 + math.e) - 0.75, 0, *expected[0]], 1e-4)
+    assert_array_equal(ours(autograd.cross_entropy, [[0, 1]], [[0, 1]])[1], [[0, -1]])
+
+
 def test_a_root_has_no_gradient_at_zero():
     rows = [[0, 0], [3, 4]]
     agree(lambda x: unary("root", tensor.sum(x * x, 1)), lambda x: x.norm(dim=1), rows)

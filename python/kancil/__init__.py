@@ -1,10 +1,12 @@
 """Kancil: a small, fast CPU runtime for training convolutional networks, built on oneDNN."""
 
 import importlib as _importlib
+import sys as _sys
 import types as _types
 import typing as _typing
 
 from kancil import (
+    _absent,
     autograd,
     device,
     handles,
@@ -19,6 +21,8 @@ from kancil import (
 
 if _typing.TYPE_CHECKING:
     from kancil import data, sonnx
+
+_sys.meta_path.append(_absent.Absent)
 
 __version__ = "0.1.0"
 

@@ -22,7 +22,7 @@ def is_sequence(value: object) -> bool:
 
 def integer(op: str, name: str, value: Any, low: float = 1, high: float = LARGEST) -> int:
     try:
-        result = operator.index(value)
+        result = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(f"{op}: {name} must be an integer, not {value!r}") from None
     if not low <= result <= high:
@@ -32,11 +32,18 @@ def integer(op: str, name: str, value: Any, low: float = 1, high: float = LARGES
 
 def real(op: str, name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A finite number within the closed range."""
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{op}: {name} must be a number, not {value!r}")
     if not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(f"{op}: {name} must be finite and within [{low}, {high}], not {value}")
     return float(value)
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    """None and 0 are false, and 1 is true. Anything else was probably meant for another place."""
+    if value is not None and not (isinstance(value, numbers.Real | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{op}: {name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def choice(op: str, name: str, value: Any, allowed: Iterable[str]) -> str:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import types
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from kancil._dispatch import run
 from kancil._ir import Gradients, Value
 from kancil._ops.elementwise import ADD
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 
 
 class Edge(NamedTuple):
@@ -22,6 +24,21 @@ class Edge(NamedTuple):
     parameter: Any = None
 
 
+class Gap(NamedTuple):
+    """What lies behind a value that was computed off the tape. It keeps none of that alive."""
+
+    trains: bool  # whether a parameter does
+    leaves: frozenset[weakref.ref[Node]] | None  # or None for any
+    serial: int  # no later node does
+
+
+Gaps = Mapping[str, Gap]  # by their cause, as the error gives it
+GRADIENT = (
+    "a gradient, and Kancil has no second derivatives, so a penalty on one cannot train. "
+    "If the gradient is meant as a constant, take its `.data`"
+)
+
+
 class Node:
     """One application of an op. Alone it is a leaf: the origin of a tensor that no op made."""
 
@@ -30,12 +47,20 @@ class Node:
     _serial = -1
     _released = False
     _trains = False  # whether a parameter lies behind it
+    _gaps: Gaps = types.MappingProxyType({})
+    _after_gap = False  # whether it, or a node behind it, has gaps
+    _weighted = False  # after a gap: whether an input is a parameter, even a frozen one
 
     def _link(self, edges: Sequence[Edge | None], output_count: int) -> None:
         self._edges = edges
         self._output_count = output_count
-        self._serial = next(_serials)
-        self._trains = any(e and (e.parameter is not None or e.node._trains) for e in edges)
+        self._serial = next_serial()
+        trains = after_gap = False
+        for edge in edges:
+            if edge:
+                trains = trains or edge.parameter is not None or edge.node._trains
+                after_gap = after_gap or edge.node._after_gap
+        self._trains, self._after_gap = trains, after_gap
 
     def _pull(self, dys: Sequence[Value | None], needs: Sequence[bool]) -> Gradients:
         """The gradients of the leading inputs. Those that are not needed may be None."""

@@ -1,4 +1,4 @@
-"""Softmax and the losses, which have shape (1,) and give their targets no gradient."""
+"""Softmax and the losses, which have shape (1,). Their pullbacks leave the targets out."""
 
 import numpy as np
 

@@ -83,8 +83,8 @@ def test_backward_after_a_forward_in_eval_mode_says_so():
         ag.backward(ag.sin(tensor.Tensor((1,), stores_grad=True)))
 
 
-def test_clearing_requires_grad_alone_freezes_nothing():
-    w = tensor.Tensor((3, 2), requires_grad=False, stores_grad=True)
+def test_an_embedding_sums_the_gradients_of_a_repeated_row():
+    w = tensor.Tensor((3, 2), stores_grad=True)
     check(
         ag.gradients(ag.reduce_sum(ag.embedding(floats([[2, 2]]), w)))[id(w)],
         [[0, 0], [0, 0], [2, 2]],

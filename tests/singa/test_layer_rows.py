@@ -41,7 +41,7 @@ def test_one_value_per_channel_is_refused_and_leaves_the_statistics():
 
 
 def test_linears_weight_is_in_by_out():
-    linear, x = layer.Linear(99, 5), normal(2, 3)
+    linear, x = layer.Linear(3, 5), normal(2, 3)
     y = linear(from_numpy(x))
     assert linear.W.shape == (3, 5)
     assert_close(to_numpy(y), x @ to_numpy(linear.W))
@@ -175,10 +175,10 @@ def test_freezing_an_embedding_clears_both_flags(freeze):
     assert trained == {head.W, head.b} | (set() if freeze else {table.W})
 
 
-def test_stores_grad_alone_decides_what_is_trained():
+def test_clearing_stores_grad_freezes_a_parameter():
     linear, x = layer.Linear(1), tensor.ones((1, 2))
     linear.initialize(x)
-    linear.W.requires_grad, linear.b.stores_grad = False, False
+    linear.b.stores_grad = False
     assert [p.name for p, _ in autograd.backward(linear(x))] == ["W"]
 
 

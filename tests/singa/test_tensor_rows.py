@@ -103,7 +103,7 @@ def test_the_average_of_everything_is_a_float():
 
 def test_mult_scales_only_with_c():
     a, b, c = from_numpy(M), from_numpy(M.T), tensor.ones((2, 2))
-    check(tensor.mult(a, b, alpha=5), M @ M.T)
+    check(tensor.mult(a, b), M @ M.T)
     assert tensor.mult(a, b, c, 2, 3) is c
     check(c, 2 * M @ M.T + 3)
     check(tensor.mult(a, b, c.set_value(np.nan)), M @ M.T)

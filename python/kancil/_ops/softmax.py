@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from kancil import _checks
 from kancil._dispatch import run
-from kancil._ir import Backward, Gradients, Kept, Op, Spec, Specs
-from kancil._ops.elementwise import MUL
+from kancil._ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
+from kancil._ops.elementwise import MASK, MUL, Binary, Sum, Unary, scaled
+from kancil._ops.index import ArgExtreme, Gather
+from kancil._ops.shape import reshape
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class CrossEntropy(Op):
     kernel = "cross_entropy"
     ignore_index: tuple[int, ...]
     smoothing: float
+    soft: bool = False  # whether the targets are distributions that take a gradient
 
     def infer(self, xs: Specs) -> Specs:
         op = "softmax_cross_entropy"
@@ -59,7 +62,23 @@ class CrossEntropy(Op):
         return Spec((1,)), xs[0]
 
     def keeps(self) -> Kept:
-        return (), (1,)
+        return (0, 1) * self.soft, (1,)
 
     def gradient(self, c: Backward) -> Gradients:
-        return [run(MUL, c.y[1], c.dy)]
+        dx = run(MUL, c.y[1], c.dy)
+        return [dx, run(MUL, self._target_slope(*c.x), c.dy)] if self.soft and c.needs[1] else [dx]
+
+    def _target_slope(self, x: Value, t: Value, weight: Value | None = None) -> Value:
+        """Dividing `t` by its sum takes from each class's cost the mean cost under `t`."""
+        sub, div, over_classes = Binary("sub"), Binary("div"), Sum((1,))
+        below_peak = run(sub, x, run(Gather(1, True), x, run(ArgExtreme(1, True), x)))
+        log_sum = run(Unary("log"), run(over_classes, run(Unary("exp"), below_peak)))
+        cost = run(sub, log_sum, below_peak)
+        if weight:
+            cost = run(MASK, cost, reshape(weight, (x.shape[1], *[1] * len(x.shape[2:]))))
+        total = run(over_classes, t)
+        mean = run(div, run(over_classes, run(MASK, cost, t)), total)
+        slope = run(div, run(sub, cost, mean), total)
+        # A position whose targets are all 0 is left out of the loss.
+        counted = run(Unary("abs"), run(Unary("sign"), total))
+        return scaled(run(MASK, slope, counted), (1 - self.smoothing) / max(total.spec.size, 1))

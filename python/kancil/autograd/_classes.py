@@ -90,6 +90,13 @@ def _mean_square_error(x: Tensor, t: Tensor) -> Tensor:
     return _loss.mse_loss(x, _shape.expand(t, x.shape))
 
 
+class Dropout(_class("Dropout", _each.dropout, "x args")):  # type: ignore[misc]
+    __doc__, __module__, __signature__ = _each.dropout.__doc__, __package__, None
+
+    def __init__(self, *args: float, seed: int | None = None, ratio: float | None = None) -> None:
+        super().__init__(seed, _each.dropout_ratio(*args, seed=seed, ratio=ratio))
+
+
 ReLU = _class("ReLU", _each.relu)
 Sigmoid = _class("Sigmoid", _each.sigmoid)
 Tanh = _class("Tanh", _each.tanh)
@@ -124,7 +131,6 @@ Elu = _class("Elu", _each.elu)
 SeLU = _class("SeLU", _each.selu)
 HardSigmoid = _class("HardSigmoid", _each.hardsigmoid)
 Clip = _class("Clip", _each.clip)
-Dropout = _class("Dropout", _each.dropout)
 Cast = _class("Cast", _each.cast)
 PRelu = _class("PRelu", _each.prelu, "x slope")
 Not = _class("Not", _each._not)

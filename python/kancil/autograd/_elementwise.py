@@ -11,13 +11,14 @@ import numpy as np
 from kancil import _checks
 from kancil._dispatch import upload
 from kancil._ir import float32
-from kancil._mode import is_training
+from kancil._mode import is_training, saves_gradients
 from kancil._ops.create import Random, draw
 from kancil._ops.elementwise import Scale, Unary
 from kancil.tensor import Tensor, eq, gt, lt
-from kancil.tensor._base import as_one_op, call, check_tensors
+from kancil.tensor._base import as_one_op, call, check_tensors, mark
 from kancil.tensor._combine import combine
 from kancil.tensor._math import unary
+from kancil.tensor._measure import gaps_of
 
 
 def _binary(function: str, a: Tensor, b: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ def _bound(name: str, value: Tensor | float, x: Tensor) -> Tensor | float:
         return value
     if not isinstance(value, numbers.Real | np.ndarray) or np.size(value) != 1:
         raise TypeError(f"clip: {name} must be a number or a Tensor, not {value!r}")
-    number = float(np.asarray(value).item())
+    number = value if isinstance(value, float) else float(np.asarray(value).item())
     if x.dtype == float32 or not (number.is_integer() or math.isinf(number)):
         return number
     return Tensor._constant(
@@ -57,7 +58,8 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
     if not any(isinstance(bound, Tensor) for bound in given) and not given[0] <= given[1]:
         raise ValueError(f"clip: min {min} must not be above max {max}")
     if x.dtype == float32 and isinstance(low, float) and isinstance(high, float):
-        return call(Unary("clip", low, high, closed=True), x)
+        y = call(Unary("clip", float(low), float(high), closed=True), x)
+        return mark(y, gaps_of(low, high)) if saves_gradients() else y
     y = combine("min", combine("max", x, low), high)
     return as_one_op(y, x, *(bound for bound in given if isinstance(bound, Tensor)))
 
@@ -278,18 +280,32 @@ def pow(a: Tensor, b: Tensor) -> Tensor:
     return _binary("pow", a, b)
 
 
-def dropout(x: Tensor, seed: float = 0, ratio: float = 0.5) -> Tensor:
+def dropout_ratio(*args: float, seed: int | None = None, ratio: float | None = None) -> float:
+    """The ratio among SINGA's arguments: (ratio) or (seed, ratio), or either by name."""
+    named = {"seed": seed, "ratio": ratio}
+    places = ["ratio"] if len(args) == 1 and ratio is None else ["seed", "ratio"][: len(args)]
+    if len(args) > 2 or any(named[name] is not None for name in places):
+        raise TypeError(f"dropout: takes (x, ratio) or (x, seed, ratio), not {args} and {named}")
+    named.update(zip(places, args, strict=True))
+    op = f"dropout, which reads {args} as ({', '.join(places)})" if args else "dropout"
+    if named["seed"] is not None:
+        _checks.integer(op, "seed", named["seed"], -math.inf, math.inf)
+    return 0.5 if named["ratio"] is None else _checks.real(op, "ratio", named["ratio"], 0, 1)
+
+
+def dropout(x: Tensor, *args: float, seed: int | None = None, ratio: float | None = None) -> Tensor:
     """In training, zeroes each element with probability `ratio` and scales the rest up to match.
 
-    A float in the place of `seed` is the ratio. The mask comes from the device's random state.
+    It is `dropout(x, ratio)` or SINGA's `dropout(x, seed, ratio)`, and the ratio is 0.5 by default.
+    The mask comes from the device's random state, whatever the seed.
     """
     check_tensors("dropout", x)
-    given = ratio if seed is None or isinstance(seed, numbers.Integral) else seed
-    ratio = _checks.real("dropout", "ratio", given, 0, 1)
+    ratio = dropout_ratio(*args, seed=seed, ratio=ratio)
     if not is_training() or ratio == 0:
         return x.clone()
     survivors = Random(x.shape, "bernoulli", 1 - ratio, 1 / (1 - ratio) if ratio < 1 else 0)
-    return call(Scale("mul"), x, x._constant(draw(survivors, x.device, per_sample=True)))
+    mask = Tensor._of(draw(survivors, x.device, per_sample=True))
+    return call(Scale("mul"), x, Tensor(data=mask, requires_grad=False))
 
 
 def _across(op: str, function: str, xs: tuple[Tensor, ...]) -> Tensor:

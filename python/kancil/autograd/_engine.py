@@ -14,9 +14,10 @@ from kancil._mode import setting
 from kancil._ops.create import filled
 from kancil._ops.elementwise import broadcast_shapes
 from kancil._ops.shape import alias
-from kancil._tape import Edge, Node, walk
+from kancil._tape import GRADIENT, Edge, Gaps, Node, walk
 from kancil.tensor import Tensor, to_numpy
-from kancil.tensor._base import check_tensors, gradient_seed
+from kancil.tensor._base import check_tensors, gradient_seed, mark
+from kancil.tensor._gaps import check_gaps, gaps_from
 from kancil.tensor._math import summed
 
 
@@ -30,15 +31,23 @@ def no_grad() -> AbstractContextManager[None]:
     return setting("gradients", False)
 
 
-def _start(op: str, y: Tensor, dy: Tensor | float | None, is_input: bool) -> tuple[Edge, Value]:
+def _start(
+    op: str, y: Tensor, dy: Tensor | float | None, inputs: Sequence[Node] | None
+) -> tuple[Edge, Value]:
     check_tensors(op, y)
     root = y._edge()
-    if root is None or not (root.node._edges or is_input or y.stores_grad):
+    if root:
+        check_gaps(op, root.node, inputs)
+    if root is None or not (root.node._edges or root.node in (inputs or ()) or y.stores_grad):
         raise RuntimeError(
             f"{op}: nothing was saved when this tensor was made. Compute it in training mode "
             "(Model.train(), or autograd.training = True) or under autograd.enable_grad()"
         )
     return root, gradient_seed(1.0 if dy is None else dy, y._value, op)
+
+
+def _gradient_gaps(y: Tensor, dy: Tensor | float | None) -> Gaps:
+    return gaps_from(GRADIENT, y, *[dy] if isinstance(dy, Tensor) else [])
 
 
 def backward(
@@ -59,15 +68,16 @@ def backward_to(
 
     def trains(edge: Edge) -> bool:
         p = edge.parameter
-        return p is not None and p.stores_grad and p.requires_grad and wanted(p)
+        return p is not None and p.stores_grad and wanted(p)
 
-    root, seed = _start("backward", y, dy, False)
+    root, seed = _start("backward", y, dy, None)
     if y.size() != 1:
         raise ValueError(
             f"backward: y must hold one element, not shape {y.shape}; autograd.grad takes any"
         )
     pairs = walk(root, seed, trains, retain)
-    return ((edge.parameter, Tensor._of(alias(gradient))) for edge, gradient in pairs)
+    gaps = _gradient_gaps(y, dy)
+    return ((edge.parameter, mark(Tensor._of(alias(dx)), gaps)) for edge, dx in pairs)
 
 
 def gradients(y: Tensor, dy: Tensor | float | None = None) -> dict[int, Tensor]:
@@ -88,11 +98,14 @@ def grad(
                 f"grad: the input of shape {x.shape} is not a float32 tensor with requires_grad"
             )
         keys.append(edge[:2])
-    root, seed = _start("grad", y, dy, any(x is y for x in inputs))
+    root, seed = _start("grad", y, dy, [node for node, _ in keys])
     wanted = set(keys)
     found = {edge[:2]: dx for edge, dx in walk(root, seed, lambda e: e[:2] in wanted, retain)}
+    gaps = _gradient_gaps(y, dy)
     return [
-        Tensor._of(alias(found[key]) if key in found else filled(x._value.spec, 0, x.device))
+        mark(Tensor._of(alias(found[key])), gaps)
+        if key in found
+        else Tensor._of(filled(x._value.spec, 0, x.device))
         for key, x in zip(keys, inputs, strict=True)
     ]
 

@@ -156,7 +156,7 @@ def _arg_extreme(op: str, x: Tensor, axis: int, keepdims: int) -> Tensor:
     check_tensors(op, x)
     axis = _checks.axis(op, axis, x.shape)
     y = call(ArgExtreme(axis, op == "argmax"), constant(op, x, x))
-    return y if keepdims else without_axes(y, (axis,))
+    return y if _checks.flag(op, "keepdims", keepdims) else without_axes(y, (axis,))
 
 
 def argmax(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
@@ -171,6 +171,7 @@ def argmin(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
 
 def _reduce_extreme(kind: str, x: Tensor, axes: Axes, keepdims: int) -> Tensor:
     chosen, y = chosen_axes(f"reduce_{kind}", x, axes), x
+    keepdims = _checks.flag(f"reduce_{kind}", "keepdims", keepdims)
     for axis in reversed(chosen):
         if y.shape[axis] == 0:
             limits = (-math.inf, math.inf) if x.dtype == float32 else (-(2**31), 2**31 - 1)

@@ -1,4 +1,4 @@
-"""Losses. Each has shape (1,), and gives its target no gradient."""
+"""Losses. Each has shape (1,). A target that is not made of class indices is differentiated too."""
 
 from __future__ import annotations
 
@@ -10,11 +10,22 @@ from kancil._ops.elementwise import Binary, Sum
 from kancil._ops.softmax import CrossEntropy
 from kancil.autograd._elementwise import log, relu
 from kancil.tensor import Tensor
-from kancil.tensor._base import as_one_op, call, check_tensors
+from kancil.tensor._base import as_one_op, call, check_tensors, mark
+from kancil.tensor._gaps import gaps_if_tracked
+
+_WEIGHT = (
+    "the class weights of softmax_cross_entropy, which get no gradient. "
+    "If they are meant as constants, give their `.data`"
+)
 
 
 def _constant(t: Tensor) -> Tensor:
     return Tensor(device=t.device, data=t, requires_grad=False)
+
+
+def _as_one_loss(y: Tensor, x: Tensor, t: Tensor) -> Tensor:
+    """As in SINGA, `y.creator.backward` leaves out a target that is only data."""
+    return as_one_op(y, x, t if t._follows_parameters() else None)
 
 
 def softmax_cross_entropy(
@@ -37,11 +48,16 @@ def softmax_cross_entropy(
     if ignore_index is not None:
         ignored.append(_checks.integer(op, "ignore_index", ignore_index, -(2**31)))
     smoothing = _checks.real(op, "label_smoothing", label_smoothing, 0, 1)
-    distributions = t.shape == x.shape and t.dtype != float32
-    others = [_constant(t.as_type(float32) if distributions else t)]
+    soft = t.shape == x.shape and x.shape[1:2] != (1,)
+    if t.shape == x.shape and t.dtype != float32:
+        t = _constant(t.as_type(float32))
+    others = [t if soft else _constant(t)]
     if weight is not None:
         others.append(Tensor((), x.device, float32, weight, requires_grad=False))
-    return call(CrossEntropy(tuple(ignored), smoothing), x, *others)
+    y = call(CrossEntropy(tuple(ignored), smoothing, soft and t._edge() is not None), x, *others)
+    if isinstance(weight, Tensor):
+        mark(y, gaps_if_tracked(_WEIGHT, weight))
+    return _as_one_loss(y, x, t) if soft else y
 
 
 def _target(op: str, x: Tensor, t: Tensor) -> Tensor:
@@ -49,7 +65,7 @@ def _target(op: str, x: Tensor, t: Tensor) -> Tensor:
     if x.shape != t.shape:
         raise ValueError(f"{op}: input {x.shape} and target {t.shape} must have the same shape")
     _checks.floats(op, (x._value.spec,))
-    return _constant(t if t.dtype == float32 else t.as_type(float32))
+    return t if t.dtype == float32 else _constant(t.as_type(float32))
 
 
 def _against(op: str, function: str, x: Tensor, t: Tensor) -> Tensor:
@@ -70,23 +86,25 @@ def _per_sample(x: Tensor, sign: int) -> Tensor:
 
 def mse_loss(x: Tensor, t: Tensor) -> Tensor:
     """The mean of (x - t)^2 over all elements."""
-    return as_one_op(_mean(_against("mse_loss", "sub", x, t), "square"), x)
+    return _as_one_loss(_mean(_against("mse_loss", "sub", x, t), "square"), x, t)
 
 
 def l1_loss(x: Tensor, t: Tensor) -> Tensor:
     """The mean of |x - t| over all elements."""
-    return as_one_op(_mean(_against("l1_loss", "sub", x, t), "abs"), x)
+    return _as_one_loss(_mean(_against("l1_loss", "sub", x, t), "abs"), x, t)
 
 
 def bce_with_logits(x: Tensor, t: Tensor) -> Tensor:
     """The mean over all elements of the binary cross-entropy between sigmoid(x) and t."""
-    return as_one_op(_mean(_against("bce_with_logits", "bce", x, t)), x)
+    return _as_one_loss(_mean(_against("bce_with_logits", "bce", x, t)), x, t)
 
 
 def cross_entropy(x: Tensor, t: Tensor) -> Tensor:
     """-sum(t * log(x)) / N, for probabilities `x`. Where `t` is 0, `x` may be too."""
     t = _target("cross_entropy", x, t)
-    return as_one_op(_per_sample(t * log(x + (t == 0)), -1), x)
+    return _as_one_loss(
+        _per_sample(t * log(x + (_constant(t) == 0) * (_constant(x) <= 0)), -1), x, t
+    )
 
 
 def binary_cross_entropy(x: Tensor, t: Tensor) -> Tensor:
@@ -95,7 +113,7 @@ def binary_cross_entropy(x: Tensor, t: Tensor) -> Tensor:
     t = _target(
         "binary_cross_entropy", x, t.reshape(x.shape) if _checks.alike(x.shape, t.shape) else t
     )
-    return as_one_op(_per_sample(t * log(x + 1e-4) + (1 - t) * log(1 - x + 1e-4), -1), x)
+    return _as_one_loss(_per_sample(t * log(x + 1e-4) + (1 - t) * log(1 - x + 1e-4), -1), x, t)
 
 
 def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:

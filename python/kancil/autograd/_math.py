@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kancil import _checks
-from kancil._ops.elementwise import ADD, Sum, broadcast_shapes
+from kancil._ops.elementwise import ADD, Scale, Sum, broadcast_shapes
 from kancil._ops.matmul import Matmul
 from kancil._ops.softmax import Softmax
 from kancil.tensor import Tensor, sqrt
@@ -15,7 +15,9 @@ def softmax(x: Tensor, axis: int = 1, *, flatten: bool = True) -> Tensor:
     """Normalizes over `axis` and all later axes together, or over it alone if not `flatten`."""
     check_tensors("softmax", x)
     axis = _checks.axis("softmax", axis, x.shape)
-    return call(Softmax(axis, x.ndim() if flatten else axis + 1), x)
+    return call(
+        Softmax(axis, x.ndim() if _checks.flag("softmax", "flatten", flatten) else axis + 1), x
+    )
 
 
 def reduce_sum(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
@@ -46,15 +48,16 @@ def gemm(
     """alpha * A @ B + beta * C, for matrices that may each be transposed first."""
     check_tensors("gemm", A, B, *[C] * (C is not None))
     alpha, beta = _checks.real("gemm", "alpha", alpha), _checks.real("gemm", "beta", beta)
-    if A.ndim() != 2 or B.ndim() != 2 or A.shape[not transA] != B.shape[bool(transB)]:
+    transA, transB = _checks.flag("gemm", "transA", transA), _checks.flag("gemm", "transB", transB)
+    if A.ndim() != 2 or B.ndim() != 2 or A.shape[not transA] != B.shape[transB]:
         raise ValueError(
             f"gemm: needs two matrices whose inner sizes agree, not shapes {A.shape} and "
             f"{B.shape} with transA={transA} and transB={transB}"
         )
-    shape = (A.shape[bool(transA)], B.shape[not transB])
+    shape = (A.shape[transA], B.shape[not transB])
     if C is not None and broadcast_shapes("gemm", C.shape, shape) != shape:
         raise ValueError(f"gemm: C of shape {C.shape} must broadcast to the product's, {shape}")
-    op = Matmul(bool(transA), bool(transB))
+    op = Matmul(transA, transB)
     if C is not None and alpha == beta == 1 and C.shape == shape[1:] and B.size():
         return call(op, A, B, C)
     y = call(op, A, B) if alpha == 1 else call(op, A, B) * alpha
@@ -74,10 +77,22 @@ def add_bias(x: Tensor, b: Tensor, axis: int = 0) -> Tensor:
     return as_one_op(call(ADD, x, b.reshape(b.size(), 1) if axis else b), x, b)
 
 
+def _with_length(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows, scaled so that their squares neither overflow nor vanish, and their lengths.
+
+    A row of zeros counts as 1e-8 long, which gives PyTorch's gradient.
+    """
+    size = call(Sum((1,), term="abs"), x)
+    empty = size == 0
+    scaled = call(Scale("div"), x, size + empty * 1e-8)  # the cosine does not change with size
+    return scaled, sqrt(call(Sum((1,), term="square"), scaled) + empty)
+
+
 def cossim(a: Tensor, b: Tensor) -> Tensor:
-    """The cosine of the angle between each row of `a` and that of `b`: (N, D) to (N,)."""
+    """The cosine between each row of `a` and that of `b`, or 0 for zeros: (N, D) to (N,)."""
     check_tensors("cossim", a, b)
     if a.ndim() != 2 or a.shape != b.shape:
         raise ValueError(f"cossim: needs two matrices of one shape, not {a.shape} and {b.shape}")
-    first, second = (x / sqrt(call(Sum((1,), term="square"), x)) for x in (a, b))
-    return as_one_op(summed("cossim", first * second, 1, False), a, b)
+    (u, first), (v, second) = _with_length(a), _with_length(b)
+    cosines = summed("cossim", u * v, 1, True) / (first * second)
+    return as_one_op(cosines.reshape(len(a)), a, b)

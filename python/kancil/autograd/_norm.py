@@ -85,6 +85,7 @@ def batch_norm(
         _checks.real(name, "eps", eps, 0),
         _checks.real(name, "momentum", momentum, 0, 1),
     )
+    frozen = _checks.flag(name, "frozen", frozen)
     op = Norm(0, eps, True, momentum=momentum) if frozen or not is_training() else Norm(0, eps)
     y = batch_statistics_norm(name, op, x, [scale, bias, running_mean, running_var], momentum)[0]
     as_given = all(t is not None and t.ndim() == 1 for t in (scale, bias))

@@ -13,7 +13,17 @@ from kancil._ops.create import filled
 from kancil._ops.shape import alias
 from kancil._tape import Node
 from kancil.tensor import Tensor
-from kancil.tensor._base import Creator, check_tensors, track
+from kancil.tensor._base import Creator, check_tensors, mark, track
+from kancil.tensor._gaps import gaps_if_tracked
+
+_HELD = (
+    "a tensor that the Operator {} holds, which gets no gradient. Make it an input of the call; "
+    "if it is meant as a constant, give its `.data`"
+)
+
+
+def _is_trained(t: Tensor) -> bool:
+    return t.stores_grad or t._follows_parameters()
 
 
 class Operator(Creator):
@@ -63,10 +73,12 @@ class Operator(Creator):
                 setattr(self, name, Tensor._of(alias(value)))
             return self._run(self.forward, values[: len(inputs)], training)
 
+        trained = [t for t in vars(self).values() if isinstance(t, Tensor) and _is_trained(t)]
+        gaps = gaps_if_tracked(_HELD.format(title), *trained) if trained else {}
         ys = current.scope.host(forward, [*inputs, *held.values()])
         outputs = [Tensor._of(y) for y in ys]
         track(lambda: self._remember(inputs, ys), xs, outputs)
-        return tuple(outputs)
+        return tuple(mark(y, gaps) for y in outputs)
 
     def _remember(self, xs: Sequence[Value], ys: Sequence[Value]) -> Node:
         self._input_specs: Specs = tuple(x.spec for x in xs)

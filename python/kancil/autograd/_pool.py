@@ -24,6 +24,7 @@ def max_pool(
 ) -> Tensor:
     """Each window's maximum, or NaN if it holds one. The first maximum gets the gradient."""
     check_tensors("max_pool", x)
+    ceil_mode = _checks.flag("max_pool", "ceil_mode", ceil_mode)
     return call(pooling(MaxPool, x.shape, kernel, stride, padding, dilation, ceil_mode), x)
 
 
@@ -38,6 +39,8 @@ def avg_pool(
 ) -> Tensor:
     """Each window's mean. Cells that `ceil_mode` adds past the padding never count."""
     check_tensors("avg_pool", x)
+    ceil_mode = _checks.flag("avg_pool", "ceil_mode", ceil_mode)
+    count_include_pad = _checks.flag("avg_pool", "count_include_pad", count_include_pad)
     op = pooling(AveragePool, x.shape, kernel, stride, padding, 1, ceil_mode, count_include_pad)
     return call(op, x)
 
@@ -46,7 +49,8 @@ def globalaveragepool(x: Tensor, data_format: str = "channels_first") -> Tensor:
     """The mean over the spatial axes, which stay with length 1."""
     check_tensors("globalaveragepool", x)
     _checks.spatial_rank("globalaveragepool", x.shape, _checks.MOST_AXES - 2)
-    if data_format == "channels_first":
+    formats = ("channels_first", "channels_last", "channel_last")
+    if _checks.choice("globalaveragepool", "data_format", data_format, formats) == formats[0]:
         return call(GlobalAverage.of(x.shape), x)
     return call(Sum(tuple(range(1, x.ndim() - 1)), 1 / max(math.prod(x.shape[1:-1]), 1)), x)
 

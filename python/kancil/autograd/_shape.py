@@ -48,7 +48,10 @@ def split(
     if parts is None:
         count = _checks.integer("split", "num_output", num_output, 1, max(x.shape[axis], 1))
         parts = [x.shape[axis] // count] * count
-    return tuple(call_all(Split(axis, _checks.integers("split", "each part", parts)), x))
+    sizes = _checks.integers("split", "each part", parts)
+    if num_output not in (None, len(sizes)):
+        raise ValueError(f"split: parts {sizes} make {len(sizes)} outputs, not {num_output}")
+    return tuple(call_all(Split(axis, sizes), x))
 
 
 def expand(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -14,10 +14,17 @@ from kancil._ops.elementwise import ADD, Unary, channel_sums
 from kancil._ops.norm import Norm, NormBackward
 from kancil._ops.pool import AveragePool, MaxPool, pooling
 from kancil._ops.shape import alias, reshape
+from kancil._tape import GRADIENT
 from kancil.autograd._conv import Padding, Sizes
 from kancil.autograd._norm import batch_statistics_norm, check_input, shaped
 from kancil.tensor import Tensor
-from kancil.tensor._base import check_tensors
+from kancil.tensor._base import check_tensors, mark
+from kancil.tensor._gaps import gaps_if_tracked
+
+_FORWARD = (
+    "a result of kancil.handles, which puts nothing on the tape. Use autograd.conv2d, batchnorm_2d "
+    "or pooling_2d; if it is meant as a constant, take its `.data`"
+)
 
 
 class _WindowHandle:
@@ -54,11 +61,12 @@ class ConvHandle(_WindowHandle):
         check_tensors(op, input)
         rank = _checks.spatial_rank(op, input.shape)
         output_padding = 0 if output_padding is None else output_padding
+        transposed = _checks.flag(op, "transposed", transposed)
         if not transposed and any(_checks.per_axis(op, "output_padding", output_padding, rank, 0)):
             raise ValueError(f"{op}: output_padding {output_padding} needs transposed=True")
         self.group = _checks.integer(op, "groups", groups)
         self.num_filters = _checks.integer(op, "out_channels", out_channels)
-        self.bias_term = bool(bias)
+        self.bias_term = _checks.flag(op, "bias", bias)
         sides = (_checks.integer(op, "in_channels", in_channels), self.num_filters)
         if sides[0] % self.group or sides[1] % self.group:
             raise ValueError(f"{op}: groups={groups} must divide both channel counts, {sides}")
@@ -100,7 +108,7 @@ class PoolingHandle(_WindowHandle):
         is_max: bool = True,
     ) -> None:
         check_tensors("PoolingHandle", input)
-        self.is_max_pooling = bool(is_max)
+        self.is_max_pooling = _checks.flag("PoolingHandle", "is_max", is_max)
         self._settings = (kernel_size, stride, padding)
         op = self._op(input)
         self._describe(input.shape, op.window, op.stride, op.pad_begin)
@@ -117,12 +125,18 @@ def _check(name: str, handle: object, kind: type, *tensors: Tensor) -> None:
     _checks.floats(name, tuple(t._value.spec for t in tensors))
 
 
+def _off_the_tape(y: Tensor, *inputs: Tensor | None) -> Tensor:
+    return mark(y, gaps_if_tracked(_FORWARD, *filter(None, inputs)))
+
+
 def _check_dy(name: str, dy: Tensor, shape: Shape) -> None:
     if dy.shape != shape:
         raise ValueError(f"{name}: dy must have the output's shape {shape}, not {dy.shape}")
 
 
-def _deliver(name: str, gradients: Sequence[Value], into: Sequence[Tensor | None]) -> list[Tensor]:
+def _deliver(
+    name: str, gradients: Sequence[Value], into: Sequence[Tensor | None], *inputs: Tensor
+) -> list[Tensor]:
     """Wraps each gradient, or adds it to its target. No target changes unless all can."""
     totals = []
     slots = [target._slot for target in into if isinstance(target, Tensor)]
@@ -137,7 +151,11 @@ def _deliver(name: str, gradients: Sequence[Value], into: Sequence[Tensor | None
                     f"not {target.shape}"
                 )
         totals.append(alias(gradient) if target is None else run(ADD, gradient, target._value))
-    return [t._overwrite(v) if t else Tensor._of(v) for v, t in zip(totals, into, strict=True)]
+    gaps = gaps_if_tracked(GRADIENT, *inputs)
+    return [
+        t._overwrite(v) if t else mark(Tensor._of(v), gaps)
+        for v, t in zip(totals, into, strict=True)
+    ]
 
 
 def CpuConvForward(x: Tensor, W: Tensor, b: Tensor | None, handle: ConvHandle) -> Tensor:
@@ -148,12 +166,12 @@ def CpuConvForward(x: Tensor, W: Tensor, b: Tensor | None, handle: ConvHandle) -
     if W.stores_grad:
         pack_weight(op, x._value, W._value)
     if b is None or b.is_empty():
-        return Tensor._of(run(op, x._value, W._value))
+        return _off_the_tape(Tensor._of(run(op, x._value, W._value)), x, W)
     bias = shaped(name, "b", b.data, x, op.shape[1:2])._value
     if isinstance(op, Conv):
-        return Tensor._of(run(op, x._value, W._value, bias))
+        return _off_the_tape(Tensor._of(run(op, x._value, W._value, bias)), x, W, b)
     bias = reshape(bias, (b.size(), *[1] * (x.ndim() - 2)))
-    return Tensor._of(run(ADD, run(op, x._value, W._value), bias))
+    return _off_the_tape(Tensor._of(run(ADD, run(op, x._value, W._value), bias)), x, W, b)
 
 
 def _conv_gradient(
@@ -165,7 +183,7 @@ def _conv_gradient(
     context = Backward([x._value, W._value], [], [dy._value], [index == 0, index == 1])
     gradient = op.gradient(context)[index]
     assert gradient is not None
-    return _deliver(name, [gradient], [into])[0]
+    return _deliver(name, [gradient], [into], dy, x if index else W)[0]
 
 
 def CpuConvBackwardx(
@@ -193,7 +211,7 @@ def CpuConvBackwardb(
             f"{name}: dy {dy.shape} and b {b.shape} must both have the handle's "
             f"{handle.num_filters} output channels"
         )
-    return _deliver(name, [reshape(channel_sums(dy._value), b.shape)], [accumulate_into])[0]
+    return _deliver(name, [reshape(channel_sums(dy._value), b.shape)], [accumulate_into], dy)[0]
 
 
 def _batch_norm(name: str, handle: BatchNormHandle, frozen: bool, *xs: Tensor) -> list[Tensor]:
@@ -201,7 +219,8 @@ def _batch_norm(name: str, handle: BatchNormHandle, frozen: bool, *xs: Tensor) -
     op = Norm(0, handle.eps, frozen, onednn=True)
     with setting("gradients", False):
         results = batch_statistics_norm(name, op, xs[0], list(xs[1:]), handle.factor)
-        return [results[0], *(t.reshape(xs[3].shape) for t in results[1:])]
+        statistics = [t.reshape(xs[3].shape) for t in results[1:]]
+    return [_off_the_tape(results[0], *xs[:3]), *statistics]
 
 
 def CpuBatchNormForwardTraining(
@@ -267,16 +286,20 @@ def CpuBatchNormBackwardx(
     if invstd:
         # 1 / invstd^2 already holds eps.
         width = run(Unary("square"), run(Unary("reciprocal"), width))
-    op = NormBackward(0, 0.0 if invstd else handle.eps, bool(frozen), onednn=True)
+    op = NormBackward(
+        0, 0.0 if invstd else handle.eps, _checks.flag(name, "frozen", frozen), onednn=True
+    )
     dx, dscale, dbias = apply(op, x._value, dy._value, gain, centre, width)
-    results = _deliver(name, [dx, reshape(dscale, scale.shape), reshape(dbias, bias.shape)], into)
+    results = _deliver(
+        name, [dx, reshape(dscale, scale.shape), reshape(dbias, bias.shape)], into, dy, x, scale
+    )
     return results[0], results[1], results[2]
 
 
 def CpuPoolingForward(handle: PoolingHandle, x: Tensor) -> Tensor:
     """y, the maximum or the mean of each window."""
     _check("CpuPoolingForward", handle, PoolingHandle, x)
-    return Tensor._of(run(handle._op(x), x._value))
+    return _off_the_tape(Tensor._of(run(handle._op(x), x._value)), x)
 
 
 def CpuPoolingBackward(
@@ -295,4 +318,4 @@ def CpuPoolingBackward(
     outputs = apply(op, x._value) if handle.is_max_pooling else []
     (gradient,) = op.gradient(Backward([x._value], outputs, [dy._value], [True]))
     assert gradient is not None
-    return _deliver(name, [gradient], [accumulate_into])[0]
+    return _deliver(name, [gradient], [accumulate_into], dy)[0]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kancil import _checks, autograd
+from kancil.layer._arguments import with_hints
 from kancil.layer._base import Layer
 from kancil.tensor import Tensor
 
@@ -56,6 +57,7 @@ class SoftMax(Layer):
 class Flatten(Layer):
     """`autograd.flatten`."""
 
+    @with_hints
     def __init__(self, axis: int = 1) -> None:
         self.axis = axis
 
@@ -66,6 +68,7 @@ class Flatten(Layer):
 class Dropout(Layer):
     """In training, zeroes each element with probability `ratio`, and scales the rest up."""
 
+    @with_hints
     def __init__(self, ratio: float = 0.5) -> None:
         self.ratio = _checks.real("Dropout", "ratio", ratio, 0, 1)
 
@@ -83,6 +86,7 @@ class Add(Layer):
 class Cat(Layer):
     """`autograd.cat`: it is called with a list."""
 
+    @with_hints
     def __init__(self, axis: int = 0) -> None:
         self.axis = axis
 
@@ -100,6 +104,7 @@ class Reshape(Layer):
 class SoftMaxCrossEntropy(Layer):
     """`autograd.softmax_cross_entropy`, with the keywords given here."""
 
+    @with_hints
     def __init__(
         self, *, weight: Any = None, ignore_index: int | None = None, label_smoothing: float = 0
     ) -> None:

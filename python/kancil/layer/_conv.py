@@ -13,8 +13,11 @@ from kancil._ops.window import explicit_padding
 from kancil.autograd._conv import Padding, Sizes
 from kancil.handles import ConvHandle
 from kancil.layer._activation import activation_function
+from kancil.layer._arguments import as_read, check_once, check_width, with_hints
 from kancil.layer._base import Layer, check_rank, first_input, parameter
 from kancil.tensor import Tensor
+
+_BY_KEYWORD = ". For (out_channels, kernel_size), give the rest by keyword, as in stride=2"
 
 
 def layer_padding(op: str, padding: Any, pad_mode: str, rank: int) -> Padding:
@@ -32,9 +35,12 @@ def layer_padding(op: str, padding: Any, pad_mode: str, rank: int) -> Padding:
 class _Convolution(Layer):
     _rank: ClassVar[int]
     output_padding: Sizes | None = None
+    _stated_channels: int | None = None
+    _reading = ""
     W: Tensor
     b: Tensor | None
 
+    @with_hints
     def __init__(
         self,
         nb_kernels: int,
@@ -54,16 +60,25 @@ class _Convolution(Layer):
         if len(args) > 3:
             raise TypeError(f"{op}: takes at most (in, out, kernel, stride, padding) by position")
         if args:
-            nb_kernels = _checks.integer(op, "the number of kernels", kernel_size)
-            given: list[Any] = [*args, *(stride, padding)[len(args) - 1 :]]
-            kernel_size, stride, padding = given
+            names = ("in_channels", "out_channels", "kernel_size", "stride", "padding")
+            given = dict(zip(names, (nb_kernels, kernel_size, *args), strict=False))
+            op = self._reading = as_read(op, **given)
+            check_once(
+                op,
+                stride="stride" in given and stride != 1,
+                padding="padding" in given and padding != 0,
+            )
+            if nb_kernels is not None:
+                self._stated_channels = _checks.integer(op, "in_channels", nb_kernels)
+            nb_kernels, kernel_size = _checks.integer(op, "out_channels", kernel_size), args[0]
+            stride, padding = given.get("stride", stride), given.get("padding", padding)
         self.nb_kernels = _checks.integer(op, "nb_kernels", nb_kernels)
         self.kernel_size = _checks.per_axis(op, "kernel_size", kernel_size, rank)
         self.stride = _checks.per_axis(op, "stride", stride, rank)
         self.dilation = _checks.per_axis(op, "dilation", dilation, rank)
         self.padding = layer_padding(op, padding, pad_mode, rank)
         self.group = _checks.integer(op, "group", group)
-        self.bias, self.activation = bool(bias), activation
+        self.bias, self.activation = _checks.flag(op, "bias", bias), activation
         activation_function(op, activation)
 
     def _weight_shape(self, channels: int) -> Shape:
@@ -74,6 +89,7 @@ class _Convolution(Layer):
     def initialize(self, x: Tensor) -> None:
         op = type(self).__name__
         check_rank(self, x, self._rank + 2)
+        check_width(self._reading, self._stated_channels, x.shape, _BY_KEYWORD)
         if x.shape[1] % self.group or self.nb_kernels % self.group:
             raise ValueError(
                 f"{op}: group={self.group} must divide both the {x.shape[1]} input channels "
@@ -132,7 +148,7 @@ class Conv1d(_Convolution):
 class Conv2d(_Convolution):
     """A convolution of (N, C, H, W): `Conv2d(out, kernel)` or `Conv2d(in, out, kernel, ...)`.
 
-    Stride and padding may follow by position. `in` is ignored: it comes from the first call.
+    Stride and padding may follow by position. `in`, if given, must be the input's channels.
     `W` is (out, in / group, kh, kw), and `b` is (out,) or None. `padding` may also be
     (top, bottom, left, right).
     """
@@ -194,6 +210,7 @@ class TiedConv2d(_Convolution):
 class SeparableConv2d(Layer):
     """A depthwise convolution, `depthwise_conv`, then a 1x1 one, `point_conv`."""
 
+    @with_hints
     def __init__(
         self,
         nb_kernels: int,

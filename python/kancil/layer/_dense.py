@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from kancil import _checks, autograd, initializer
+from kancil.layer._arguments import as_read, check_once, check_width, with_hints
 from kancil.layer._base import Layer, check_rank, parameter
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
@@ -19,17 +20,26 @@ class Linear(Layer):
     `W` is (in, out), with `in` from the first call, which sets `in_features`.
     """
 
-    def __init__(self, out_features: int, *args: Any, bias: bool = True, **kwargs: Any) -> None:
+    @with_hints
+    def __init__(
+        self, out_features: int, *args: Any, bias: bool = True, in_features: int | None = None
+    ) -> None:
         if len(args) > 2:
             raise TypeError("Linear: takes at most (in, out, bias) by position")
-        # SINGA ignores other keywords, but without this one the network would be another.
-        if "activation" in kwargs:
-            raise TypeError("Linear: takes no activation; follow it with one, such as ReLU()")
-        self.out_features = _checks.integer("Linear", "out_features", (*args, out_features)[0])
-        self.bias = bool(args[1] if args[1:] else bias)
+        op, self._reading = "Linear", f"Linear has in_features={in_features}"
+        if args:
+            names = ("in_features", "out_features", "bias")
+            given: dict[str, Any] = dict(zip(names, (out_features, *args), strict=False))
+            op = self._reading = as_read(op, **given)
+            check_once(op, in_features=in_features is not None, bias="bias" in given and not bias)
+            in_features, out_features, bias = out_features, args[0], given.get("bias", bias)
+        self._stated_features = in_features
+        self.out_features = _checks.integer(op, "out_features", out_features)
+        self.bias = _checks.flag(op, "bias", bias)
 
     def initialize(self, x: Tensor) -> None:
         check_rank(self, x, 2)
+        check_width(self._reading, self._stated_features, x.shape)
         self.in_features = x.shape[1]
         self.W = parameter(x, (self.in_features, self.out_features))
         initializer.glorot_normal(self.W)
@@ -52,6 +62,7 @@ class Gemm(Layer):
     `in_features`.
     """
 
+    @with_hints
     def __init__(
         self,
         nb_kernels: int,
@@ -65,7 +76,9 @@ class Gemm(Layer):
         self.nb_kernels = _checks.integer("Gemm", "nb_kernels", nb_kernels)
         self.alpha = _checks.real("Gemm", "alpha", alpha)
         self.beta = _checks.real("Gemm", "beta", beta)
-        self.transA, self.transB, self.bias = bool(transA), bool(transB), bool(bias)
+        self.transA = _checks.flag("Gemm", "transA", transA)
+        self.transB = _checks.flag("Gemm", "transB", transB)
+        self.bias = _checks.flag("Gemm", "bias", bias)
         shape = (1, self.nb_kernels) if bias_shape is None else bias_shape
         self.bias_shape = _checks.integers("Gemm", "bias_shape", shape, 1)
 
@@ -87,6 +100,7 @@ class Embedding(Layer):
     `W` starts as "gaussian", N(0, 1), or as "uniform" from -1 to 1.
     """
 
+    @with_hints
     def __init__(self, input_dim: int, output_dim: int, initializer: str = "gaussian") -> None:
         op = "Embedding"
         self.input_dim = _checks.integer(op, "input_dim", input_dim)
@@ -102,6 +116,7 @@ class Embedding(Layer):
         """Copies `W` in, and with `freeze` leaves it out of training."""
         if not self._initialized:
             raise RuntimeError("from_pretrained: W exists only after the first call or compile()")
+        freeze = _checks.flag("from_pretrained", "freeze", freeze)
         self._assign("from_pretrained", {"W": self.W}, {"W": W})
         self.W.requires_grad = self.W.stores_grad = not freeze
 

@@ -9,8 +9,11 @@ from kancil import _checks, autograd
 from kancil._ir import Shape
 from kancil.handles import BatchNormHandle
 from kancil.layer._activation import activation_function
+from kancil.layer._arguments import as_read, check_once, check_width, with_hints
 from kancil.layer._base import Layer, check_rank, first_input, parameter
 from kancil.tensor import Tensor
+
+_LEAST_UNNAMED_MOMENTUM = 0.01  # PyTorch has eps in that place
 
 
 class _Norm(Layer):
@@ -18,8 +21,9 @@ class _Norm(Layer):
     scale: Tensor | None = None
     bias: Tensor | None = None
 
+    @with_hints
     def __init__(self, *, affine: bool = True, eps: float = 1e-5) -> None:
-        self.affine = bool(affine)
+        self.affine = _checks.flag(type(self).__name__, "affine", affine)
         self.eps = _checks.real(type(self).__name__, "eps", eps, 0)
 
     def _parameter_shape(self, x: Tensor) -> Shape:
@@ -37,6 +41,7 @@ class _BatchNorm(_Norm):
     scale: Tensor
     bias: Tensor
 
+    @with_hints
     def __init__(
         self,
         *args: float,
@@ -49,14 +54,19 @@ class _BatchNorm(_Norm):
         op = type(self).__name__
         if len(args) > 2:
             raise TypeError(f"{op}: takes at most (channels, momentum) by position")
-        if args:
-            _checks.integer(op, "the number of channels", args[0])
+        self._reading = as_read(op, **dict(zip(("channels", "momentum"), args, strict=False)))
+        op = self._reading if args else op
+        self._stated_channels = _checks.integer(op, "channels", args[0]) if args else None
+        check_once(op, momentum=len(args) == 2 and momentum != 0.9)
         self.momentum = _checks.real(op, "momentum", args[1] if args[1:] else momentum, 0, 1)
-        self.activation, self.frozen = activation, bool(frozen)
+        if args[1:] and self.momentum < _LEAST_UNNAMED_MOMENTUM:
+            raise ValueError(f"{op}, which looks like an eps: write eps= or momentum=")
+        self.activation, self.frozen = activation, _checks.flag(op, "frozen", frozen)
         activation_function(op, activation)
 
     def initialize(self, x: Tensor) -> None:
         super().initialize(x)
+        check_width(self._reading, self._stated_channels, x.shape)
         self.running_mean = Tensor(x.shape[1:2], x.device, requires_grad=False)
         self.running_var = Tensor(x.shape[1:2], x.device, requires_grad=False).set_value(1)
 
@@ -129,6 +139,7 @@ class InstanceNorm3d(_InstanceNorm):
 class GroupNorm(_Norm):
     """Normalizes each of a sample's `groups` runs of channels."""
 
+    @with_hints
     def __init__(self, groups: int, *, affine: bool = True, eps: float = 1e-5) -> None:
         super().__init__(affine=affine, eps=eps)
         self.groups = _checks.integer("GroupNorm", "groups", groups)
@@ -142,6 +153,7 @@ class LayerNorm(_Norm):
 
     _ranks = tuple(range(1, _checks.MOST_AXES + 1))
 
+    @with_hints
     def __init__(self, *, axis: int = -1, affine: bool = True, eps: float = 1e-5) -> None:
         super().__init__(affine=affine, eps=eps)
         self.axis = axis

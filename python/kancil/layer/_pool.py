@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from kancil import _checks, autograd
 from kancil.autograd._conv import Padding, Sizes
 from kancil.autograd._pool import resize
 from kancil.handles import PoolingHandle
+from kancil.layer._arguments import with_hints
 from kancil.layer._base import Layer, check_rank, first_input
 from kancil.layer._conv import layer_padding
 from kancil.tensor import Tensor
@@ -20,6 +21,7 @@ class _Pooling(Layer):
     _rank: ClassVar[int] = 2
     is_max = True
 
+    @with_hints
     def __init__(
         self,
         kernel_size: Sizes,
@@ -35,7 +37,7 @@ class _Pooling(Layer):
             op, "stride", kernel_size if stride is None else stride, rank
         )
         self.padding = layer_padding(op, padding, pad_mode, rank)
-        self.ceil_mode = bool(ceil_mode)
+        self.ceil_mode = _checks.flag(op, "ceil_mode", ceil_mode)
 
     def _window(self, x: Tensor) -> tuple[Sizes, Sizes, Padding]:
         # As in SINGA, the 1-D forms also take 4-D input, and pool its last axis.
@@ -61,6 +63,7 @@ class _Pooling(Layer):
 class Pooling2d(_Pooling):
     """`MaxPool2d` or `AvgPool2d`."""
 
+    @with_hints
     def __init__(
         self,
         kernel_size: Sizes,
@@ -68,10 +71,11 @@ class Pooling2d(_Pooling):
         padding: Padding = 0,
         is_max: bool = True,
         pad_mode: str = "NOTSET",
-        **options: Any,
+        *,
+        ceil_mode: bool = False,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, pad_mode, **options)
-        self.is_max = bool(is_max)
+        super().__init__(kernel_size, stride, padding, pad_mode, ceil_mode=ceil_mode)
+        self.is_max = _checks.flag("Pooling2d", "is_max", is_max)
 
 
 class MaxPool1d(_Pooling):
@@ -118,6 +122,7 @@ class GlobalAvgPool(Layer):
 class Upsample(Layer):
     """Resizes the spatial axes by `scale`, or to `size`; `mode` is "nearest" or "linear"."""
 
+    @with_hints
     def __init__(
         self,
         scale: float | Sequence[float] | None = None,
@@ -129,9 +134,10 @@ class Upsample(Layer):
         if (scale is None) == (size is None):
             raise ValueError(f"Upsample: needs exactly one of scale and size, not {scale}, {size}")
         self.mode = _checks.choice("Upsample", "mode", mode, ("nearest", "linear"))
+        align_corners = _checks.flag("Upsample", "align_corners", align_corners)
         if align_corners and self.mode == "nearest":
             raise ValueError("Upsample: align_corners needs mode='linear', not 'nearest'")
-        self.scale, self.size, self.align_corners = scale, size, bool(align_corners)
+        self.scale, self.size, self.align_corners = scale, size, align_corners
 
     def forward(self, x: Tensor) -> Tensor:
         return resize(x, self.scale, self.size, self.mode, self.align_corners)

@@ -14,7 +14,7 @@ from kancil._mode import current, saves_gradients
 from kancil._ops.create import filled
 from kancil._ops.elementwise import ADD
 from kancil._ops.shape import alias
-from kancil._tape import Changed, Cut, Edge, Node
+from kancil._tape import GRADIENT, Changed, Cut, Edge, Gap, Gaps, Node, next_serial
 from kancil.device import Device
 
 _serials = itertools.count()
@@ -205,7 +205,8 @@ class OpNode(Creator):
             dxs = [dx for dx in self._pull_all(given) if dx]
         else:
             dxs = self._for_arguments(self._arguments, given)
-        results = tuple(dx and self._kind._of(alias(dx)) for dx in dxs)
+        gaps = {GRADIENT: Gap(self._trains, None, next_serial())}
+        results = tuple(dx and mark(self._kind._of(alias(dx)), gaps) for dx in dxs)
         return results[0] if len(results) == 1 else results
 
     def _pull_all(self, dys: Sequence[Value]) -> Gradients:
@@ -274,10 +275,22 @@ def track(make: Callable[[], Node], inputs: Sequence[T], outputs: Sequence[T]) -
     else:
         return
     node._link(edges, len(outputs))
+    if node._after_gap:
+        node._weighted = any(x._is_parameter for x in inputs)
     if isinstance(node, Creator):
         node._input_ids, node._output_ids = [*map(id, inputs)], [*map(id, outputs)]
     for i, y in enumerate(outputs):
         y._creator, y._output = node, i
+
+
+def mark(y: T, gaps: Gaps) -> T:
+    """Notes that a fresh result also depends on what `gaps` stand for."""
+    if gaps:
+        if y._creator is None:
+            y._creator = Dummy()
+            y._creator._serial = next_serial()
+        y._creator._gaps, y._creator._after_gap = gaps, True
+    return y
 
 
 def check_tensors(op: str, *xs: object) -> None:

@@ -10,12 +10,13 @@ import numpy as np
 
 from kancil._dispatch import upload
 from kancil._ir import float32, int32
-from kancil._mode import current
+from kancil._mode import current, saves_gradients
 from kancil._ops import create
-from kancil._ops.elementwise import COMPARISONS, Binary, Scale, Unary
+from kancil._ops.elementwise import COMPARISONS, STEPWISE, Binary, Scale, Unary
 from kancil._ops.integers import DIVISIONS, Exact
-from kancil.tensor._base import TensorBase, as_one_op, call
+from kancil.tensor._base import TensorBase, as_one_op, call, mark
 from kancil.tensor._convert import by_value
+from kancil.tensor._measure import Measure, gaps_of
 
 if TYPE_CHECKING:
     from kancil.tensor._tensor import Tensor
@@ -56,6 +57,17 @@ def exactly(function: str, a: Tensor, b: Tensor) -> Tensor:
 
 def combine(function: str, a: Any, b: Any) -> Tensor:
     """A row of the Binary table, on two tensors or on a tensor and a number."""
+    y = _combined(function, a, b)
+    if (
+        (type(a) is Measure or type(b) is Measure)
+        and function not in STEPWISE
+        and saves_gradients()
+    ):
+        mark(y, gaps_of(a, b))
+    return y
+
+
+def _combined(function: str, a: Any, b: Any) -> Tensor:
     if function == "mul" and not isinstance(a, TensorBase):
         a, b = b, a
     left, right = isinstance(a, TensorBase), isinstance(b, TensorBase)

@@ -16,6 +16,7 @@ from kancil._ops.integers import IntegerSum
 from kancil._ops.softmax import Softmax
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._combine import combine
+from kancil.tensor._measure import measured
 from kancil.tensor._tensor import Tensor
 
 Axes = Sequence[int] | int | None
@@ -41,7 +42,7 @@ def without_axes(x: Tensor, axes: Shape) -> Tensor:
 
 
 def summed(op: str, x: Tensor, axes: Axes, keepdims: int, *, mean: bool = False) -> Tensor:
-    chosen = chosen_axes(op, x, axes)
+    chosen, keepdims = chosen_axes(op, x, axes), _checks.flag(op, "keepdims", keepdims)
     count = math.prod(x.shape[i] for i in chosen) if mean else 1
     whole = x.dtype == int32 and not mean
     y = call(IntegerSum(chosen) if whole else Sum(chosen, 1 / max(count, 1)), x)
@@ -186,7 +187,7 @@ def sum(t: Tensor, axis: Axes = None, out: Tensor | None = None) -> Tensor:
 def average(t: Tensor, axis: int | None = None) -> Tensor | float:
     """The mean along `axis`, which is dropped. The mean of everything is a Python float."""
     y = summed("average", t, axis, False, mean=True)
-    return y if y.shape else float(y)
+    return y if y.shape else measured(float(y), t)
 
 
 def _matrix(op: str, M: Tensor) -> Tensor:
@@ -208,7 +209,8 @@ def sum_columns(M: Tensor) -> Tensor:
 
 def _blend(op: str, alpha: float, x: Tensor, beta: float, out: Tensor) -> Tensor:
     """out = alpha * x + beta * out. As in BLAS, beta = 0 ignores what `out` held, even NaN."""
-    alpha, beta = _checks.real(op, "alpha", alpha), _checks.real(op, "beta", beta)
+    _checks.real(op, "alpha", alpha)
+    _checks.real(op, "beta", beta)
     return out._become(op, alpha * x + (beta * out if beta else Tensor(out.shape, out.device)))
 
 
@@ -219,6 +221,8 @@ def mult(
     check_tensors("mult", A, B, *[C] * (C is not None))
     y = (A @ B.reshape(B.size(), 1)).reshape(A.shape[:-1]) if B.ndim() == 1 else A @ B
     if C is None:
+        if (alpha, beta) != (1, 0):
+            raise ValueError(f"mult: alpha={alpha} and beta={beta} apply only when C is given")
         return y
     if not _checks.alike(C.shape, y.shape):
         raise ValueError(f"mult: C must have the product's shape {y.shape}, not {C.shape}")

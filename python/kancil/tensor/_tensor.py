@@ -25,6 +25,7 @@ from kancil.tensor import _rearrange
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._combine import combine
 from kancil.tensor._convert import by_value, dtype_code
+from kancil.tensor._measure import measured
 from kancil.tensor._operators import Operators
 
 
@@ -109,18 +110,25 @@ class Tensor(Operators):
 
     def l1(self) -> float:
         """The L1 norm, divided by the number of elements."""
-        return float(np.abs(self.__array__(np.float64)).sum()) / max(self.size(), 1)
+        total = float(np.abs(self.__array__(np.float64)).sum())
+        return measured(total / max(self.size(), 1), self)
 
     def l2(self) -> float:
         """The L2 norm, divided by the number of elements."""
-        return float(np.linalg.norm(self.__array__(np.float64).ravel())) / max(self.size(), 1)
+        length = float(np.linalg.norm(self.__array__(np.float64).ravel()))
+        return measured(length / max(self.size(), 1), self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a Tensor cannot become an ndarray without a copy")
         return np.asarray(current.scope.fetch(self._slot), dtype)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is not None and not copy:
+            raise BufferError(
+                "__dlpack__: a Tensor cannot share its memory, whose layout and place change as "
+                "it is used; leave out copy=False"
+            )
         return self.__array__().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -211,7 +219,7 @@ class Tensor(Operators):
     def _overwrite(self, value: Value) -> Tensor:
         value.device = self.device
         current.scope.overwrite(self._slot, value)
-        if self._creator is not None and self._creator._edges:
+        if self._creator is not None and (self._creator._edges or self._creator._gaps):
             self._move_on_tape(None)
         return self
 
@@ -258,6 +266,12 @@ class Tensor(Operators):
             raise ValueError(
                 f"{op}: a tensor of shape {self.shape} cannot take the {value.spec.size} elements "
                 f"of shape {value.shape}"
+            )
+        ours, theirs = ([n for n in shape if n != 1] for shape in (self.shape, value.shape))
+        if ours != theirs and sorted(ours) == sorted(theirs) and self.size():
+            raise ValueError(
+                f"{op}: shape {value.shape} has the axes of {self.shape} in another order; "
+                "transpose it, or reshape it to copy the elements as they lie"
             )
         if isinstance(source, Tensor) or value.shape != self.shape:
             value = alias(value, self.shape)
@@ -329,7 +343,8 @@ class Tensor(Operators):
             return self._overwrite(result._value)
         current.scope.write(self._slot, result._value)
         self._move_on_tape(result._creator)
-        if result._follows_parameters() and not self.requires_grad:
+        after_gap = result._creator is not None and result._creator._after_gap
+        if (result._follows_parameters() or after_gap) and not self.requires_grad:
             for t in self._aliases():
                 current.scope.assign(self._slot, t, "requires_grad", True)
         return self

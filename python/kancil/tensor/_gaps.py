@@ -1,0 +1,103 @@
+"""Values that come from tracked tensors by a way that backward cannot follow.
+
+They may be used freely. Only a backward pass whose result would lack a term because of one raises.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from kancil._mode import current, saves_gradients
+from kancil._ops.elementwise import STEPWISE, Binary
+from kancil._tape import GRADIENT, Edge, Gap, Gaps, Node, next_serial
+from kancil.tensor._base import TensorBase
+
+_MOST_LEAVES = 16  # that a Gap lists
+
+
+def _behind(start: Node, passes: Callable[[Edge], bool] = lambda edge: True) -> Iterator[Node]:
+    """The nodes, from `start` back, that a gradient other than 0 can reach."""
+    seen, stack = {start}, [start]
+    while stack:
+        node = stack.pop()
+        if getattr(getattr(node, "_op", None), "function", None) in STEPWISE:
+            continue
+        yield node
+        for edge in node._edges:
+            if edge and edge.node not in seen and passes(edge):
+                seen.add(edge.node)
+                stack.append(edge.node)
+
+
+def merged(*all_gaps: Gaps) -> Gaps:
+    result: dict[str, Gap] = {}
+    for gaps in all_gaps:
+        for cause, gap in gaps.items():
+            other, leaves = result.get(cause, gap), None
+            if gap.leaves is not None and other.leaves is not None:
+                leaves = frozenset(leaf for leaf in gap.leaves | other.leaves if leaf())
+            result[cause] = Gap(
+                gap.trains or other.trains,
+                leaves if leaves is None or len(leaves) <= _MOST_LEAVES else None,
+                max(gap.serial, other.serial),
+            )
+    return result
+
+
+def gaps_from(cause: str, *sources: TensorBase) -> Gaps:
+    """For a value that is computed from `sources`, off the tape."""
+    inherited: Gaps = {}
+    leaves = set()
+    for root in filter(None, (source._edge() for source in sources)):
+        for node in _behind(root.node):
+            if any(edge and edge.parameter is not None for edge in (root, *node._edges)):
+                return {cause: Gap(True, None, next_serial())}
+            if node._gaps:
+                inherited = merged(inherited, node._gaps)
+            elif not node._edges:
+                leaves.add(weakref.ref(node))
+    own = {cause: Gap(False, frozenset(leaves), next_serial())} if leaves else {}
+    return merged(inherited, own)
+
+
+def gaps_if_tracked(cause: str, *sources: TensorBase) -> Gaps:
+    """`gaps_from` the sources that an op would put on the tape in the present mode."""
+    if saves_gradients():
+        return gaps_from(cause, *sources)
+    if current.gradients is None:
+        return gaps_from(cause, *(x for x in sources if x._follows_parameters()))
+    return {}
+
+
+def _hides(gap: Gap, inputs: Sequence[Node] | None) -> bool:
+    """Whether one of `inputs`, or for None a parameter, may lie behind the gap."""
+    if inputs is None:
+        return gap.trains
+    older = [node for node in inputs if node._serial < gap.serial]
+    if gap.leaves is None:
+        return bool(older)
+    return any(weakref.ref(node) in gap.leaves for start in older for node in _behind(start))
+
+
+def _layer_inputs(nodes: Iterable[Node]) -> set[Node]:
+    return {
+        edge.node
+        for node in nodes
+        if node._weighted and not isinstance(getattr(node, "_op", None), Binary)
+        if (edge := node._edges[0])
+    }
+
+
+def check_gaps(op: str, root: Node, inputs: Sequence[Node] | None = None) -> None:
+    """Raises if the gradient for one of `inputs`, or for None a parameter, would lack a term."""
+    if not root._after_gap:
+        return
+    nodes = list(_behind(root, lambda edge: edge.node._after_gap))
+    # What a layer takes in is data, such as an adversarial example, even if a gradient shaped it.
+    data = _layer_inputs(nodes)
+    in_loss = set(_behind(root, lambda edge: edge.node._after_gap and edge.node not in data))
+    for node in nodes:
+        for cause, gap in node._gaps.items():
+            if (cause is not GRADIENT or node in in_loss) and _hides(gap, inputs):
+                raise RuntimeError(f"{op}: the result depends on {cause}")
