@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,12 @@ def test_safetensors_has_the_documented_names(tmp_path):
     net, *_ = trained(2, seed=5)
     net.save_states(path := tmp_path / "a.safetensors", {"epoch": 3}, optimizer=net.optimizer)
     arrays = safetensors.numpy.load_file(path)
+    crc = zlib.crc32(
+        b"".join(
+            " ".join([name, a.dtype.name, *map(str, a.shape)]).encode() + b"\n" + a.tobytes()
+            for name, a in sorted(arrays.items())
+        )
+    )
     assert arrays.pop("__random__/0").tolist() == [5, 3 + 2]  # three weights and two masks
     moments = net.optimizer.get_states()["moments"]
     assert bits(arrays) == bits(
@@ -93,7 +100,7 @@ def test_safetensors_has_the_documented_names(tmp_path):
         | {"__optimizer__/step_counter": np.int64(2), "__aux__/epoch": np.int32(3)}
     )
     with safetensors.safe_open(path, "numpy") as file:
-        assert file.metadata() == {"kancil_format": "1"}
+        assert file.metadata() == {"kancil_format": "1", "kancil_crc32": f"{crc:08x}"}
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -180,10 +187,8 @@ def test_a_model_inside_another_is_saved_under_its_own_names(tmp_path):
     outer.inner, *_ = trained(1)
     outer.inner.save_states(tmp_path / "a", optimizer=outer.inner.optimizer)
     alone, *_ = trained(0, seed=1)
-    alone.load_states(tmp_path / "a")
-    assert bits(alone.get_states()) == bits(outer.inner.get_states())
-    with pytest.raises(ValueError, match=r"moments is for \['inner\."):
-        alone.load_states(tmp_path / "a", optimizer=alone.optimizer)
+    alone.load_states(tmp_path / "a", optimizer=alone.optimizer)
+    assert everything(alone) == everything(outer.inner)
 
 
 def test_a_resnet_keeps_its_downsampling_layers_and_their_moments(tmp_path):

@@ -170,11 +170,12 @@ def test_groups_change_only_by_assignment():
     assert p.item() == -1
 
 
-def test_a_glob_that_matches_nothing_warns_once():
+def test_a_glob_that_matches_nothing_is_an_error_each_time():
     p, sgd = parameter(), opt.SGD(groups={"W": {}, "*.bais": {"weight_decay": 0}})
-    with pytest.warns(RuntimeWarning, match=r"\['\*.bais'\].*\['W'\]") as caught:
-        push(sgd, p, 1, 1)
-    assert [warning.filename for warning in caught] == [__file__]
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"\['\*.bais'\].*\['W'\]"):
+            push(sgd, p, 1)
+    assert p.item() == 0
 
 
 def test_a_users_schedule_and_an_assigned_rate():

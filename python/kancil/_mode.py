@@ -19,7 +19,11 @@ T = TypeVar("T")
 
 class Mode(threading.local):
     default_training = False  # shared by all threads; it governs code outside any Model
-    training: bool | None = None  # the innermost Model's mode
+    model: Any = None  # the innermost Model whose forward or step is running
+    owner: Any = None  # the Model whose layer or method is running
+    training: bool | None = None  # within a `model`, the mode that `owner` had on entry
+    caller_trains = False  # a training step is passing through a layer that is in eval mode
+    names: Any = None  # what layers are named from, if not from their outermost owner
     gradients: bool | None = None  # set by enable_grad and no_grad
     dry_run = False  # inside Model.compile
     serving = False  # inside a call that other threads' updates wait for
@@ -32,11 +36,17 @@ current = Mode()
 
 
 def is_training() -> bool:
-    return Mode.default_training if current.training is None else current.training
+    if current.training is not None:
+        return current.training
+    return Mode.default_training if current.owner is None else bool(current.owner._training)
 
 
 def saves_gradients() -> bool:
-    return is_training() if current.gradients is None else current.gradients
+    if current.gradients is not None:
+        return current.gradients
+    if current.training is None:
+        return Mode.default_training or is_training()
+    return current.training or current.caller_trains
 
 
 class setting(_core.Setting):

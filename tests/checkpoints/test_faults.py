@@ -2,6 +2,7 @@
 
 import errno
 import io
+import itertools
 import json
 import os
 import pickle
@@ -240,3 +241,47 @@ with room_for({len(whole) // 2}):
     assert done.returncode == -signal.SIGXFSZ
     assert [p.stat().st_size for p in path.parent.iterdir() if p != path] == [len(whole) // 2]
     assert path.read_bytes() == whole
+
+
+def test_a_changed_byte_in_safetensors_is_noticed_or_harmless(saved):
+    path, net = saved(".safetensors"), trained(0)[0]
+    whole = path.read_bytes()
+    net.load_states(path, optimizer=net.optimizer)
+    start = 8 + int.from_bytes(whole[:8], "little")
+    for at in [*range(start, len(whole), 997), len(whole) - 1]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        assert_refused(path, "damaged.*checksum", net)
+    path.write_bytes(whole.replace(b"moments/fc.b", b"moments/fc.c"))
+    assert_refused(path, "damaged.*checksum", net)
+
+
+@each_format
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore:.*FileIO:pytest.PytestUnraisableExceptionWarning"
+)
+def test_ctrl_c_anywhere_in_a_save_is_a_keyboard_interrupt(tmp_path, suffix):
+    path, arrays = tmp_path / f"a{suffix}", {"a": np.ones(3), "__random__/0": np.ones(2)}
+    files.write(path, arrays)
+
+    def interrupt(frame, event, argument):
+        """Python raises it as a function starts, and as one written in C returns."""
+        nonlocal left
+        if event in ("call", "c_return") and frame.f_code.co_name != "__del__":
+            left -= 1
+            if left == 0:
+                raise KeyboardInterrupt
+
+    for at in itertools.count(1):
+        left = at
+        try:
+            sys.setprofile(interrupt)
+            files.write(path, arrays)
+        except KeyboardInterrupt:
+            continue
+        finally:
+            sys.setprofile(None)
+            assert files.read(path).keys() == arrays.keys()
+        if left > 0:
+            break
+    assert at > 100
+    assert list(tmp_path.iterdir()) == [path]

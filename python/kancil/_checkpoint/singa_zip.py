@@ -27,6 +27,17 @@ _MOST_GROWTH = 100
 _ATTRIBUTES_MIB = 16
 
 
+class _Writer(ZipFile):
+    """Left unfinished if its block fails: to finish would raise an error in place of Ctrl-C."""
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        if kind is None:
+            self.close()
+
+    def __del__(self) -> None:
+        pass
+
+
 def write(file: BinaryIO, arrays: Arrays) -> None:
     states, aux = format.model_section(arrays), format.section(arrays, AUX)
     attributes = {
@@ -39,7 +50,7 @@ def write(file: BinaryIO, arrays: Arrays) -> None:
     }
     training = {name: a for name, a in arrays.items() if name.startswith((OPTIMIZER, RANDOM))}
     # Weights hardly shrink, so level 0 keeps SINGA's method without spending the time.
-    with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=0) as archive:
+    with _Writer(file, "w", ZIP_DEFLATED, compresslevel=0) as archive:
         archive.comment = f"{_COMMENT}{format.VERSION}".encode()
         _write_npz(archive, TENSORS, states | aux)
         with archive.open(ATTRIBUTES, "w") as member:
@@ -50,7 +61,7 @@ def write(file: BinaryIO, arrays: Arrays) -> None:
 
 def _write_npz(archive: ZipFile, name: str, arrays: Arrays) -> None:
     # np.savez takes names as keywords, and so cannot store one called "file".
-    with archive.open(name, "w", force_zip64=True) as member, ZipFile(member, "w") as npz:
+    with archive.open(name, "w", force_zip64=True) as member, _Writer(member, "w") as npz:
         for key, array in arrays.items():
             with npz.open(f"{key}.npy", "w", force_zip64=True) as entry:
                 npy.write_array(entry, array, allow_pickle=False)

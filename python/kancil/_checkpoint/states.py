@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from kancil import _checks
-from kancil._checkpoint import files, format
+from kancil._checkpoint import changes, files, format
+from kancil._checkpoint import optimizer as optimizer_state
 from kancil._checkpoint.files import FilePath
 from kancil._checkpoint.format import AUX, OPTIMIZER, RANDOM, Arrays
 from kancil._dispatch import transaction, upload
@@ -17,16 +17,16 @@ from kancil._ir import int32
 from kancil._mode import current
 from kancil.device import Device, get_default_device
 from kancil.layer import Layer
+from kancil.layer._states import as_tensors, optional, stepped, undeclared
 from kancil.tensor import Tensor
 from kancil.tensor._convert import by_value
 
 _MOST_LISTED = 20
-_GRADIENT_SUMS = "accumulated"  # a kind of state that any optimizer may have or lack
 
 
 def save(net: Layer, path: FilePath, aux: Mapping[str, Any] | None, optimizer: Any) -> None:
     op = "save_states"
-    states, aux = made_states(op, net), {} if aux is None else aux
+    states, aux = changes.complete(op, net, made_states(op, net)), {} if aux is None else aux
     if not isinstance(aux, Mapping):
         raise TypeError(f"{op}: aux_states must be a dict, not {type(aux).__name__}")
     for name in [*states, *aux]:
@@ -40,8 +40,7 @@ def save(net: Layer, path: FilePath, aux: Mapping[str, Any] | None, optimizer: A
     values = states | {AUX + name: value for name, value in aux.items()}
     arrays = {k: by_value(f"{op}: {k.removeprefix(AUX)}", value) for k, value in values.items()}
     if optimizer is not None:
-        _tell_apart(states)
-        arrays |= _optimizer_arrays(_optimizer_states(op, optimizer))
+        arrays |= optimizer_state.to_arrays(net, states, optimizer)
         for i, device in enumerate(_devices(states)):
             arrays[f"{RANDOM}{i}"] = current.scope.fetch(device._random).view(np.uint64)
     files.write(path, arrays)
@@ -49,11 +48,19 @@ def save(net: Layer, path: FilePath, aux: Mapping[str, Any] | None, optimizer: A
 
 def load(net: Layer, path: FilePath, optimizer: Any) -> dict[str, Tensor]:
     op = "load_states"
-    states = made_states(op, net)
-    devices = _devices(states)
+    made_states(op, net)
     with files.naming(op, path), transaction() as scope:
         arrays = files.read(path)
         saved = format.model_section(arrays)
+        for prefix, layer, _ in net._walk():
+            layer._expect(prefix, set(saved))
+        states = made_states(op, net)
+        # What is state only once a step has changed it may be on one side alone.
+        absent = optional(net, states) - saved.keys()
+        states = {name: t for name, t in states.items() if name not in absent}
+        extra = {name: t for name, t in undeclared(net, states).items() if name in saved}
+        listed, states = list(states), states | extra
+        devices = _devices(states)
         try:
             check_match(states, saved)
         except ValueError as error:
@@ -65,25 +72,23 @@ def load(net: Layer, path: FilePath, optimizer: Any) -> dict[str, Tensor]:
                 f"they are first called: {_listed(unmade)}"
             ) from None
         aux = {k: Tensor(device=devices[0], data=a) for k, a in format.section(arrays, AUX).items()}
-        net.set_states(saved)
+        values = {k: Tensor(device=t.device, data=saved[k]) for k, t in states.items()}
+        net.set_states({name: values[name] for name in listed})
+        net._assign(op, extra, values)
         if optimizer is not None:
-            _tell_apart(states)
-            restored = _restored(
-                format.section(arrays, OPTIMIZER), _optimizer_states(op, optimizer)
-            )
-            _check_parameters(restored, states)
             for i, device in enumerate(devices):
                 if (words := arrays.get(f"{RANDOM}{i}")) is not None:
                     if words.dtype != np.uint64 or words.shape != (2,):
                         raise ValueError("damaged: a random state is not two uint64")
                     scope.write(device._random, upload(words.view(np.int32), device))
             # Last, because it commits the transaction.
-            optimizer.set_states(restored)
+            optimizer_state.restore(net, states, optimizer, format.section(arrays, OPTIMIZER))
+    stepped.update(t._slot for t in extra.values())
     return aux
 
 
 def made_states(op: str, net: Layer) -> dict[str, Tensor]:
-    states = net.get_states()
+    states = as_tensors(net.get_states())
     if not states and any(layer._awaits_input() for layer in net._descendants()):
         raise ValueError(f"{op}: the model has no parameters yet: call its compile([x]) first")
     return states
@@ -117,71 +122,3 @@ def _listed(names: list[str]) -> str:
 
 def _devices(states: Mapping[str, Tensor]) -> list[Device]:
     return list(dict.fromkeys(t.device for t in states.values())) or [get_default_device()]
-
-
-def _tell_apart(states: Mapping[str, Tensor]) -> None:
-    """Among namesakes, the order of their first updates would decide whose state is whose."""
-    counts = Counter(t.name for t in states.values())
-    for key, t in states.items():
-        if counts[t.name] > 1:
-            t._key = key
-
-
-def _optimizer_states(op: str, optimizer: Any) -> Mapping[str, Any]:
-    if isinstance(optimizer, Layer) or not hasattr(optimizer, "get_states"):
-        raise TypeError(f"{op}: optimizer must be one, such as net.optimizer, not {optimizer!r}")
-    states: Mapping[str, Any] = optimizer.get_states()
-    return states
-
-
-def _optimizer_arrays(states: Mapping[str, Any]) -> Arrays:
-    """A number goes by its key, and a parameter's state by `kind/parameter`."""
-    arrays: Arrays = {}
-    for key, value in states.items():
-        if isinstance(value, Mapping):
-            arrays |= {f"{key}/{name}": np.asarray(state) for name, state in value.items()}
-        else:
-            arrays[key] = np.asarray(value)
-        if "/" in key:
-            raise ValueError(f"save_states: the optimizer's key {key!r} has a slash")
-    for name, array in arrays.items():
-        if array.dtype.kind not in "biuf":
-            raise TypeError(f"save_states: the optimizer's {name} is not made of numbers")
-    return {OPTIMIZER + name: array for name, array in arrays.items()}
-
-
-def _restored(arrays: Arrays, own: Mapping[str, Any]) -> dict[str, Any]:
-    """The argument of `set_states`, for the optimizer whose `get_states` gave `own`."""
-    if "step_counter" not in arrays:
-        raise ValueError("has no optimizer state: it was saved without optimizer=")
-    numbers = {key: a if a.ndim else a.item() for key, a in arrays.items() if "/" not in key}
-    kinds = sorted({key.partition("/")[0] for key in arrays if "/" in key})
-    ours = sorted(key for key, value in own.items() if isinstance(value, Mapping))
-    lacking = set(ours) - set(kinds) if arrays["step_counter"].any() else set()
-    if (lacking | set(kinds) - set(ours)) - {_GRADIENT_SUMS}:
-        raise ValueError(f"is of another optimizer: it has the state {kinds}, and this one {ours}")
-    if np.any(numbers.get("calls", 0)) and "calls" not in own:
-        raise ValueError("holds accumulated gradients, but this optimizer does not accumulate")
-    return numbers | {kind: format.section(arrays, f"{kind}/") for kind in [*ours, *kinds]}
-
-
-def _check_parameters(restored: Mapping[str, Any], states: Mapping[str, Tensor]) -> None:
-    """An optimizer that has yet to see the parameters would take any state, and fail later."""
-    shapes = {t._key or t.name: t.shape for t in states.values()}
-    for kind, arrays in restored.items():
-        if not (isinstance(arrays, dict) and arrays):
-            continue
-        # Other names are fine beside the model's, since models may share an optimizer.
-        if shapes.keys().isdisjoint(arrays):
-            raise ValueError(
-                f"the optimizer's {kind} is for {list(arrays)[:3]}, not for {list(shapes)[:3]}"
-            )
-        for name in shapes.keys() & arrays.keys():
-            namesakes = (a for key, a in arrays.items() if key.rpartition("#")[0] == name)
-            if arrays[name].shape != shapes[name] and all(
-                a.shape != shapes[name] for a in namesakes
-            ):
-                raise ValueError(
-                    f"the optimizer's {kind} of {name} has shape {arrays[name].shape}, "
-                    f"not {shapes[name]}"
-                )

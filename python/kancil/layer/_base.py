@@ -1,27 +1,27 @@
-"""The Layer class: lazy initialization, names, and reading and setting state."""
+"""The Layer class: lazy initialization, and the methods that users call on any layer."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from kancil import _checks
 from kancil._dispatch import immediately, transaction
-from kancil._ir import Shape, Spec, Value
+from kancil._ir import Shape, Slot, Spec, Value
 from kancil._mode import current, setting
-from kancil._watched import Watched
+from kancil._tree import Tree, flatten
 from kancil.device import get_default_device
+from kancil.layer import _states
+from kancil.layer._owner import Method, in_owners_mode
+from kancil.layer._states import naming
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
-
-Method = Callable[..., Any]
 
 
 def _lazy(forward: Method) -> Method:
@@ -30,37 +30,31 @@ def _lazy(forward: Method) -> Method:
         if self._initialized:
             current.scope.watch(self)
             return forward(self, *args, **kwargs)
-        with _unsized_on_error(self):
+        fresh = [layer for layer in self._descendants() if not layer._initialized]
+        unsized = [(layer, dict(vars(layer))) for layer in fresh if layer._awaits_input()]
+        try:
             self.initialize(*args, **kwargs)
             current.scope.watch(self)
             return forward(self, *args, **kwargs)
+        except BaseException:
+            # A first call that fails must not leave parameters that are sized for its input.
+            for layer, attributes in unsized:
+                vars(layer).clear()
+                vars(layer).update(attributes)
+            for layer in fresh:
+                layer._initialized = False
+            raise
 
-    return wrapper
-
-
-@contextmanager
-def _unsized_on_error(root: Layer) -> Iterator[None]:
-    """A first call that fails must not leave parameters that are sized for its input."""
-    fresh = [layer for layer in root._descendants() if not layer._initialized]
-    unsized = [(layer, dict(vars(layer))) for layer in fresh if layer._awaits_input()]
-    try:
-        yield
-    except BaseException:
-        for layer, attributes in unsized:
-            vars(layer).clear()
-            vars(layer).update(attributes)
-        for layer in fresh:
-            layer._initialized = False
-        raise
+    return in_owners_mode(wrapper)
 
 
 def _initializing(initialize: Method) -> Method:
     @functools.wraps(initialize)
     def wrapper(self: Layer, *args: Any, **kwargs: Any) -> Any:
         self._adopt()
-        with immediately(), setting("gradients", False):
+        with immediately(), setting("gradients", False), setting("written", None):
             result = initialize(self, *args, **kwargs)
-        self._adopt()
+        self._note_tensors(self._adopt())
         self._initialized = True
         return result
 
@@ -70,40 +64,33 @@ def _initializing(initialize: Method) -> Method:
 def wrap_method(cls: type, name: str, wrap: Callable[[Method], Method], base: type) -> None:
     """Wraps a new subclass's method, unless it comes from a subclass of `base`, which did so."""
     source = next(c for c in cls.__mro__ if name in vars(c))
-    if source is cls or not (issubclass(source, base) or issubclass(base, source)):
-        setattr(cls, name, wrap(vars(source)[name]))
+    method = vars(source)[name]
+    inherited = source is not cls and (issubclass(source, base) or issubclass(base, source))
+    if isinstance(method, FunctionType) and not inherited:
+        setattr(cls, name, wrap(method))
 
 
-def _flatten(key: str, value: object, sep: str) -> Iterator[tuple[str, Layer | Tensor]]:
-    if isinstance(value, Layer | Tensor):
-        yield key, value
-    elif isinstance(value, list | tuple | dict):
-        for i, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, Layer | Tensor | list | tuple | dict):
-                yield from _flatten(f"{key}{sep}{i}", item, sep)
+def _users_methods(cls: type) -> set[str]:
+    ours = [c for c in cls.__mro__ if c is object or c.__module__.startswith("kancil.")]
+    names = {name for c in cls.__mro__ for name in vars(c) if not name.endswith("__")}
+    return names.difference(*map(vars, ours))
 
 
-def _tensor_name(owner: weakref.ref[Layer], key: str) -> str:
-    layer = owner()
-    return key if layer is None else layer._prefix() + key
-
-
-class Layer(Watched):
+class Layer(Tree):
     """A function with parameters. Subclasses define `forward`, and `initialize` if they have any.
 
     The first call runs `initialize` with the same arguments, so sizes can come from the input.
-    Layers and parameters (tensors with `stores_grad`) in attributes, or in lists, tuples and dicts
-    in attributes, belong to the layer. They are named by their dotted paths, such as `conv1.W`.
+    Layers and parameters (tensors with `stores_grad`) belong to the layer if they are in its
+    attributes, or in lists, tuples, dicts, dataclasses and SimpleNamespaces there. They are named
+    by their dotted paths, such as `conv1.W`. It runs in the mode of the Model that owns it.
     """
 
     sep = "."
     _used_unseen = True
     _initialized = False
-    _owner: weakref.ref[Layer] | None = None
-    _key = ""
     _first_shape: Shape | None = None  # of the first input that `check_rank` passed
     _buffers: tuple[str, ...] = ()  # attributes that are state, but not parameters
-    _names_from_itself = False  # whether its keys leave out its own name
+    _first_tensors: Mapping[str, tuple[weakref.ref[Slot], Spec]] = {}  # as made outside any call
 
     def __init__(self) -> None:
         pass
@@ -112,16 +99,32 @@ class Layer(Watched):
         super().__init_subclass__(**kwargs)
         wrap_method(cls, "forward", _lazy, Layer)
         wrap_method(cls, "initialize", _initializing, Layer)
+        for name in ("get_params", "get_states", "set_params", "set_states"):
+            wrap_method(cls, name, naming, Layer)
+        for name in _users_methods(cls):
+            wrap_method(cls, name, in_owners_mode, Layer)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._buffers and value is not None:
+            check_tensors(f"the buffer {name}", value)
         super().__setattr__(name, value)
-        for key, member in _flatten(name, value, self.sep):
-            self._claim(key, member)
+        if current.model is None:
+            self._note_tensors(dict(flatten(name, value, self.sep)))
+
+    def _note_tensors(self, members: Mapping[str, object]) -> None:
+        plain = {k: t for k, t in members.items() if isinstance(t, Tensor) and not t._is_parameter}
+        if plain:
+            noted = {k: (weakref.ref(t._slot), t._slot.value.spec) for k, t in plain.items()}
+            vars(self)["_first_tensors"] = {**self._first_tensors, **noted}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo), _owner=None)
-        twin._adopt()
+        vars(twin).update(copy.deepcopy(vars(self), memo), _holders=(), _keys={})
+        members = twin._adopt()
+        twin._note_tensors({k: members.get(k) for k in self._first_tensors})
+        for key, t in self._adopt().items():
+            if isinstance(t, Tensor) and _states.has_changed(self, key, t):
+                _states.stepped.add(members[key]._slot)
         return twin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -141,46 +144,12 @@ class Layer(Watched):
 
     @property
     def name(self) -> str | None:
-        """The dotted path from the outermost layer, which itself has none."""
+        """The dotted path from its outermost owner, which itself has none."""
         return vars(self).get("name") or self._prefix().removesuffix(self.sep) or None
 
     @name.setter
     def name(self, value: str | None) -> None:
         vars(self)["name"] = value
-
-    def _prefix(self) -> str:
-        owner = self._owner() if self._owner else None
-        return "" if owner is None else f"{owner._prefix()}{self._key}{self.sep}"
-
-    def _is_within(self, other: Layer) -> bool:
-        owner = self._owner() if self._owner else None
-        return self is other or (owner is not None and owner._is_within(other))
-
-    def _claim(self, key: str, member: Layer | Tensor) -> None:
-        if isinstance(member, Tensor):
-            if member._name is None or (isinstance(member._name, str) and member.is_dummy()):
-                member._name = functools.partial(_tensor_name, weakref.ref(self), key)
-        elif not self._is_within(member):
-            member._owner, member._key = weakref.ref(self), key
-
-    def _adopt(self) -> dict[str, Layer | Tensor]:
-        """Finds the members, which a list may have gained since it was assigned, and names them."""
-        members: dict[int, tuple[str, Layer | Tensor]] = {}
-        # A member that is both an attribute and in a list goes by the attribute's name.
-        attributes = sorted(vars(self).items(), key=lambda a: not isinstance(a[1], Layer | Tensor))
-        for name, value in attributes:
-            for key, member in _flatten(name, value, self.sep):
-                if isinstance(member, Tensor) or not self._is_within(member):
-                    members.setdefault(id(member), (key, member))
-        for key, member in members.values():
-            self._claim(key, member)
-        return dict(members.values())
-
-    def _descendants(self) -> Iterator[Layer]:
-        yield self
-        for member in self._adopt().values():
-            if isinstance(member, Layer):
-                yield from member._descendants()
 
     def register_layers(self, *args: Any) -> None:
         """Adds layers, named `<Class>_<position>`, or by the keys of one dict."""
@@ -194,63 +163,58 @@ class Layer(Watched):
                 key += "_"
             setattr(self, key, layer)
 
-    def _collect(self, method: str, buffers: tuple[str, ...]) -> dict[str, Tensor]:
-        found: dict[int, tuple[str, Tensor]] = {}
-        prefix = self._prefix()
-        for key, member in self._adopt().items():
-            if isinstance(member, Layer):
-                own = member._prefix() if member._names_from_itself else ""
-                # A subclass's own method may name tensors that do not exist yet.
-                early = member._awaits_input()
-                named = member._collect(method, ()) if early else getattr(member, method)()
-                for name, t in named.items():
-                    complete = name == t.name and name.startswith(own)
-                    found.setdefault(id(t), (name if complete else own + name, t))
-            elif member._is_parameter or key in buffers:
-                found.setdefault(id(member), (prefix + key, member))
-        skip = prefix if self._names_from_itself else ""
-        return {name.removeprefix(skip): t for name, t in found.values()}
+    def register_buffer(self, name: str, tensor: Tensor | None) -> None:
+        """Sets an attribute that is saved with the model and not trained."""
+        op = "register_buffer"
+        if not isinstance(name, str):
+            raise TypeError(f"{op}: takes a name, then a Tensor, not {type(name).__name__} first")
+        if not name or self.sep in name or hasattr(Layer, name):
+            raise ValueError(f"{op}: the name {name!r} is empty, has a dot, or is one of Layer's")
+        if tensor is not None:
+            check_tensors(op, tensor)
+            if tensor._is_parameter:
+                raise ValueError(f"{op}: {name} is a parameter: make it without stores_grad")
+            tensor.requires_grad, tensor._is_literal = False, True
+        setattr(self, name, tensor)
+        if name not in self._buffers:
+            self._buffers = (*self._buffers, name)
 
+    @naming
     def get_params(self) -> dict[str, Tensor]:
         """The live parameters, frozen ones too, by name. A shared one appears once."""
-        return self._collect("get_params", ())
+        return _states.collect(self, "get_params")
 
+    @naming
     def get_states(self) -> dict[str, Tensor]:
-        """The parameters, and the state that is not trained, such as running statistics."""
-        states = self._collect("get_states", self._buffers)
-        if type(self).get_params is not Layer.get_params:
+        """The parameters, the buffers, and any other tensor of its own that a call has changed."""
+        states = _states.collect(self, "get_states")
+        if _states.overrides(self, "get_params"):
             known = set(map(id, states.values()))
             states |= {name: t for name, t in self.get_params().items() if id(t) not in known}
         return states
 
+    @naming
     def set_params(self, parameters: Mapping[str, Tensor | ArrayLike]) -> None:
         """As `set_states`, for the parameters alone."""
-        self._assign("set_params", self.get_params(), parameters)
+        _states.assign(self, "set_params", parameters)
 
+    @naming
     def set_states(self, states: Mapping[str, Tensor | ArrayLike]) -> None:
         """Copies values in by name: all of them or, on an error, none.
 
-        A layer gets either all its tensors or none of them. Unknown names are ignored.
+        A layer gets either all its tensors or none of them, by its own `set_states` if it has one.
+        A name that matches nothing raises KeyError.
         """
-        self._assign("set_states", self.get_states(), states)
+        _states.assign(self, "set_states", states)
 
     def _assign(self, op: str, targets: dict[str, Tensor], given: Mapping[str, Any]) -> None:
-        chosen = [name for name in targets if name in given]
-        if given and not chosen and (targets or not self._initialized):
-            raise KeyError(
-                f"{op}: none of the names {list(given)[:3]} is among {list(targets)[:3]}; "
-                "parameters exist only after the first call or compile()"
-            )
-        visited = {name.rpartition(self.sep)[0] for name in chosen}
-        for name, target in targets.items():
-            if name not in given and name.rpartition(self.sep)[0] in visited:
-                raise KeyError(f"{op}: {name} is missing, though others of its layer are given")
-            if name in given and not _checks.alike(shape := np.shape(given[name]), target.shape):
-                raise ValueError(f"{op}: {name} has shape {target.shape}, not {shape}")
-        values = [targets[name]._prepared_copy(f"{op}: {name}", given[name]) for name in chosen]
+        values = _states.prepared(op, targets, given)
         with transaction(commit_nested=False):
-            for name, value in zip(chosen, values, strict=True):
-                targets[name]._overwrite(value)
+            for name, value in values.items():
+                targets[name]._overwrite(value._value)
+
+    def _expect(self, prefix: str, names: set[str]) -> None:
+        """Called before a checkpoint with these names is matched, in which it has that prefix."""
 
     def device_check(self, *inputs: Tensor) -> None:
         """Moves the others to the first one's device."""

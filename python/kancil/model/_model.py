@@ -3,26 +3,49 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kancil._checkpoint import singa_zip, states
+from kancil._checkpoint import changes, singa_zip, states
 from kancil._checkpoint.files import FilePath
 from kancil._dispatch import Transaction, transaction
 from kancil._graph.replay import Replayer
+from kancil._ir import Slot
 from kancil._mode import Mode, current, setting
+from kancil._tree import Names
 from kancil.layer import Layer
-from kancil.layer._base import Method, wrap_method
+from kancil.layer._base import wrap_method
+from kancil.layer._owner import Method
 from kancil.opt import DistOpt
 from kancil.tensor import Tensor
+
+_switches = itertools.count(1)
 
 
 def _in_own_mode(method: Method) -> Method:
     @functools.wraps(method)
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
         current.scope.watch(self)
-        with setting("training", self._training and not current.dry_run):
-            return method(self, *args, **kwargs)
+        if id(self) not in changes.models:
+            changes.models[id(self)] = self
+        outermost = current.model is None
+        own_step = self._keeps_names and method.__name__ == "train_one_batch"
+        with (
+            setting("training", self._training and not current.dry_run),
+            setting("caller_trains", False),
+            setting("model", self),
+            setting("owner", self),
+            setting("names", Names(self._root()) if outermost or own_step else current.names),
+        ):
+            if current.dry_run or not outermost:
+                return method(self, *args, **kwargs)
+            written: set[Slot] = set()
+            with setting("written", written):
+                result = method(self, *args, **kwargs)
+        if written:
+            changes.note(self, written, (args, kwargs))
+        return result
 
     return wrapper
 
@@ -38,9 +61,11 @@ class Model(Layer):
     TENSOR_DICT_FILENAME, STATES_ATTR_FILENAME = f"/{singa_zip.TENSORS}", f"/{singa_zip.ATTRIBUTES}"
     MODEL_STATE_TYPE, AUX_STATE_TYPE = singa_zip.MODEL_STATE, singa_zip.AUX_STATE
 
-    _names_from_itself = True
+    _is_model = True
     _training = True
+    _switched = 0  # when `train` or `eval` last set its mode, among all models
     _replayer: Replayer | None = None
+    _written: Any = None  # see `changes.note`
     optimizer: Any = None
     sequential = False
 
@@ -86,7 +111,7 @@ class Model(Layer):
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training = bool(mode)
+        self._training, self._switched = bool(mode), next(_switches)
 
     @property
     def graph_mode(self) -> bool:
@@ -103,9 +128,10 @@ class Model(Layer):
 
     def train(self, mode: bool = True) -> None:
         """Sets the mode of this model and of those inside it, and `autograd.training`."""
+        switch = next(_switches)
         for layer in self._descendants():
             if isinstance(layer, Model):
-                layer._training = bool(mode)
+                layer._training, layer._switched = bool(mode), switch
         if current.training is None:
             Mode.default_training = bool(mode)
 
@@ -139,6 +165,10 @@ class Model(Layer):
         for device in {t.device for t in inputs if isinstance(t, Tensor)}:
             device._native.trim()
         self.train(is_train)
+        # Compiling a model takes no layer out of the eval mode that its owner was given.
+        for layer in self._descendants():
+            if isinstance(layer, Model):
+                layer._switched = 0
         self.graph(use_graph, sequential)
 
     def save_states(

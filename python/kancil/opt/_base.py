@@ -4,44 +4,102 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
 
-import numpy as np
-
-from kancil import _checks, autograd, tensor
-from kancil._dispatch import immediately, run, transaction
-from kancil._ir import Op, Slot, Value, float32
-from kancil._mode import current
+from kancil import _checks, _core, autograd, tensor
+from kancil._dispatch import apply, immediately, run, transaction
+from kancil._ir import Op, Value, float32
+from kancil._mode import current, setting
 from kancil._ops.create import filled, zeros_like
 from kancil._ops.elementwise import Length
-from kancil._ops.shape import Concat
+from kancil._ops.shape import Concat, alias
+from kancil._ops.update import Count, Within
+from kancil._tree import Tree
 from kancil._watched import Watched
-from kancil.opt import _groups
-from kancil.opt._groups import Groups
-from kancil.opt._schedulers import Constant, DecayScheduler
+from kancil.autograd._engine import backward_to
+from kancil.device import Device
+from kancil.opt import _groups, _saving
+from kancil.opt._groups import Groups, Matcher
+from kancil.opt._ledger import Entry, Ledger
+from kancil.opt._params import Params, Selection
+from kancil.opt._saving import REACHED, SUMS, UPDATES
+from kancil.opt._schedulers import Constant, DecayScheduler, Step
+from kancil.opt._settings import Key, Numbers
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 from kancil.tensor._convert import dtype_code
 
 Pairs = list[tuple[Tensor, Tensor]]
-_SUMS = "accumulated"
+Due = list[tuple[Entry, Tensor]]
+Method = Callable[..., Any]
+
+
+def _by_hand(method: Method) -> Method:
+    """Gives any class's `apply` the optimizer's `params`, accumulation and clipping."""
+
+    @functools.wraps(method)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._descending:
+            return method(self, *args, **kwargs)
+        name, p, g = (*args, *(kwargs[k] for k in method.__code__.co_varnames[1:4] if k in kwargs))[
+            :3
+        ]
+        check_tensors(f"{type(self).__name__}.apply", p, g)
+        if not self._owns(p):
+            return None
+        (entry,) = self._meet([p], True, name)
+        gathers = self.accumulate > 1 or self.clip_norm is not None
+        if not self._applied:
+            current.scope.assign(self._calls._slot, self, "_applied", {})
+        if gathers and entry in self._applied:
+            self._applied = {}
+            raise RuntimeError(
+                f"{type(self).__name__}.apply: {entry.name} came twice with no step() between. "
+                "With accumulate or clip_norm, step() updates: call it after each loss"
+            )
+        self._applied[entry] = None
+        with setting("written", None):
+            if gathers:
+                self._gathers = True
+                return self._gather([(entry, g)])
+            with _descending(self):
+                result = method(self, *args, **kwargs)
+        _note_updated([entry])
+        return result
+
+    return wrapper
+
+
+def _descending(optimizer: Optimizer) -> _core.Setting:
+    return _core.Setting(optimizer, "_descending", True, None, None)
+
+
+def _note_updated(entries: Sequence[Entry]) -> None:
+    """The model that is running saves parameters, and leaves all else to the optimizer."""
+    if current.written is not None:
+        current.written.update(entry.parameter._slot for entry in entries)
 
 
 class Optimizer(Watched):
     """`optimizer(loss)` runs backward and updates every parameter behind `loss`, or none.
 
-    Each setting is a number or a `DecayScheduler`, and can be assigned between steps. With
-    `accumulate=k`, every k-th call updates, with the mean of the k gradients; assigning another k
-    drops the gradients gathered so far. `clip_norm` scales the gradients down together whenever
-    their joint L2 norm is above it. `groups` maps globs over parameter names to dicts with an
-    `lr_scale`, a `weight_decay` or both; where several match, a later one overrides an earlier.
+    `params`, a layer or a list or dict of tensors, keeps it from updating any others. Each setting
+    is a number or a `DecayScheduler`, and can be assigned between steps. With `accumulate=k`, every
+    k-th call updates, with the mean of the k gradients; assigning another k drops the gradients
+    gathered so far. `clip_norm` scales the gradients down together whenever their joint L2 norm is
+    above it. `groups` maps globs over parameter names to dicts with an `lr_scale`, a `weight_decay`
+    or both; where several match, a later one overrides an earlier.
     """
 
     # The settings, in the order that the kernel reads them, each with its largest value.
     _limits: ClassVar[dict[str, float]] = {"lr": math.inf}
+    _descending = False  # within an update, where a subclass's `apply` may call the built-in one
+    _gathers = False  # whether `apply` has ever left a gradient for `step`
+    _baked = False  # whether a recorded body has ever assigned a setting
+    _applied: dict[Entry, None] = {}  # noqa: RUF012  # by hand since the last step; replaced first
     lr: Any
 
     def __init__(
@@ -52,21 +110,40 @@ class Optimizer(Watched):
         accumulate: int = 1,
         clip_norm: float | None = None,
         groups: Groups | None = None,
+        params: Params | None = None,
     ) -> None:
         if dtype_code(type(self).__name__, dtype) != float32:
             raise TypeError(f"{type(self).__name__}: dtype must be float32")
-        self._state: dict[str, dict[Slot, tuple[Tensor, Tensor]]] = {}
-        self._loaded: dict[str, dict[str, Any]] = {}
+        self._params: Selection | None = None
+        self._ledger = Ledger(type(self).__name__, (UPDATES, REACHED))
+        self._numbers, self._matcher = Numbers(), Matcher()
+        # For a step being recorded: the REACHED flags that it has written.
+        self._flags: tuple[Callable[[], object], dict[Entry, bool]] = (type(None), {})
         with immediately():
-            self.step_counter = tensor.zeros((1,))
+            self.step_counter, self._step_rest = tensor.zeros((1,)), tensor.zeros((1,))
             self._calls = Tensor((1,), dtype=tensor.int32)
-            self._rate = tensor.zeros((1,))
         self.lr, self.accumulate, self.clip_norm = lr, accumulate, clip_norm
-        self.groups = groups
+        self.groups, self.params = groups, params
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        source = next(c for c in cls.__mro__ if "apply" in vars(c))
+        if source is cls or not issubclass(source, Optimizer):
+            cls.apply = _by_hand(vars(source)["apply"])  # type: ignore[method-assign]
+
+    @property
+    def params(self) -> list[Any] | None:
+        """The layers and tensors that it keeps to, or None. It can be assigned."""
+        return None if self._params is None else self._params.items()
+
+    @params.setter
+    def params(self, params: Params | None) -> None:
+        self._params = None if params is None else Selection(type(self).__name__, params)
+        self._ledger.retire()
 
     @property
     def groups(self) -> Groups | None:
-        """Read-only, since a recorded step would miss a change inside it: assign a new dict."""
+        """Read-only, so that each change is checked: assign a new dict."""
         views = {glob: MappingProxyType(group) for glob, group in self._groups.items()}
         return MappingProxyType(views) if views else None
 
@@ -76,53 +153,113 @@ class Optimizer(Watched):
         if groups and type(self)._rule is Optimizer._rule:
             raise TypeError(f"{op}: groups needs a built-in update, but this class has its own")
         self._groups = {} if groups is None else _groups.checked(op, groups)
-        self._groups_checked = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         op = type(self).__name__
         if name == "accumulate":
             value = _checks.integer(op, name, value)
             if value != vars(self).get(name, value):
-                with immediately():
-                    for t in (self._calls, *self._named(_SUMS).values()):
-                        t.set_value(0)
+                self._drop_gathered()
         elif name == "clip_norm" and value is not None:
             value = _checks.real(op, name, value, 1e-30)
+        elif name in self._limits and type(value) is Constant:
+            _checks.real(op, name, value.init_value, 0, self._limits[name])
         elif name in self._limits and not isinstance(value, DecayScheduler):
-            value = Constant(_checks.real(op, name, value, 0, self._limits[name]))
-        # A fixed rate is a tensor that recorded steps read, so changing it records nothing anew.
-        if name == "lr" and type(value) is Constant and type(vars(self).get(name)) is Constant:
-            vars(self)[name] = value
-            if current.scope.records:
-                self._rate.copy_from_numpy([value.init_value])
-        else:
-            super().__setattr__(name, value)
+            value, old = _checks.real(op, name, value, 0, self._limits[name]), vars(self).get(name)
+            value = old if type(old) is Constant and old.init_value == value else Constant(value)
+        if name not in (*self._limits, "clip_norm", "groups"):
+            return super().__setattr__(name, value)
+        # Recorded steps read numbers from tensors, and `_form` guards all else about a setting.
+        if not (
+            current.scope.records and "_groups" in vars(self) and name in (*vars(self), "groups")
+        ):
+            return object.__setattr__(self, name, value)
+        # A replay's tensors would have the body's last value from the start.
+        self._baked = True
+        before = current.scope.ask(self._form)
+        if name != "groups" and value is not vars(self)[name]:
+            current.scope.assigned(self, name, vars(self)[name])
+        object.__setattr__(self, name, value)
+        if self._form() != before:
+            current.scope.repeat()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A deep copy's parameters have other slots."""
-        return vars(self) | {"_state": {k: list(v.values()) for k, v in self._state.items()}}
+        return vars(self) | {"_flags": (type(None), {}), "_applied": {}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        kinds = {k: {p._slot: (p, t) for p, t in pairs} for k, pairs in state["_state"].items()}
-        vars(self).update(state, _state=kinds)
+    def _held_by(self, holder: Tree) -> None:
+        if self._params is not None:
+            self._params.held_by(holder)
 
-    def _refresh_rate(self) -> None:
-        if type(self.lr) is Constant and self._rate.item() != float(np.float32(self.lr.init_value)):
-            self._rate.copy_from_numpy([self.lr.init_value])
+    def _retire(self) -> None:
+        """Its model has let go of it, so another optimizer may take its parameters."""
+        self._ledger.retire()
+
+    def _values(self) -> dict[Key, float]:
+        """The settings that are plain numbers."""
+        own = vars(self)
+        values: dict[Key, float] = {
+            name: own[name].init_value for name in self._limits if type(own.get(name)) is Constant
+        }
+        for name, value in values.items():
+            if not 0 <= value < self._limits[str(name)]:
+                _checks.real(type(self).__name__, str(name), value, 0, self._limits[str(name)])
+        if self.clip_norm is not None:
+            values["clip_norm"] = self.clip_norm
+        for glob, group in self._groups.items():
+            values |= {(glob, key): value for key, value in group.items()}
+        return values
+
+    def _form(self) -> tuple[Any, ...]:
+        """What a recorded step takes from the optimizer, other than through tensors."""
+        own = vars(self)
+        return (
+            (None, ()) if type(self)._rule is Optimizer._rule else self._rule(),
+            [type(own.get(name)) is Constant or own.get(name) for name in self._limits],
+            self.clip_norm is None,
+            [(glob, *group) for glob, group in self._groups.items()],
+            self._baked and self._values(),
+            self._ledger.losses,
+        )
+
+    def _send(self) -> None:
+        if not self._baked:
+            self._numbers.send(self._values())
+
+    def _watch(self) -> None:
+        current.scope.watch(self)
+        if current.scope.records:
+            current.scope.ask(self._form)
+
+    def _prepare(self, device: Device) -> None:
+        self._watch()
+        current.scope.refresh(self._send)
+        self._numbers.move(device)
+        with immediately():
+            for counter in (self.step_counter, self._step_rest, self._calls):
+                counter.to_device(device)
+
+    def _number(self, key: Key) -> Tensor:
+        if self._baked:
+            return tensor.from_numpy([float(self._values()[key])], self.step_counter.device)
+        return self._numbers[key]
+
+    def _setting(self, name: str) -> Tensor:
+        schedule = getattr(self, name)
+        if type(schedule) is Constant:
+            return self._number(name)
+        step = Step._of(alias(self.step_counter._value))
+        step._rest = self._step_rest
+        with autograd.no_grad():
+            value = schedule(step)
+            check_tensors(f"the schedule of {name}", value)
+            check = Within(f"{type(self).__name__}: {name}", self._limits[name])
+            return Tensor._of(run(check, value.reshape(1).as_type(float32)._value))
 
     @property
     def lr_value(self) -> Tensor:
         """The learning rate of the next update, of shape (1,)."""
-        if type(self.lr) is not Constant:
-            return self._scheduled("lr")
-        current.scope.refresh(self._refresh_rate)
-        return self._rate
-
-    def _scheduled(self, name: str) -> Tensor:
-        with autograd.no_grad():
-            value = getattr(self, name)(self.step_counter.data.deepcopy())
-        check_tensors(f"the schedule of {name}", value)
-        return value.reshape(1).as_type(float32)  # type: ignore[no-any-return]
+        self._prepare(self.step_counter.device)
+        return self._setting("lr").deepcopy()
 
     def __call__(self, loss: Tensor) -> None:
         """Backward from `loss`, then the update. Calling the optimizer does the same."""
@@ -138,88 +275,136 @@ class Optimizer(Watched):
 
     backward_and_update = __call__
 
+    def _owns(self, p: Tensor) -> bool:
+        return self._params is None or p in self._params
+
+    def _backward(self, loss: Tensor, dy: float | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        return backward_to(loss, dy, False, self._owns)
+
     def _gradients(self, loss: Tensor) -> Pairs:
-        """Each parameter behind `loss` with its gradient, before accumulation and clipping."""
-        return list(autograd.backward(loss))
+        """Each of its parameters behind `loss` with the gradient, not accumulated or clipped."""
+        return list(self._backward(loss))
+
+    def _meet(self, params: Sequence[Tensor], chosen: bool, name: str | None = None) -> list[Entry]:
+        self._watch()
+        entries = [self._ledger.meet(p, chosen, name) for p in params]
+        for entry in entries if self._groups else ():
+            self._matcher.survey(entry)
+        return entries
+
+    def _verify(self, entries: list[Entry]) -> None:
+        self._matcher.verify(type(self).__name__, self._groups, entries)
+        self._ledger.verify(entries)
 
     def call(self, loss: Tensor) -> None:
         """Backward, then `apply` for each parameter."""
-        current.scope.watch(self)
-        pairs = self._gradients(loss)
-        with autograd.no_grad():
-            if self.accumulate > 1:
-                pairs = self._accumulated(pairs)
-            if not pairs:
-                return
-            names = [p.name for p, _ in pairs]
-            if not self._groups_checked:
-                _groups.warn_of_unmatched(type(self).__name__, self._groups, names)
-                self._groups_checked = True
-            scale = self._gradient_scale(pairs)
-            if not type(self).apply.__module__.startswith("kancil."):
-                scaled = self.accumulate > 1 or self.clip_norm is not None
-                for p, g in pairs:
-                    self.apply(p.name, p, g * scale.reshape(()) if scaled else g)
-                return
-            for (p, g), settings in zip(pairs, self._settings(scale, names), strict=True):
-                self._update(p, g, settings)
+        if self._params is not None:
+            self._params.forget()
+        pairs = [(p, g) for p, g in self._gradients(loss) if self._owns(p)]
+        entries = self._meet([p for p, _ in pairs], self._params is not None)
+        self._verify(entries)
+        self._descend([(entry, g) for entry, (_, g) in zip(entries, pairs, strict=True)])
 
+    def _descend(self, due: Due) -> None:
+        """Takes one call's gradients, with those that `apply` has gathered, and updates if due."""
+        with autograd.no_grad(), setting("written", None):
+            if self.accumulate > 1 or self._gathers:
+                updates = self._updates_now()
+                self._gather(due, flag=not updates)
+                due = self._take_gathered({entry for entry, _ in due}) if updates else []
+            if not due:
+                return
+            self._prepare(due[0][0].parameter.device)
+            scale = self._gradient_scale(due)
+            if type(self).apply.__module__.startswith("kancil."):
+                self._update(due, scale)
+            else:
+                scaled = self.accumulate > 1 or self.clip_norm is not None
+                with _descending(self):
+                    for entry, g in due:
+                        p = entry.parameter
+                        self.apply(p.name, p, g * scale.reshape(()) if scaled else g)
+        _note_updated([entry for entry, _ in due])
+
+    @_by_hand
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:
-        """Updates one parameter in place with this gradient, neither accumulated nor clipped."""
+        """Updates one parameter in place. With `accumulate` or `clip_norm`, `step` does so."""
         check_tensors(f"{type(self).__name__}.apply", param_value, param_grad)
-        current.scope.watch(self)
-        scale = tensor.from_numpy([1.0], param_value.device)
+        (entry,) = self._meet([param_value], True, param_name)
         with autograd.no_grad():
-            (settings,) = self._settings(scale, [param_name or param_value.name])
-        self._update(param_value, param_grad, settings)
+            self._prepare(param_value.device)
+            self._update([(entry, param_grad)], tensor.from_numpy([1.0], param_value.device))
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         """`apply`, under the parameter's own name."""
         self.apply(param.name, param, grad)
 
     def step(self) -> None:
-        """Counts a call; `step_counter` counts those that update."""
-        current.scope.watch(self)
-        with autograd.no_grad():
-            if self._updates_now():
-                self.step_counter += 1
-            if self.accumulate > 1:
-                self._calls += tensor.from_numpy([1], self._calls.device)
+        """Ends a call. `step_counter` counts those that update."""
+        self._watch()
+        applied = list(self._applied)
+        current.scope.assign(self._calls._slot, self, "_applied", {})
+        if self._params is not None:
+            self._params.forget()
+        self._verify(applied)
+        with transaction(commit_nested=False):
+            if self._gathers:
+                self._descend([])
+            with autograd.no_grad(), setting("written", None):
+                if self._updates_now():
+                    counter = self.step_counter, self._step_rest
+                    news = apply(Count(1), *(t._value for t in counter))
+                    for t, new in zip(counter, news, strict=True):
+                        t._overwrite(new)
+                if self.accumulate > 1:
+                    self._calls += tensor.from_numpy([1], self._calls.device)
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
-        """The op that updates a parameter, and the names of its state."""
+        """The op that updates a parameter, and the kinds of its state."""
         raise NotImplementedError(f"{type(self).__name__} has no apply method")
 
-    def _update(self, p: Tensor, g: Tensor, settings: Value) -> None:
-        op, names = self._rule()
-        slots = [p._slot, *(self._state_of(name, p)._slot for name in names)]
-        current.scope.update(op, slots, [g._value, settings])
+    def _kinds(self) -> tuple[str, ...]:
+        """The kinds of state that it can have."""
+        return self._form()[0][1]  # type: ignore[no-any-return]
 
-    def _settings(self, scale: Tensor, names: Sequence[str]) -> list[Value]:
-        """For each parameter, the vector that its update op reads."""
-        with immediately():
-            for counter in (self.step_counter, self._calls, self._rate):
-                counter.to_device(scale.device)
-        decay, *own = [self._setting(name) for name in self._limits if name != "lr"] or [scale]
-        rate = self.lr_value
+    def _update(self, due: Due, scale: Tensor) -> None:
+        op, kinds = self._rule()
+        rate, decay, *own = map(self._setting, self._limits)
 
-        def vector(lr_scale: float, weight_decay: float | None) -> Value:
+        @functools.cache
+        def vector(scaling: str | None, decaying: str | None) -> Value:
             parts = [
-                rate if lr_scale == 1 else rate * lr_scale,
+                rate if scaling is None else rate * self._number((scaling, "lr_scale")),
                 scale,
-                decay if weight_decay is None else tensor.from_numpy([weight_decay], scale.device),
+                decay if decaying is None else self._number((decaying, "weight_decay")),
                 self.step_counter,
+                self._step_rest,
                 *own,
             ]
             return run(Concat(0), *(part._value for part in parts))
 
-        chosen = [_groups.settings_for(self._groups, name) for name in names]
-        vectors = {group: vector(*group) for group in dict.fromkeys(chosen)}
-        return [vectors[group] for group in chosen]
+        for entry, g in due:
+            globs = [glob for glob in self._groups if self._matcher.matches(glob, entry)]
+            last = {key: glob for glob in globs for key in self._groups[glob]}
+            slots = [entry.parameter._slot, *(self._state(entry, kind)._slot for kind in kinds)]
+            current.scope.update(op, slots, [g._value, vector(*map(last.get, _groups.KEYS))])
 
-    def _setting(self, name: str) -> Tensor:
-        schedule = getattr(self, name)
-        return schedule(self.step_counter) if type(schedule) is Constant else self._scheduled(name)
+    def _state(self, entry: Entry, kind: str) -> Tensor:
+        if kind not in entry.states:
+            with immediately():
+                like = entry.parameter._slot.value
+                if kind == UPDATES:
+                    state = _saving.update_counts(0)
+                elif kind == REACHED:
+                    state = tensor.from_numpy([0])
+                else:
+                    zeros = zeros_like(like) if like.array else filled(like.spec, 0, like.device)
+                    state = Tensor._of(zeros)
+                state.to_device(like.device)
+                state.requires_grad = False
+                entry.states[kind] = state
+                self._changed("state")
+        return entry.states[kind]
 
     def _updates_now(self) -> bool:
         period = self.accumulate
@@ -227,85 +412,72 @@ class Optimizer(Watched):
             self._calls._slot, lambda n: (n + 1) % period == 0
         )
 
-    def _accumulated(self, pairs: Pairs) -> Pairs:
-        """Adds to the sums. When an update is due, it takes them out and returns them."""
-        for p, g in pairs:
-            total = self._state_of(_SUMS, p)
-            total += g
-        if not self._updates_now():
-            return []
-        due = []
-        for p, total in self._state.get(_SUMS, {}).values():
-            current.scope.read(p._slot, p)
-            if p.stores_grad:
-                due.append((p, total.deepcopy()))
-            total._overwrite(zeros_like(total._value))
-        return due
+    def _written_flags(self) -> dict[Entry, bool]:
+        if not current.scope.records:
+            return {}
+        if self._flags[0]() is not current.scope:
+            self._flags = weakref.ref(current.scope), {}
+        return self._flags[1]
 
-    def _gradient_scale(self, pairs: Pairs) -> Tensor:
+    def _flag(self, entry: Entry, reached: bool) -> None:
+        self._state(entry, REACHED).set_value(reached)
+        self._written_flags()[entry] = reached
+
+    def _gather(self, due: Due, flag: bool = True) -> None:
+        for entry, g in due:
+            if g.shape != entry.parameter.shape:
+                raise ValueError(
+                    f"{type(self).__name__}.apply: a parameter of shape {entry.parameter.shape} "
+                    f"needs a gradient of that shape, not {g.shape}"
+                )
+            self._state(entry, REACHED)
+            with autograd.no_grad():
+                total = self._state(entry, SUMS)
+                total += g
+            if flag:
+                self._flag(entry, True)
+
+    def _take_gathered(self, reached: set[Entry]) -> Due:
+        """The sums of the parameters that some loss has reached since the last update."""
+        due, written = [], self._written_flags()
+        for entry in self._ledger.entries.values():
+            if SUMS not in entry.states:
+                continue
+            p, total, flag = entry.parameter, entry.states[SUMS], entry.states[REACHED]
+            if entry in reached or (
+                written[entry] if entry in written else current.scope.decide(flag._slot, bool)
+            ):
+                current.scope.read(p._slot, p)
+                if p.stores_grad or not p._is_parameter:
+                    due.append((entry, total.deepcopy()))
+                total._overwrite(zeros_like(total._value))
+                self._flag(entry, False)
+        # Clipping adds up in this order, which must not depend on when training was resumed.
+        return sorted(due, key=lambda pair: pair[0].name)
+
+    def _drop_gathered(self) -> None:
+        with immediately(), setting("written", None):
+            self._calls.set_value(0)
+            for states in self._ledger.all_states():
+                for kind in states.keys() & {SUMS, REACHED}:
+                    states[kind].set_value(0)
+
+    def _gradient_scale(self, due: Due) -> Tensor:
         mean = 1 / self.accumulate
         if self.clip_norm is None:
-            return tensor.from_numpy([mean], pairs[0][0].device)
-        lengths = run(Concat(0), *(run(Length(), g._value) for _, g in pairs))
+            return tensor.from_numpy([mean], self.step_counter.device)
+        lengths = run(Concat(0), *(run(Length(), g._value) for _, g in due))
         norm = Tensor._of(run(Length(), lengths)) * mean
-        return autograd.clip(self.clip_norm / norm, None, 1) * mean
-
-    def _state_of(self, name: str, p: Tensor) -> Tensor:
-        """State goes by the parameter's storage, so equal names do not mix it up."""
-        states = self._state.setdefault(name, {})
-        if p._slot not in states:
-            with immediately():
-                like = p._slot.value
-                zeros = zeros_like(like) if like.array else filled(like.spec, 0, like.device)
-                state = Tensor._of(zeros)
-                state.requires_grad = False
-                states[p._slot] = p, state
-                self._changed("state")
-                if self._loaded.get(name):
-                    key = next(k for k, t in self._named(name).items() if t is state)
-                    if key in self._loaded[name]:
-                        state.copy_from(self._loaded[name].pop(key))
-        return states[p._slot][1]
-
-    def _named(self, name: str) -> dict[str, Tensor]:
-        seen: Counter[str] = Counter()
-        named = {}
-        for p, state in self._state.get(name, {}).values():
-            key = p._key or p.name
-            seen[key] += 1
-            named[key if seen[key] == 1 else f"{key}#{seen[key]}"] = state
-        return named
+        return autograd.clip(self._number("clip_norm") / norm, None, 1) * mean
 
     def get_states(self) -> dict[str, Any]:
         """`step_counter`, and for each kind of state a dict of live Tensors by parameter name."""
-        states: dict[str, Any] = {"step_counter": int(self.step_counter.item())}
-        if self.accumulate > 1:
-            states["calls"] = self._calls.item() % self.accumulate
-        own = self._rule()[1] if type(self)._rule is not Optimizer._rule else ()
-        for name in dict.fromkeys([*own, *self._loaded, *self._state]):
-            states[name] = {**self._loaded.get(name, {}), **self._named(name)}
-        return states
+        return _saving.listed(self)
 
     def set_states(self, states: Mapping[str, Any]) -> None:
         """Takes what `get_states` gave. State for a parameter not yet seen waits for it.
 
         A parameter that is missing from a given kind of state starts that state again from 0.
         """
-        copy = functools.partial(tensor.from_numpy, dev=self.step_counter.device)
-        loaded: dict[str, dict[str, Any]] = {_SUMS: {}} if _SUMS in self._state else {}
-        loaded |= {
-            name: {key: copy(np.asarray(value, np.float32)) for key, value in values.items()}
-            for name, values in states.items()
-            if isinstance(values, Mapping)
-        }
-        with transaction():
-            self.step_counter.copy_from(states["step_counter"])
-            _checks.real("set_states", "step_counter", self.step_counter.item(), 0)
-            self._calls.copy_from(states.get("calls", 0))
-            for name, values in loaded.items():
-                for key, state in self._named(name).items():
-                    if key in values:
-                        state.copy_from(values.pop(key))
-                    else:
-                        state.set_value(0)
-        self._loaded = loaded
+        with setting("written", None):
+            _saving.restore(self, states, type(self).get_states is not Optimizer.get_states)

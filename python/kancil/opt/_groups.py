@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from kancil import _checks
+from kancil._mode import current
+from kancil._tree import Tree, all_names, home
+from kancil.opt._ledger import Entry
 
 Groups = Mapping[str, Mapping[str, float]]
-_KEYS = ("lr_scale", "weight_decay")
+KEYS = ("lr_scale", "weight_decay")
 
 
 def checked(op: str, groups: object) -> dict[str, dict[str, float]]:
@@ -22,7 +24,7 @@ def checked(op: str, groups: object) -> dict[str, dict[str, float]]:
         )
     return {
         glob: {
-            _checks.choice(op, f"a key of groups[{glob!r}]", key, _KEYS): _checks.real(
+            _checks.choice(op, f"a key of groups[{glob!r}]", key, KEYS): _checks.real(
                 op, f"{key} of groups[{glob!r}]", value, 0
             )
             for key, value in group.items()
@@ -31,20 +33,61 @@ def checked(op: str, groups: object) -> dict[str, dict[str, float]]:
     }
 
 
-def settings_for(groups: Groups, name: str) -> tuple[float, float | None]:
-    """The lr_scale and the weight_decay, if any. Each comes from the last match that has it."""
-    merged: dict[str, float] = {}
-    for glob, group in groups.items():
-        if fnmatchcase(name, glob):
-            merged |= group
-    return merged.get("lr_scale", 1), merged.get("weight_decay")
+class Matcher:
+    """Which globs match which parameters.
 
+    A glob is matched with parameters' names. One that matches none of those is matched with their
+    paths from every layer above them, so it holds whichever model is later built around them.
+    """
 
-def warn_of_unmatched(op: str, groups: Groups, names: Sequence[str]) -> None:
-    if idle := [glob for glob in groups if not any(fnmatchcase(name, glob) for name in names)]:
-        warnings.warn(
-            f"{op}: the groups {idle} match none of the parameters being updated, "
-            f"whose names are like {list(names[:4])}",
-            RuntimeWarning,
-            stacklevel=4,
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._aliases: set[str] = set()
+        self._unmade: set[str] = set()  # the prefixes of layers that have no parameters yet
+        self._by_name: dict[str, bool] = {}
+        self._verified: set[str] = set()
+
+    def survey(self, entry: Entry, again: bool = False) -> None:
+        """Learns the names of a parameter, and of the others in its model, frozen or idle."""
+        if entry.name in self._names and self._aliases.issuperset(entry.aliases) and not again:
+            return
+        self._names.add(entry.name)
+        self._aliases.update(entry.aliases)
+        self._by_name = {glob: True for glob, matches in self._by_name.items() if matches}
+        if (layer := home(entry.parameter)) is None:
+            return
+        running: Tree | None = current.names and current.names.root
+        root = running if running is not None and layer._is_within(running) else layer._root()
+        for _, below, members in root._walk():
+            if below._awaits_input():  # type: ignore[attr-defined]
+                self._unmade.update(below._prefixes())
+            for t in members.values():
+                if not isinstance(t, Tree) and t._is_parameter:
+                    self._names.add(t.name)
+                    self._aliases.update(all_names(t))
+
+    def matches(self, glob: str, entry: Entry) -> bool:
+        if glob not in self._by_name:
+            self._by_name[glob] = any(fnmatchcase(name, glob) for name in self._names)
+        return any(
+            fnmatchcase(x, glob) for x in ([entry.name] if self._by_name[glob] else entry.aliases)
         )
+
+    def _is_idle(self, glob: str) -> bool:
+        leaf = glob.rpartition(".")[2]
+        leaves = [x for x in ("W", "b", "scale", "bias") if fnmatchcase(x, leaf)]
+        later = [prefix + x for prefix in self._unmade for x in leaves]
+        return not any(fnmatchcase(x, glob) for x in (*self._names, *self._aliases, *later))
+
+    def verify(self, op: str, globs: Iterable[str], entries: list[Entry]) -> None:
+        if not entries or not (new := [glob for glob in globs if glob not in self._verified]):
+            return
+        if any(map(self._is_idle, new)):
+            for entry in {id(entry.root): entry for entry in entries}.values():
+                self.survey(entry, again=True)
+        if idle := list(filter(self._is_idle, new)):
+            raise ValueError(
+                f"{op}: the groups {idle} match no parameter. Theirs are names like "
+                f"{[entry.name for entry in entries[:4]]}, and a glob must match a whole one"
+            )
+        self._verified.update(new)

@@ -9,6 +9,8 @@ from kancil._ir import Op, float32
 from kancil._ops.update import AdaGradStep, AdamStep, RmsPropStep, SgdStep
 from kancil.opt._base import Optimizer
 from kancil.opt._groups import Groups
+from kancil.opt._params import Params
+from kancil.opt._saving import UPDATES
 from kancil.opt._schedulers import Constant, DecayScheduler
 
 Setting = float | DecayScheduler
@@ -43,8 +45,11 @@ class SGD(Optimizer):
         accumulate: int = 1,
         clip_norm: float | None = None,
         groups: Groups | None = None,
+        params: Params | None = None,
     ) -> None:
-        super().__init__(lr, dtype, accumulate=accumulate, clip_norm=clip_norm, groups=groups)
+        super().__init__(
+            lr, dtype, accumulate=accumulate, clip_norm=clip_norm, groups=groups, params=params
+        )
         self.momentum, self.dampening, self.weight_decay = momentum, dampening, weight_decay
         self.nesterov = bool(nesterov)
         if nesterov and (_is_zero(self.momentum) or not _is_zero(self.dampening)):
@@ -54,6 +59,9 @@ class SGD(Optimizer):
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
         return SgdStep(self.nesterov), () if _is_zero(self.momentum) else ("moments",)
+
+    def _kinds(self) -> tuple[str, ...]:
+        return ("moments",)
 
 
 class RMSProp(Optimizer):
@@ -74,8 +82,11 @@ class RMSProp(Optimizer):
         accumulate: int = 1,
         clip_norm: float | None = None,
         groups: Groups | None = None,
+        params: Params | None = None,
     ) -> None:
-        super().__init__(lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups)
+        super().__init__(
+            lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups, params=params
+        )
         self.rho, self.epsilon, self.weight_decay = rho, epsilon, weight_decay
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
@@ -96,8 +107,11 @@ class AdaGrad(Optimizer):
         accumulate: int = 1,
         clip_norm: float | None = None,
         groups: Groups | None = None,
+        params: Params | None = None,
     ) -> None:
-        super().__init__(lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups)
+        super().__init__(
+            lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups, params=params
+        )
         self.epsilon, self.weight_decay = epsilon, weight_decay
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
@@ -105,8 +119,8 @@ class AdaGrad(Optimizer):
 
 
 class Adam(Optimizer):
-    """m = beta_1 * m + (1 - beta_1) * g and v = beta_2 * v + (1 - beta_2) * g^2. At update t,
-    p -= lr * (m / (1 - beta_1^t)) / (sqrt(v / (1 - beta_2^t)) + epsilon).
+    """m = beta_1 * m + (1 - beta_1) * g and v = beta_2 * v + (1 - beta_2) * g^2. At a
+    parameter's own update t, p -= lr * (m / (1 - beta_1^t)) / (sqrt(v / (1 - beta_2^t)) + epsilon).
     """
 
     _limits: ClassVar = {
@@ -128,13 +142,16 @@ class Adam(Optimizer):
         accumulate: int = 1,
         clip_norm: float | None = None,
         groups: Groups | None = None,
+        params: Params | None = None,
     ) -> None:
-        super().__init__(lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups)
+        super().__init__(
+            lr, accumulate=accumulate, clip_norm=clip_norm, groups=groups, params=params
+        )
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.weight_decay = weight_decay
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
-        return AdamStep(), ("m", "v")
+        return AdamStep(), ("m", "v", UPDATES)
 
 
 class AdamW(Adam):
@@ -151,13 +168,15 @@ class AdamW(Adam):
         accumulate: int = 1,
         clip_norm: float | None = None,
         groups: Groups | None = None,
+        params: Params | None = None,
     ) -> None:
         common: dict[str, Any] = {
             "accumulate": accumulate,
             "clip_norm": clip_norm,
             "groups": groups,
+            "params": params,
         }
         super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, **common)
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
-        return AdamStep(decoupled=True), ("m", "v")
+        return AdamStep(decoupled=True), ("m", "v", UPDATES)

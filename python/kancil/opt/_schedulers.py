@@ -7,9 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from kancil import _checks, autograd, tensor
+from kancil._dispatch import apply
 from kancil._mode import current
+from kancil._ops.update import Count
 from kancil._watched import Watched
 from kancil.tensor import Tensor
+
+
+class Step(Tensor):
+    """A step count. Past 2^24 float32 rounds it, and `_rest` is what the rounding has left out."""
+
+    _rest: Tensor | None = None
+
+
+def counted(step: Tensor, count: Count) -> Step:
+    rest = getattr(step, "_rest", None) or tensor.zeros(step.shape, step.device)
+    high, low = apply(count, step.as_type("float")._value, rest._value)
+    result = Step._of(high)
+    result._rest = Tensor._of(low)
+    return result
 
 
 class DecayScheduler(Watched):
@@ -46,10 +62,11 @@ class ExponentialDecay(DecayScheduler):
         self.staircase = bool(staircase)
 
     def call(self, step: Tensor) -> Tensor:
-        exponent = step / self.decay_steps
         if self.staircase:
-            exponent = exponent.as_type("int")
-        return self.init_value * self.decay_rate**exponent
+            return self.init_value * self.decay_rate ** counted(
+                step, Count(period=self.decay_steps)
+            )
+        return self.init_value * self.decay_rate ** (step / self.decay_steps)
 
 
 class StepDecay(DecayScheduler):
@@ -65,9 +82,10 @@ class StepDecay(DecayScheduler):
 
     def call(self, step: Tensor) -> Tensor:
         if isinstance(self.decay_steps, int):
-            drops = (step / self.decay_steps).as_type("int")
+            drops: Tensor = counted(step, Count(period=self.decay_steps))
         else:
-            drops = sum((step >= at for at in self.decay_steps), tensor.zeros_like(step))
+            passed = (counted(step, Count(1 - at)) > 0 for at in self.decay_steps)
+            drops = sum(passed, tensor.zeros_like(step))
         return self.init_value * self.decay_rate**drops
 
 
@@ -80,7 +98,7 @@ class CosineDecay(DecayScheduler):
         self.final_value = _checks.real("CosineDecay", "final_value", final_value, 0)
 
     def call(self, step: Tensor) -> Tensor:
-        left = autograd.relu(self.decay_steps - step) / self.decay_steps
+        left = counted(step, Count(self.decay_steps, sign=-1)) / self.decay_steps
         # This is (1 + cos) / 2, without the cancellation near the end.
         share = autograd.sin(left * (math.pi / 2)) ** 2
         return share * self.init_value + (1 - share) * self.final_value
@@ -109,5 +127,5 @@ class Warmup(DecayScheduler):
 
     def call(self, step: Tensor) -> Tensor:
         share = autograd.clip((step + 1) / max(self.warmup_steps, 1), None, 1)
-        value: Tensor = self.schedule(autograd.relu(step - self.warmup_steps))
+        value: Tensor = self.schedule(counted(step, Count(-self.warmup_steps)))
         return share * value

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from kancil import _checks
 from kancil._dispatch import immediately
 from kancil._ir import Spec
 from kancil._mode import setting
+from kancil._watched import Watched
 from kancil.device import Device, get_default_device
 from kancil.layer import Layer
 from kancil.model import Model
@@ -277,13 +278,10 @@ class SONNXModel(Model):
             raise TypeError(f"{type(self).__name__}: unknown keywords {sorted(unknown)}")
         return self.sg_ir.run(input, aux_output=aux_output, **kwargs)
 
-    def _adopt(self) -> dict[str, Layer | Tensor]:
-        members = super()._adopt()
-        imported: dict[str, Layer | Tensor] = {}
-        own = {key.partition(self.sep)[0] for key in members}
-        for name, t in self.sg_ir._tensors.items():
+    def _members(self) -> Iterator[tuple[str, Watched | Tensor]]:
+        members = list(super()._members())
+        own = {key.partition(self.sep)[0] for key, x in members if isinstance(x, Layer | Tensor)}
+        for name, t in self.sg_ir._tensors.items() if "sg_ir" in vars(self) else ():
             # A subclass's new head may have the name of the one that it replaces.
-            key = f"sg_ir.{name}" if name.partition(self.sep)[0] in own else name
-            self._claim(key, t)
-            imported[key] = t
-        return imported | members
+            yield (f"sg_ir.{name}" if name.partition(self.sep)[0] in own else name), t
+        yield from members

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import numbers
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -80,8 +81,9 @@ class TensorBase:
     _is_comparison = False
     _creator: Node | None = None
     _output = 0
-    _name: str | Callable[[], str] | None = None
-    _key: str | None = None  # what its optimizer state goes by, if its name is ambiguous
+    _is_literal = False  # a number or a buffer, and so no input that an export might have missed
+    _name: str | None = None
+    _home: tuple[weakref.ref[Any], str] | None = None  # the layer that owns it, and its key there
 
     @classmethod
     def _of(cls, value: Value) -> Self:
@@ -94,7 +96,7 @@ class TensorBase:
     def _constant(cls, value: Value) -> Self:
         """Like `_of`, and it gets no gradient."""
         tensor = cls._of(value)
-        tensor._requires_grad = False
+        tensor._requires_grad, tensor._is_literal = False, True
         return tensor
 
     @property
@@ -118,7 +120,7 @@ class TensorBase:
 
     @property
     def requires_grad(self) -> bool:
-        """Whether gradients flow to it."""
+        """Whether gradients flow to it. Clear it to freeze a parameter."""
         return self._requires_grad
 
     @requires_grad.setter
@@ -126,6 +128,8 @@ class TensorBase:
         if bool(value) != self._requires_grad:
             self._requires_grad = bool(value)
             Changes.note()
+        if self._is_parameter:
+            self.stores_grad = value
 
     @property
     def stores_grad(self) -> bool:
@@ -137,7 +141,8 @@ class TensorBase:
         if bool(value) != self._stores_grad:
             self._stores_grad = bool(value)
             Changes.note()
-        self._is_parameter |= self._stores_grad
+        if value:
+            self._is_parameter = self._requires_grad = True
 
     @property
     def creator(self) -> Any:
@@ -149,9 +154,12 @@ class TensorBase:
     @property
     def name(self) -> str:
         """Its dotted path in a layer, or the name assigned, or else `Dummy#` and a number."""
+        if self._home and (self._name is None or self._name.startswith("Dummy#")):
+            layer, key = self._home[0](), self._home[1]
+            return key if layer is None else layer._prefix() + key
         if self._name is None:
             self._name = f"Dummy#{next(_serials)}"
-        return self._name if isinstance(self._name, str) else self._name()
+        return self._name
 
     @name.setter
     def name(self, value: str) -> None:
@@ -192,6 +200,11 @@ class OpNode(Creator):
             *(y if i in outputs else Value(y.spec, y.device) for i, y in enumerate(ys)),
         ]
         self._versions = [value.version for value in self._values]
+        self._fixed = {
+            i: t
+            for i, t in enumerate(given)
+            if t._is_literal or (t._is_parameter and not t._stores_grad)
+        }
 
     def backward(self, *dys: TensorBase | float) -> Any:
         """The gradient of each input that has one: a Tensor, or a tuple if there are several."""
@@ -247,7 +260,7 @@ class OpNode(Creator):
 
     def _release(self) -> None:
         super()._release()
-        self._values = []
+        self._values, self._fixed = [], {}
 
 
 def gradient_seed(dy: TensorBase | float, y: Value, op: str = "backward") -> Value:

@@ -68,7 +68,7 @@ class Tensor(Operators):
         else:
             spec = Spec(_checks.integers("Tensor", "each extent", shape), dtype or float32)
             self._slot = current.scope.new_slot(create.filled(spec, 0, device))
-        self.requires_grad, self.stores_grad = requires_grad, stores_grad
+        self.stores_grad, self.requires_grad = stores_grad, requires_grad
         self._creator, self._name = creator, name
 
     @property

@@ -1,0 +1,55 @@
+"""Running a layer, or any method of one, in the mode of the Model that owns it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from kancil._mode import current, is_training, setting
+from kancil._tree import Tree
+
+Method = Callable[..., Any]
+
+
+def _deciding(models: list[Any], caller: Any) -> Any:
+    """Which of the Models that hold a layer gives it its mode.
+
+    The owner does, unless another holder has been switched since, or calls it in eval mode.
+    """
+    owner = models[0]
+    if len(models) == 1 or caller is owner:
+        return owner
+    if id(caller) in map(id, models):
+        return owner if caller._training and owner._switched > caller._switched else caller
+    return max(models, key=lambda model: model._switched)
+
+
+def _trains(layer: weakref.ref[Tree], caller: weakref.ref[Tree] | None) -> bool | None:
+    alive = layer()
+    models = [] if alive is None else alive._models()
+    return _deciding(models, None if caller is None else caller())._training if models else None
+
+
+def in_owners_mode(method: Method) -> Method:
+    @functools.wraps(method)
+    def wrapper(self: Tree, /, *args: Any, **kwargs: Any) -> Any:
+        models = self._models()
+        if not models or (len(models) == 1 and models[0] is current.owner):
+            return method(self, *args, **kwargs)
+        caller = current.owner if current.model is None else current.model
+        model = _deciding(models, caller)
+        reference = None if caller is None else weakref.ref(caller)
+        current.scope.ask(functools.partial(_trains, weakref.ref(self), reference))
+        with setting("owner", model):
+            if current.training is None:
+                return method(self, *args, **kwargs)
+            # Eval mode stops dropout and running statistics, but not the caller's gradients.
+            with (
+                setting("caller_trains", current.caller_trains or is_training()),
+                setting("training", model._training and not current.dry_run),
+            ):
+                return method(self, *args, **kwargs)
+
+    return wrapper
