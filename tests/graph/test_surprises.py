@@ -156,6 +156,7 @@ def test_two_models_may_share_layers():
         first, second = run.compile(), Net()
         second.conv, second.bn = first.conv, first.bn
         run.compile(second)
+        first.optimizer.params, second.optimizer.params = first, second
         for _ in range(3):
             run.train(first, 1)
             run.predict(second, 1)

@@ -175,11 +175,13 @@ def test_freezing_an_embedding_clears_both_flags(freeze):
     assert trained == {head.W, head.b} | (set() if freeze else {table.W})
 
 
-def test_clearing_stores_grad_freezes_a_parameter():
+def test_either_flag_freezes_a_parameter():
     linear, x = layer.Linear(1), tensor.ones((1, 2))
     linear.initialize(x)
-    linear.b.stores_grad = False
-    assert [p.name for p, _ in autograd.backward(linear(x))] == ["W"]
+    linear.W.requires_grad, linear.b.stores_grad = False, False
+    assert list(autograd.backward(linear(x))) == []
+    linear.W.stores_grad = linear.b.requires_grad = True
+    assert {p.name for p, _ in autograd.backward(linear(x))} == {"W", "b"}
 
 
 def test_eye_and_orthogonal_take_matrices():

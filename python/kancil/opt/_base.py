@@ -115,6 +115,7 @@ class Optimizer(Watched):
         if dtype_code(type(self).__name__, dtype) != float32:
             raise TypeError(f"{type(self).__name__}: dtype must be float32")
         self._params: Selection | None = None
+        self._holder: Callable[[], Tree | None] = type(None)
         self._ledger = Ledger(type(self).__name__, (UPDATES, REACHED))
         self._numbers, self._matcher = Numbers(), Matcher()
         # For a step being recorded: the REACHED flags that it has written.
@@ -139,6 +140,8 @@ class Optimizer(Watched):
     @params.setter
     def params(self, params: Params | None) -> None:
         self._params = None if params is None else Selection(type(self).__name__, params)
+        if self._params is not None and (holder := self._holder()) is not None:
+            self._params.held_by(holder)
         self._ledger.retire()
 
     @property
@@ -187,6 +190,7 @@ class Optimizer(Watched):
         return vars(self) | {"_flags": (type(None), {}), "_applied": {}}
 
     def _held_by(self, holder: Tree) -> None:
+        vars(self)["_holder"] = weakref.ref(holder)
         if self._params is not None:
             self._params.held_by(holder)
 
@@ -218,7 +222,7 @@ class Optimizer(Watched):
             self.clip_norm is None,
             [(glob, *group) for glob, group in self._groups.items()],
             self._baked and self._values(),
-            self._ledger.losses,
+            self._ledger.successors(),
         )
 
     def _send(self) -> None:

@@ -71,7 +71,7 @@ class Ledger:
         self._waiting: dict[Label, States] = {}  # loaded, for parameters not yet seen
         self._seen: Counter[str] = Counter()
         self._unverified = False
-        self.losses = 0  # of claims, after which a recorded step must meet its parameters again
+        self._successors: dict[weakref.ref[Ledger], int] = {}
         self._enrol()
 
     def _enrol(self) -> None:
@@ -81,7 +81,7 @@ class Ledger:
     def __getstate__(self) -> dict[str, Any]:
         """A deep copy's parameters have other slots and other layers."""
         kept = [replace(e, root=None, claimed=None) for e in self._current()]
-        return vars(self) | {"entries": kept}
+        return vars(self) | {"entries": kept, "_successors": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, entries={e.parameter._slot: e for e in state["entries"]})
@@ -119,7 +119,7 @@ class Ledger:
             entry.root, root._keeps_names = weakref.ref(root), True
         for other, theirs in rivals:
             theirs.claimed = None
-            other.losses += 1
+            other._successors[weakref.ref(self)] = self._born
         entry.claimed, entry.chosen = next(_clock), chosen
         self.entries[p._slot] = entry
         return entry
@@ -144,6 +144,10 @@ class Ledger:
             state.requires_grad = False
             state.to_device(p.device)
         return fitted
+
+    def successors(self) -> list[int]:
+        """Those that have taken parameters from it, which a recorded step must meet again."""
+        return [born for ref, born in self._successors.items() if ref()]
 
     def all_states(self) -> list[States]:
         return [*(entry.states for entry in self.entries.values()), *self._waiting.values()]
