@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from kancil import _checks, _core, autograd
+from kancil import _checks, _core
 from kancil._dispatch import apply, immediately, run
 from kancil._ir import Spec, Value
 from kancil._mode import current
@@ -134,7 +134,7 @@ class DistOpt(Watched):
             parameters.extend(p for p, _ in waiting)
             waiting.clear()
 
-        for parameter, gradient in autograd.backward(loss, 1 / world().size):
+        for parameter, gradient in self.opt._backward(loss, 1 / world().size):
             # A large gradient goes alone, which saves copying it in and out of a bucket.
             if waiting and sum(g.size() for _, g in waiting) + gradient.size() > threshold:
                 send()
