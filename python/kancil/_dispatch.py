@@ -130,7 +130,8 @@ class Scope:
 
     def move(self, slot: Slot, moved: Callable[[], Value]) -> None:
         """Writes what `moved` gives: the same numbers on another device."""
-        self.write(slot, moved())
+        with setting("written", None):
+            self.write(slot, moved())
 
     def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
         """Sets an attribute of the tensor that holds `slot`, along with a write to the slot."""

@@ -117,6 +117,8 @@ class Gan(model.Model):
         self.judge = layer.Linear(1)
         self.optimizer = opt.DistOpt(opt.SGD(0.1, momentum=0.9))
         self.other = self.optimizer if shared else opt.DistOpt(opt.SGD(0.05, momentum=0.5))
+        if not shared:
+            self.optimizer.params, self.other.params = self.judge, self.maker
 
     def forward(self, z):
         return self.judge(self.maker(z))

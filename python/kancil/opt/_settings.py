@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kancil import tensor
 from kancil._dispatch import immediately
+from kancil._mode import setting
 from kancil.device import Device
 from kancil.tensor import Tensor
 
@@ -17,7 +18,7 @@ class Numbers:
 
     def send(self, values: dict[Key, float]) -> None:
         if values != self._values:
-            with immediately():
+            with immediately(), setting("written", None):
                 for key, value in values.items():
                     if key not in self._tensors:
                         self._tensors[key] = tensor.from_numpy([float(value)])
