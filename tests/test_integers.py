@@ -93,6 +93,10 @@ def test_sums_are_exact(shape):
             same(autograd.reduce_sum(from_numpy(x), axes), x.sum(axes, keepdims=True))
 
 
+def test_a_mean_across_tensors_does_not_wrap():
+    assert autograd.mean(*[from_numpy([HIGH])] * 2).item() == np.float32(HIGH)
+
+
 def test_only_a_final_total_must_fit():
     same(tensor.sum(from_numpy([HIGH, HIGH, LOW])), [[HIGH - 1]])
     same(call(IntegerSum((0,), 3), from_numpy([LOW, LOW, 0])), [toward_zero(2 * LOW, 3)])

@@ -191,6 +191,19 @@ def test_cross_entropy_with_classes_ruled_out():
     assert_array_equal(ours(autograd.cross_entropy, [[0, 1]], [[0, 1]])[1], [[0, -1]])
 
 
+def test_powers_of_zero():
+    agree(autograd.pow, torch.pow, [0, 0, 0, 0, 2], [0, 1, 2, 0.5, 0])
+
+
+def test_a_ranking_exactly_at_its_margin_still_trains():
+    agree(
+        lambda pos, neg: autograd.ranking_loss(pos, neg, 0.5),
+        lambda pos, neg: F.margin_ranking_loss(pos, neg, torch.ones(3), margin=0.5),
+        [INF, 0.5, 0],
+        [0, 0, -INF],
+    )
+
+
 def test_a_root_has_no_gradient_at_zero():
     rows = [[0, 0], [3, 4]]
     agree(lambda x: unary("root", tensor.sum(x * x, 1)), lambda x: x.norm(dim=1), rows)

@@ -28,6 +28,8 @@ SLIPS = [
         r"Conv2d: has no keyword groups=; did you mean group=\?",
     ),
     (lambda: layer.ConvTranspose2d(8, 3, strides=2), "ConvTranspose2d: .*mean stride="),
+    (lambda: layer.ConvTranspose2d(8, 3, output_pad=1), "mean output_padding="),
+    (lambda: layer.InstanceNorm2d(64), "InstanceNorm2d: .*only keywords"),
     (lambda: layer.Conv2d(8, 3, bias="False"), "bias must be True or False"),
     (
         lambda: layer.Linear(3, use_bias=False),

@@ -67,7 +67,7 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
     UNARY("sigmoid", sigmoid(x), (dy * y * (1 - y))),
     UNARY("tanh", tanh(x), (dy * (1 - y * y))),
     UNARY("softplus", softplus(x), (dy * sigmoid(x))),
-    UNARY("swish", (finite_below(x) * sigmoid(x)),
+    UNARY("swish", finite_below(x) / (1 + exp(-x)),
           (dy * sigmoid(x) * (1 + finite(x) * (1 - sigmoid(x))))),
     UNARY("hardswish", ((x < -3 ? Vec{} : x) * clip(x * (1 / 6.f) + 0.5f, Vec{}, splat(1))),
           x <= -3  ? Vec{}

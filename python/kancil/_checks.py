@@ -14,6 +14,7 @@ from kancil._ir import Shape, Specs, float32
 
 LARGEST = 2**31 - 1
 MOST_AXES = 12
+_FLAGS = (int, float, np.bool_, np.number)
 
 
 def is_sequence(value: object) -> bool:
@@ -41,7 +42,7 @@ def real(op: str, name: str, value: Any, low: float = -math.inf, high: float = m
 
 def flag(op: str, name: str, value: Any) -> bool:
     """None and 0 are false, and 1 is true. Anything else was probably meant for another place."""
-    if value is not None and not (isinstance(value, numbers.Real | np.bool_) and value in (0, 1)):
+    if value is not None and not (isinstance(value, _FLAGS) and value in (0, 1)):
         raise TypeError(f"{op}: {name} must be True or False, not {value!r}")
     return bool(value)
 

@@ -10,6 +10,7 @@ import numpy as np
 from kancil import _checks
 from kancil._dispatch import run
 from kancil._ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value, float32, int32
+from kancil._ops.create import scalar
 from kancil._ops.shape import reshape
 
 # Their slope follows from the output, so the input need not be kept.
@@ -122,7 +123,10 @@ class Binary(Op):
         if self.function in ("add", "sub"):
             return c.dy if self.function == "add" else scaled(c.dy, -1)
         if self.function == "pow":
-            return run(MUL, run(Binary("mul_or_zero"), run(Unary("log"), a), c.y[0]), c.dy)
+            # At 0 ** 0 the slope is taken from above, where it is 0.
+            both_zero = run(MUL, *(run(Binary("equal"), v, scalar(0, v.device)) for v in (a, b)))
+            log = run(Unary("log"), run(ADD, a, both_zero))
+            return run(MUL, run(Binary("mul_or_zero"), log, c.y[0]), c.dy)
         if self.function == "div":
             return scaled(run(self, run(MUL, c.dy, c.y[0]), b), -1)
         if self.function in ("max", "min"):

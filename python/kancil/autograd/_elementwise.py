@@ -312,6 +312,8 @@ def _across(op: str, function: str, xs: tuple[Tensor, ...]) -> Tensor:
     check_tensors(op, *xs)
     if not xs:
         raise ValueError(f"{op}: needs at least one tensor, but was given none")
+    if op == "mean":  # a sum of integers could wrap
+        xs = tuple(x if x.dtype == float32 else x.as_type(float32) for x in xs)
     y = functools.reduce(functools.partial(combine, function), xs) if xs[1:] else xs[0].clone()
     return as_one_op(y / len(xs) if op == "mean" else y, *xs)
 

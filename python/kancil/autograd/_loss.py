@@ -8,7 +8,7 @@ from kancil import _checks
 from kancil._ir import float32
 from kancil._ops.elementwise import Binary, Sum
 from kancil._ops.softmax import CrossEntropy
-from kancil.autograd._elementwise import log, relu
+from kancil.autograd._elementwise import clip, log
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors, mark
 from kancil.tensor._gaps import gaps_if_tracked
@@ -121,5 +121,5 @@ def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:
     check_tensors("ranking_loss", pos, neg)
     if pos.shape != neg.shape:
         raise ValueError(f"ranking_loss: pos {pos.shape} and neg {neg.shape} must have one shape")
-    excess = relu(neg - pos + _checks.real("ranking_loss", "M", M))
+    excess = clip(neg - pos + _checks.real("ranking_loss", "M", M), 0)
     return as_one_op(_per_sample(excess, 1), pos, neg)

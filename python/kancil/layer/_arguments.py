@@ -35,11 +35,16 @@ def _unknown(op: str, keyword: str, known: list[str]) -> TypeError:
     return TypeError(f"{op}: has no keyword {keyword}=; {hint} keywords are {', '.join(known)}")
 
 
+def _named(constructor: Callable[..., None]) -> list[str]:
+    _, *parameters = inspect.signature(constructor).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
 def with_hints(constructor: Constructor) -> Constructor:
     """Makes a call that does not fit the signature name the layer, and the keyword meant."""
     signature = inspect.signature(constructor)
     parameters = list(signature.parameters.values())[1:]
-    known = [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL]
+    known = _named(constructor)
     by_position = ", ".join(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
 
     @functools.wraps(constructor)
@@ -47,11 +52,14 @@ def with_hints(constructor: Constructor) -> Constructor:
         op = type(self).__name__
         for keyword in kwargs:
             if keyword not in known:
-                raise _unknown(op, keyword, known)
+                raise _unknown(
+                    op, keyword, list(dict.fromkeys(known + _named(type(self).__init__)))
+                )
         try:
             signature.bind(self, *args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"{op}: {error}; it read {args} as ({by_position})") from None
+            how = f"it read {args} as ({by_position})" if by_position else "it takes only keywords"
+            raise TypeError(f"{op}: {error}; {how}") from None
         constructor(self, *args, **kwargs)
 
     return cast("Constructor", checked)
