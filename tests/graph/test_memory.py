@@ -144,3 +144,14 @@ def test_a_replay_allocates_only_its_outputs_and_the_arena(training):
     outputs = 1 + training
     assert run.dev._native.pool_usage() == (live, count + 5 * (outputs + 1))
     assert run.dev.cache_info().misses == misses
+
+
+def test_placing_ten_times_the_blocks_takes_about_ten_times_the_work():
+    def searches(count):
+        nested = [memory.Lifetime(i, 4 * count - i, 512 + 64 * (i % 3)) for i in range(count)]
+        brief = [memory.Lifetime(i, i + 1, 64) for i in range(0, 4 * count, 2)]
+        with mock.patch.object(memory, "bisect_right", wraps=memory.bisect_right) as search:
+            memory.place(nested + brief)
+        return search.call_count
+
+    assert searches(600) < 16 * searches(60)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import heapq
+import operator
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
-
-import numpy as np
 
 from kancil._graph import options
 from kancil._graph.lower import Block, Step
@@ -13,6 +16,7 @@ from kancil._graph.lower import Block, Step
 # Some kernels read a little past a buffer. The odd gap also keeps large ones from lying a
 # multiple of the page size apart, where the cache would make them compete.
 _GAP = 192
+_MOST_SKIPS = 64  # ranges passed in search of a gap
 
 
 class Lifetime(NamedTuple):
@@ -52,19 +56,58 @@ def lifetimes(steps: Sequence[Step], outside: Collection[Block]) -> dict[Block |
     return lives
 
 
+def _mark(edges: list[int], start: int, end: int) -> None:
+    """Adds a range to sorted ranges, kept as start, end, start, end; those that touch merge."""
+    low, high = bisect_left(edges, start), bisect_right(edges, end)
+    edges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
+
+
+def _lowest_gap(taken: list[list[int]], size: int) -> int:
+    """Of merged ranges. If they interleave too finely to search, it is the room above them all."""
+    ranges = [(edges[0], 0, edges) for edges in taken]
+    heapq.heapify(ranges)
+    offset = 0
+    for _ in range(_MOST_SKIPS):
+        if not ranges or ranges[0][0] >= offset + size:
+            return offset
+        _, i, edges = ranges[0]
+        offset = max(offset, edges[i + 1])
+        if (i := bisect_right(edges, offset) & ~1) < len(edges):
+            heapq.heapreplace(ranges, (edges[i], i, edges))
+        else:
+            heapq.heappop(ranges)
+    return max(edges[-1] for edges in taken)
+
+
+def _spanning(first: int, last: int) -> Iterator[int]:
+    """The fewest nodes of a binary tree, numbered as a heap, that cover those leaves."""
+    while first <= last:
+        if first % 2:
+            yield first
+        if last % 2 == 0:
+            yield last
+        first, last = (first + 1) // 2, (last - 1) // 2
+
+
 def place(lives: Sequence[Lifetime]) -> tuple[list[int], int]:
-    """Each one's offset, and the arena's size. The largest go first, into the lowest gap."""
-    first, last, size = np.array(lives, np.int64).reshape(-1, 3).T
-    size = (size + 63) // 64 * 64 + _GAP
-    offsets = np.full(len(lives), -1)
+    """Each one's offset, and the arena's size. The largest go first, into the lowest gap.
+
+    A block's rivals are alive at its first step, or start before its last. A tree over the steps
+    holds the memory of both kinds as merged ranges, so that rivals are not visited one by one.
+    """
+    sizes = [(life.bytes + 63) // 64 * 64 + _GAP for life in lives]
     if not options.enabled("reuse"):
-        offsets = np.cumsum(size) - size
-    for i in np.argsort(-size, kind="stable"):
-        if offsets[i] >= 0:
-            continue
-        rivals = np.flatnonzero((offsets >= 0) & (first <= last[i]) & (last >= first[i]))
-        rivals = rivals[np.argsort(offsets[rivals])]
-        free_from = np.append(0, np.maximum.accumulate(offsets[rivals] + size[rivals]))
-        fits = np.append(offsets[rivals] - free_from[:-1] >= size[i], True)
-        offsets[i] = free_from[fits.argmax()]
-    return offsets.tolist(), int((offsets + size).max(initial=0))
+        *offsets, total = accumulate(sizes, initial=0)
+        return offsets, total
+    depth = max((life.last for life in lives), default=0).bit_length()
+    alive: defaultdict[int, list[int]] = defaultdict(list)
+    starting: defaultdict[int, list[int]] = defaultdict(list)
+    offsets = [0] * len(lives)
+    for i in sorted(range(len(lives)), key=lambda i: -sizes[i]):
+        first, last = lives[i].first + (1 << depth), lives[i].last + (1 << depth)
+        above, across = [first >> k for k in range(depth + 1)], list(_spanning(first, last))
+        taken = [*map(alive.get, above), *map(starting.get, across)]
+        start = offsets[i] = _lowest_gap(list(filter(None, taken)), sizes[i])
+        for edges in (*map(alive.__getitem__, across), *map(starting.__getitem__, above)):
+            _mark(edges, start, start + sizes[i])
+    return offsets, max(map(operator.add, offsets, sizes), default=0)

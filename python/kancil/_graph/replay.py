@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from kancil import _core
 from kancil._dispatch import transaction
 from kancil._graph.graph import Graph
 from kancil._graph.program import Program
@@ -30,6 +33,10 @@ class _History:
     idle_layers: int = 0
     misses: int = 0  # in a row
     debt: int = 0  # in calls
+
+
+class _Collector:
+    enabled = property(lambda _: True, lambda _, on: gc.enable() if on else gc.disable())
 
 
 def _unlock_in_child() -> None:
@@ -103,7 +110,13 @@ class Replayer:
     def _trace(self, call: Call, history: _History) -> Step:
         history.misses += 1
         guarded = history.misses <= 2 * CAPACITY or history.misses % _PERIOD == 0
-        step = Step(call, functools.partial(self._plan, call), guarded, history.traced)
+        # Each collection would walk the whole graph so far, and find nothing.
+        with (
+            _core.Setting(_Collector(), "enabled", False, None, None)
+            if gc.isenabled()
+            else nullcontext()
+        ):
+            step = Step(call, functools.partial(self._plan, call), guarded, history.traced)
         history.traced = True
         known = any(other.key == step.key for other in self.recorded)
         reused = any(other.program is step.program for other in self.recorded)
