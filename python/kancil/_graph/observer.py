@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from kancil import _core
-from kancil._graph.mentions import is_library
+from kancil._graph.kinds import is_library
 from kancil._mode import current
 
 T = TypeVar("T")

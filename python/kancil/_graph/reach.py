@@ -8,60 +8,32 @@ from __future__ import annotations
 
 import array
 import builtins
-import enum
-import functools
 import io
-import logging
-import numbers
 import operator
 import pickle
 import random
-import re
 import sys
 import types
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, MappingView
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kancil._graph import mentions
+from kancil._graph import kinds, mentions
 from kancil._graph.guards import Guards
 from kancil._graph.structure import is_plain_data, slots_within
 from kancil._ir import Slot
 from kancil._watched import MISSING, Watched
-from kancil.device import Device
 from kancil.tensor import Tensor
 
 # Past these, running the body costs less than comparing what it could have read.
 MOST_BYTES = 1 << 22
 MOST_ITEMS = 1 << 16
 
-_FIXED = (
-    *(numbers.Number, str, bytes, types.NoneType, range, slice, types.EllipsisType, re.Pattern),
-    *(np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo, enum.Enum, logging.Logger, Device),
-    *(types.GenericAlias, types.UnionType, types.WrapperDescriptorType, type(NotImplemented)),
-    *(types.MethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
-    *(types.ClassMethodDescriptorType, operator.itemgetter, operator.attrgetter),
-)
-_MAPPINGS = dict, types.MappingProxyType
-_CONTAINERS = list, tuple, set, frozenset, deque, MappingView, *_MAPPINGS
-# Holders of other functions, and where they keep them.
-_PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    types.MethodWrapperType: ("__self__",),
-    partial: ("func", "args", "keywords"),
-    functools.partialmethod: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    type(functools.cache(len)): ("__wrapped__",),
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
-_GENERATORS = "Random", "RandomState", "Generator", "BitGenerator"
 _FLAGS = operator.attrgetter("stores_grad", "requires_grad")
 
 
@@ -72,24 +44,6 @@ def _contents(data: Any) -> object:
 
 def _is_special(name: str) -> bool:
     return name.startswith("__") or name == "_abc_impl"
-
-
-def _is_function(value: object) -> bool:
-    """NumPy and Cython have kinds of their own."""
-    kind = type(value)
-    compiled = kind.__module__.startswith(("numpy", "_cython")) and hasattr(value, "__name__")
-    return (
-        kind is types.FunctionType
-        or kind is types.BuiltinFunctionType
-        or (compiled and callable(value))
-    )
-
-
-def _is_generator(value: object) -> bool:
-    return any(
-        kind.__name__ in _GENERATORS and kind.__module__.startswith(("random", "numpy.random"))
-        for kind in type(value).__mro__
-    )
 
 
 @dataclass
@@ -130,7 +84,7 @@ class Reach:
         self._pending += values
         while self._pending and not self.blind:
             value = self._pending.pop()
-            if not self.knows(value) and not isinstance(value, _FIXED):
+            if not self.knows(value) and not isinstance(value, kinds.FIXED):
                 self._visited[id(value)] = value
                 self._visit(value)
 
@@ -234,13 +188,13 @@ class Reach:
             self._visit_module(value)
         elif isinstance(value, type):
             self._visit_class(value)
-        elif parts := next((p for kind, p in _PARTS.items() if isinstance(value, kind)), None):
+        elif parts := next((p for kind, p in kinds.PARTS.items() if isinstance(value, kind)), None):
             self._pending += [getattr(value, name) for name in parts]
-        elif _is_function(value):
+        elif kinds.is_function(value):
             self._visit_function(value)
         elif isinstance(value, weakref.ref):
             self._pending.append(value())
-        elif _is_generator(value):
+        elif kinds.is_generator(value):
             self.blind |= isinstance(value, random.SystemRandom)
             self._generators.append((value, b"" if self.blind else pickle.dumps(value)))
         elif isinstance(value, io.IOBase) or value is sys.stdout or value is sys.stderr:
@@ -251,17 +205,17 @@ class Reach:
             self._visit_instance(value)
 
     def _visit_module(self, module: types.ModuleType) -> None:
-        foreign = not mentions.is_library(module.__name__)
+        foreign = not kinds.is_library(module.__name__)
         self._add_namespace(_Namespace(vars(module), foreign, _is_special))
         if module.__name__ in ("random", "numpy.random"):
             self._pending.append(module.random.__self__)
 
     def _visit_class(self, kind: type) -> None:
-        if mentions.is_library_class(kind):
-            self.blind |= not mentions.is_pure(kind.__module__, kind.__name__)
+        if kinds.is_library_class(kind):
+            self.blind |= not kinds.is_pure(kind.__module__, kind.__name__)
             return
-        self.blind |= mentions.hides_state(kind)
-        bases = [base for base in kind.__mro__ if mentions.is_library_class(base)]
+        self.blind |= kinds.hides_state(kind)
+        bases = [base for base in kind.__mro__ if kinds.is_library_class(base)]
         # Python, or a base class, calls these without the user's code naming them.
         implied = [
             name
@@ -278,8 +232,8 @@ class Reach:
             self._pending.append(holder)
             return
         module = getattr(function, "__globals__", {}).get("__name__", function.__module__)
-        if mentions.is_library(module):
-            self.blind |= not mentions.is_pure(module, function.__name__)
+        if kinds.is_library(module):
+            self.blind |= not kinds.is_pure(module, function.__name__)
             self._pending.append(getattr(function, "__wrapped__", None))
         elif not isinstance(function, types.FunctionType):
             self.blind = True
@@ -292,22 +246,21 @@ class Reach:
                 self._functions[function.__code__].append(function)
 
     def _visit_instance(self, value: Any) -> None:
-        kinds = type(value).__mro__
-        if isinstance(value, _CONTAINERS):
+        mro = type(value).__mro__
+        if isinstance(value, kinds.CONTAINERS):
             self._items += len(value)
             self.blind |= self._items > MOST_ITEMS
             if not self.blind:
                 self._pending += self._members(value)
         else:
-            self.blind |= any(map(mentions.hides_state, kinds))
+            self.blind |= any(map(kinds.hides_state, mro))
             self.blind |= not all(
-                mentions.is_pure(kind.__module__, "")
-                for kind in filter(mentions.is_library_class, kinds)
+                kinds.is_pure(kind.__module__, "") for kind in filter(kinds.is_library_class, mro)
             )
-        foreign = not mentions.is_library_class(kinds[0])
+        foreign = not kinds.is_library_class(mro[0])
         if foreign:
-            self._pending.append(kinds[0])
-        for kind in kinds:
+            self._pending.append(mro[0])
+        for kind in mro:
             if vars(kind).get("__slots__") and not kind.__module__.startswith("kancil."):
                 for name, member in vars(kind).items():
                     if isinstance(member, types.MemberDescriptorType):
@@ -318,8 +271,8 @@ class Reach:
 
     def _visit_attributes(self, value: Any, foreign: bool) -> None:
         attributes = vars(value)
-        bases = [k for k in type(value).__mro__ if mentions.is_library_class(k)]
-        ours = {name for base in bases for name in mentions.own_names(base)}
+        bases = [k for k in type(value).__mro__ if kinds.is_library_class(k)]
+        ours = {name for base in bases for name in kinds.own_names(base)}
         if not bases[0].__module__.startswith("kancil."):
             # Their methods are not observed, and may read any attribute that they name.
             self._add_namespace(_Namespace(attributes, True), ours)
@@ -327,29 +280,30 @@ class Reach:
         namespace = _Namespace(attributes, foreign, lambda name: name[0] == "_" and name in ours)
         self._add_namespace(namespace)
         if isinstance(value, Watched):
-            self._watched.append(value)
-            if (mode := getattr(value, "_training", None)) is not None:
-                default = getattr(type(value), "_training", None)
-                self.guards.bindings.add(partial(attributes.get, "_training", default), mode)
-            for name, member in namespace.before.items():
-                read = name in ours or not foreign
-                if name[0] == "_":
-                    continue
-                if (
-                    read
-                    and not isinstance(member, Watched)
-                    and (callable(member) or isinstance(member, (*_CONTAINERS, np.ndarray, Tensor)))
-                ):
-                    self._pending.append(member)
-                else:
-                    self._explore(member)
+            self._visit_watched(value, ours if foreign else attributes.keys())
+
+    def _visit_watched(self, holder: Watched, read: Set[str]) -> None:
+        """Its version guards the attributes that our code may `read`, but not what they hold."""
+        attributes = vars(holder)
+        self._watched.append(holder)
+        if (mode := getattr(holder, "_training", None)) is not None:
+            default = getattr(type(holder), "_training", None)
+            self.guards.bindings.add(partial(attributes.get, "_training", default), mode)
+        for name, member in list(attributes.items()):
+            if name[0] == "_":
+                continue
+            data = callable(member) or isinstance(member, (*kinds.CONTAINERS, np.ndarray, Tensor))
+            if name in read and data and not isinstance(member, Watched):
+                self._pending.append(member)
+            else:
+                self._explore(member)
 
     def _members(self, container: Any) -> list[object]:
         if isinstance(container, tuple | frozenset):
             return list(container)
         views = (
             (container.keys(), container.values())
-            if isinstance(container, _MAPPINGS)
+            if isinstance(container, kinds.MAPPINGS)
             else [container]
         )
         return [member for view in views for member in self.guards.keep_members(view)]
