@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 
@@ -64,16 +65,20 @@ def timm_mobilenet_paths():
     yield from ("conv_head", "bn2", "classifier")
 
 
-@pytest.mark.parametrize("names", ["torchvision", "timm", "wrapped"])
-def test_mobilenet_by_each_set_of_names(tmp_path, names):
+@pytest.mark.parametrize("names", ["torchvision", "timm"])
+@pytest.mark.parametrize("wrapper", ["", "module.", "_orig_mod.module.", "inside"])
+def test_mobilenet_by_each_set_of_names(tmp_path, names, wrapper):
     twin = twins.mobilenet_v2(5)
     states = twin.state_dict()
     for value in states.values():
         if value.is_floating_point():
             value.uniform_()
     paths = list(dict.fromkeys(name.rpartition(".")[0] for name in states))
-    others = {"timm": timm_mobilenet_paths(), "wrapped": (f"module._orig_mod.{p}" for p in paths)}
-    renamed = dict(zip(paths, others.get(names, paths), strict=True))
+    others = timm_mobilenet_paths() if names == "timm" else paths
+    others = (
+        x.replace(".", "._orig_mod.", 1) if wrapper == "inside" else wrapper + x for x in others
+    )
+    renamed = dict(zip(paths, others, strict=True))
     states = {
         re.sub(r".*(?=\.)", lambda m: renamed[m[0]], k, count=1): v for k, v in states.items()
     }
@@ -159,6 +164,34 @@ def test_which_file_of_a_folder_is_read(lenet, weights, tmp_path):
     torch.save(lenet.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match=r"pytorch_model\.bin .* never unpickles"):
         load()
+
+
+def test_shards_load_as_one_file(lenet, tmp_path, monkeypatch):
+    def load(source):
+        models.load_pretrained(net := compiled(models.lenet()), source)
+        assert bits(net.get_states()) == bits(twins.kancil_states(lenet))
+
+    def download(source, name):
+        if not (tmp_path / name).exists():
+            raise huggingface_hub.utils.EntryNotFoundError(name)
+        return tmp_path / name
+
+    states, names = lenet.state_dict(), [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    places = {key: names[key.startswith("fc")] for key in states}
+    for name in names:
+        save_file({k: v for k, v in states.items() if places[k] == name}, tmp_path / name)
+    load(tmp_path)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": places}))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    for source in (tmp_path, index, tmp_path / names[1], "owner/name"):
+        load(source)
+    index.write_text(json.dumps({"weight_map": {"conv1.weight": "../other.safetensors"}}))
+    with pytest.raises(ValueError, match="files of its own folder"):
+        load(tmp_path)
+    index.unlink(), (tmp_path / names[0]).unlink()
+    with pytest.raises(ValueError, match="has 1 of its 2 shards"):
+        load(tmp_path)
 
 
 def test_mistakes_are_named(weights, monkeypatch):

@@ -69,7 +69,7 @@ class _Residual(layer.Layer):
 
 class _ResNet(_Classifier):
     def __init__(self, classes: int, depths: list[int], bottleneck: bool, small: bool) -> None:
-        self._small = small
+        self._small, self._architecture = small, "resnet50" if bottleneck else "resnet18"
         self.conv1, self.bn1 = _conv(64, 3) if small else _conv(64, 7, 2), _norm("relu")
         for i, depth in enumerate(depths):
             blocks = [_Residual(64 << i, 2 if i else 1, bottleneck, bottleneck or i > 0)]
@@ -104,6 +104,8 @@ class _InvertedResidual(layer.Layer):
 
 
 class _MobileNetV2(_Classifier):
+    _architecture = "mobilenet_v2"
+
     def __init__(self, num_classes: int) -> None:
         blocks: list[layer.Layer] = [_conv_relu6(32, 3, 2), _InvertedResidual(32, 16, 1, 1)]
         before = 16

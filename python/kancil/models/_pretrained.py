@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import re
 import warnings
-from pathlib import Path
 
 from kancil._checkpoint import files
-from kancil._checkpoint.format import PICKLED, Arrays
-from kancil._checkpoint.safetensors_file import SUFFIX
+from kancil._checkpoint.format import Arrays
 from kancil._checkpoint.states import check_match, made_states
-from kancil._extras import require
 from kancil.layer import Layer, Linear
+from kancil.models._config import check_network
+from kancil.models._weight_files import read_config, read_weights
 
 _OP = "load_pretrained"
-_USUAL_FILE = "model.safetensors"
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LEAVES = {"W": "weight", "scale": "weight", "b": "bias"}
-# What DataParallel and torch.compile put before every name.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+# What DataParallel and torch.compile put before the names of what they wrap.
+_WRAPPERS = ("module", "_orig_mod")
 
 
 def load_pretrained(net: Layer, source: str | os.PathLike[str]) -> None:
@@ -30,6 +24,7 @@ def load_pretrained(net: Layer, source: str | os.PathLike[str]) -> None:
     `source` is a file, a folder, or a Hugging Face id such as "timm/resnet18.a1_in1k". If the
     model's last Linear layer has another number of classes, it keeps its fresh weights, with a
     warning. Any other mismatch raises ValueError with the names, and leaves the model unchanged.
+    So does a config.json that gives another architecture than that of a ready-made network.
     """
     if not isinstance(net, Layer):
         raise TypeError(f"{_OP}: needs a model, then a source, not {type(net).__name__} first")
@@ -39,7 +34,9 @@ def load_pretrained(net: Layer, source: str | os.PathLike[str]) -> None:
     wanted = {names[id(t)]: t for t in states.values()}
     notice = None
     with files.naming(_OP, source):
-        saved = _with_torchvision_names(files.read(_locate(source)), set(wanted))
+        if network := getattr(net, "_architecture", None):
+            check_network(read_config(source), network)
+        saved = _with_torchvision_names(read_weights(source), set(wanted))
         for name in {names[id(linear.W)] for linear in linears} & saved.keys():
             saved[name] = saved[name].T
         if linears and (weight := saved.get(names[id(linears[-1].W)])) is not None:
@@ -65,14 +62,25 @@ def _pytorch_name(name: str) -> str:
 
 
 def _with_torchvision_names(arrays: Arrays, wanted: set[str]) -> Arrays:
-    renamed = {}
+    renamed: Arrays = {}
+    names = {name: _unwrapped(name, wanted) for name in arrays}
+    is_timms = "conv_stem.weight" in names.values() and "features.0.0.weight" in wanted
     for name, array in arrays.items():
-        path, dot, leaf = (name if name in wanted else _WRAPPERS.sub("", name)).rpartition(".")
-        if "conv_stem.weight" in arrays and "features.0.0.weight" in wanted:
-            path = _TIMM_MOBILENET_V2.get(path, path)
+        path, dot, leaf = names[name].rpartition(".")
+        ours = (_TIMM_MOBILENET_V2.get(path, path) if is_timms else path) + dot + leaf
+        if ours in renamed:
+            raise ValueError(f"has two arrays for {ours}, of which one is {name}")
         if leaf != "num_batches_tracked":
-            renamed[path + dot + leaf] = array
+            renamed[ours] = array
     return renamed
+
+
+def _unwrapped(name: str, wanted: set[str]) -> str:
+    """The model may have an attribute of a wrapper's name."""
+    parts = name.split(".")
+    while ".".join(parts) not in wanted and (found := [x for x in parts if x in _WRAPPERS]):
+        parts.remove(found[0])
+    return ".".join(parts)
 
 
 def _timm_mobilenet_v2() -> dict[str, str]:
@@ -90,39 +98,3 @@ def _timm_mobilenet_v2() -> dict[str, str]:
 
 
 _TIMM_MOBILENET_V2 = _timm_mobilenet_v2()
-
-
-def _locate(source: str | os.PathLike[str]) -> Path:
-    path = Path(source)
-    if path.is_dir():
-        return _in_folder(path)
-    is_file = path.exists() or path.suffix.lower() in (SUFFIX, ".zip", *_PICKLE_SUFFIXES)
-    if is_file or not isinstance(source, str):
-        return path
-    if not _HUB_ID.fullmatch(source):
-        problem = "No such file or folder, nor a Hugging Face id like timm/resnet18.a1_in1k"
-        raise FileNotFoundError(errno.ENOENT, problem, source)
-    require("safetensors", "pretrained")
-    hub = require("huggingface_hub", "pretrained")
-    try:
-        return Path(hub.hf_hub_download(source, _USUAL_FILE))
-    except Exception as error:  # those of its HTTP client too, which have no common base
-        raise OSError(
-            f"{_OP}: {source} is no file or folder, and its {_USUAL_FILE} could not be fetched "
-            f"from the Hugging Face Hub: {' '.join(str(error).split())}"
-        ) from error
-
-
-def _in_folder(folder: Path) -> Path:
-    # Hidden files are passed over: macOS leaves a "._name" beside each file it copies.
-    visible = sorted(p for p in folder.iterdir() if not p.name.startswith("."))
-    found = [p for p in visible if p.suffix.lower() == SUFFIX]
-    if folder / _USUAL_FILE in found:
-        return folder / _USUAL_FILE
-    if len(found) > 1:
-        raise ValueError(f"has several weight files ({', '.join(p.name for p in found)}): name one")
-    if found:
-        return found[0]
-    if pickles := [p.name for p in visible if p.suffix.lower() in _PICKLE_SUFFIXES]:
-        raise ValueError(f"has no {SUFFIX} file, and {pickles[0]} presumably {PICKLED}")
-    raise FileNotFoundError(errno.ENOENT, f"No {SUFFIX} file in the folder", os.fspath(folder))
