@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from kancil._cli import main
+from kancil._cli.run_folder import RunFolder
 
 
 def pattern(label, seed, height=20, width=20):
@@ -21,6 +22,12 @@ def write_images(folder, classes=("a", "b", "c"), count=10, side=20, suffix=".pn
             image = Image.fromarray(pattern(label, seed + i, side + i % 3, side + i % 2))
             image.save(folder / name / f"{i}{suffix}")
     return folder
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes longer than these runs' training."""
+    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
 
 
 @pytest.fixture

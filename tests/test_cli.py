@@ -12,6 +12,7 @@ from idx_files import write_folder
 from kancil import _core, data, device, layer, model, tensor
 from kancil._cli import loop, main
 from kancil._cli.networks import NETWORKS
+from kancil._cli.run_folder import RunFolder
 from kancil._ranks import World
 from kancil._server.threads import placement
 
@@ -19,8 +20,10 @@ COMMAND = [sys.executable, "-m", "kancil"]
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, tmp_path_factory, monkeypatch):
     """Runs the command line in this process, giving its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
 
     def run_main(*argv):
         try:

@@ -14,12 +14,14 @@ import pytest
 import safetensors.numpy
 from PIL import Image, ImageOps
 
-from image_files import kancil, pattern, write_images  # noqa: F401
-from kancil import models, tensor
+from image_files import kancil, no_pictures, pattern, write_images  # noqa: F401
+from kancil import data, models, tensor
 from kancil._checkpoint import files
 from kancil._cli import loop, main, pictures
 from kancil._cli.history import History
-from kancil._cli.run_folder import RunFolder
+from kancil._cli.preprocessing import Preprocessing
+from kancil.data._source import Part
+from kancil.models._config import Inputs
 from kancil.models._pretrained import _pytorch_name
 
 # ruff: noqa: F811
@@ -39,12 +41,6 @@ def trained(tmp_path_factory):
 def run(trained, tmp_path):
     """A copy, far from its data."""
     return Path(shutil.copytree(trained / "run", tmp_path / "run"))
-
-
-@pytest.fixture
-def no_pictures(monkeypatch):
-    """Drawing takes longer than these runs' training."""
-    monkeypatch.setattr(RunFolder, "draw", lambda *_: None)
 
 
 def table(path):
@@ -106,13 +102,13 @@ def test_eval_takes_the_held_out_part_or_matches_classes_by_name(kancil, run, tr
     assert own["loss"] == pytest.approx(float(row["held_out_loss"]), abs=1e-5)
     shutil.copytree(trained / "data", "moved")
     assert "(6 of 6)" in kancil("eval", run, "--data", "moved")[0]
-    shutil.rmtree(Path("moved", CLASSES[0]))
-    Image.fromarray(pattern(0, 0)).save("moved/=1+1/wrong.png")
-    other = json.loads(kancil("eval", run, "--data", "moved", "--json")[0])
+    shutil.rmtree(write_images(Path("new"), CLASSES, seed=50) / CLASSES[0])
+    Image.fromarray(pattern(0, 50)).save("new/=1+1/wrong.png")
+    other = json.loads(kancil("eval", run, "--data", "new", "--json")[0])
     assert (other["part"], other["images"], other["correct"]) == ("all", 21, 20)
     assert other["classes"][1]["mistaken_for"] == {CLASSES[0]: 1}
-    os.rename("moved/=1+1", "moved/dog")
-    assert "has no class 'dog'" in kancil("eval", run, "--data", "moved", status=1)[1]
+    os.rename("new/=1+1", "new/dog")
+    assert "has no class 'dog'" in kancil("eval", run, "--data", "new", status=1)[1]
 
 
 def test_the_best_checkpoint_is_the_best_epochs(kancil, monkeypatch, no_pictures):
@@ -154,18 +150,54 @@ def test_a_run_without_matplotlib_or_some_images_succeeds(kancil, monkeypatch):
     assert Path("r/confusion.png").exists()
 
 
-def test_photos_get_resnet_crops_and_flips(kancil):
+def test_photos_get_resnet_and_crops_but_no_flips(kancil, no_pictures):
     out, _ = kancil("train", "--data", write_images(Path("d"), count=3, side=66), "--epochs=1")
-    assert re.search("3x66x66, 3 classes\n.*\nModel:  resnet18.*\nRecipe: adamw.*crops.*flips", out)
-    assert "Output: none; add --output RUN" in out
+    assert re.search("3x66x66, 3 classes\n.*\nModel:  resnet18.*\nRecipe: adamw.*crops", out)
+    assert "flips" not in out
+
+
+def write_weights(path, network=models.resnet18):
+    net = network(7)
+    net.compile([tensor.Tensor((1, 3, 32, 32))])
+    weights = {_pytorch_name(k): tensor.to_numpy(t) for k, t in net.get_states().items()}
+    weights |= {k: v.T.copy() for k, v in weights.items() if v.ndim == 2}
+    safetensors.numpy.save_file(weights, path)
+    return weights
+
+
+def test_fine_tuning_follows_the_weights_config(kancil, no_pictures):
+    def train(config, status=0):
+        Path("w/config.json").write_text(json.dumps(config))
+        return kancil("train", "--data=d", "--pretrained=w", "--epochs=1", status=status)
+
+    os.mkdir("w"), write_images(Path("d"), count=2)
+    write_weights("w/model.safetensors", models.mobilenet_v2)
+    inputs = {"mean": [0.5] * 3, "std": [0.25] * 3, "input_size": [3, 32, 32]}
+    good = {"architecture": "mobilenetv2_100", "pretrained_cfg": inputs}
+    assert "Model:  mobilenet_v2" in train(good)[0]
+    steps = json.loads(Path("runs/d/preprocessing.json").read_text())
+    assert [steps[x] for x in ("mean", "std", "shape")] == [[127.5] * 3, [63.75] * 3, [3, 32, 32]]
+    for change, message in [
+        ({"architecture": "resnetblur18"}, "architecture 'resnetblur18', but the model is"),
+        ({"model_args": {"output_stride": 8}}, "output_stride 8, which mobilenet_v2 lacks"),
+        ({"global_pool": "max"}, "global_pool 'max'"),
+        ({"pretrained_cfg": {"mean": [124, 116, 104]}}, "mean must be 1 or 3 numbers"),
+        ({"pretrained_cfg": {"input_size": "big"}}, "input_size must be"),
+    ]:
+        assert message in train(good | change, status=1)[1]
+    shutil.rmtree("w")
+    assert "3x32x32" in kancil("train", "--output=runs/d", "--resume")[0]
+
+
+def test_fine_tuning_gives_a_sensors_values_the_contrast_of_photos():
+    x = np.random.default_rng(0).integers(200, 377, (10, 3, 8, 8)).astype(np.uint16)
+    part = Part.of_arrays(data.ArrayDataset(x, [0] * 10))
+    inputs = Preprocessing.fit(part, Inputs()).normalized(x)
+    assert (inputs.mean(), inputs.std()) == pytest.approx((0, 1), abs=0.05)
 
 
 def test_fine_tuning_starts_from_the_weights_and_needs_them_no_more(kancil, no_pictures):
-    net = models.resnet18(7)
-    net.compile([tensor.Tensor((1, 3, 32, 32))])
-    weights = {_pytorch_name(k): tensor.to_numpy(t) for k, t in net.get_states().items()}
-    weights["fc.weight"] = weights["fc.weight"].T.copy()
-    safetensors.numpy.save_file(weights, "w.safetensors")
+    weights = write_weights("w.safetensors")
     np.savez("d.npz", x=np.stack([pattern(0, i)[..., 0] for i in range(10)]), y=np.arange(10) % 2)
     options = ["--image-size=32", "--epochs=1", "--lr=1e-9", "--output=r"]
     out, err = kancil("train", "--data=d.npz", "--pretrained=w.safetensors", *options)
@@ -184,7 +216,9 @@ def test_a_run_on_arrays_from_0_to_1_takes_image_files(kancil, no_pictures):
     np.savez("d.npz", x=np.stack([pattern(y, i) for i, y in enumerate(labels)]) / 255, y=labels)
     kancil("train", "--data=d.npz", "--epochs=2", "--batch-size=8", "--lr=0.005", "--output=r")
     held = json.loads(kancil("eval", "r", "--json")[0])
-    new = json.loads(kancil("eval", "r", "--json", "--data", write_images(Path("new"), "012"))[0])
+    new = json.loads(
+        kancil("eval", "r", "--json", "--data", write_images(Path("new"), "012", seed=99))[0]
+    )
     assert (held["accuracy"], new["accuracy"]) == (1, 1)
     assert new["loss"] == pytest.approx(held["loss"], abs=0.1)
 
@@ -199,7 +233,7 @@ def test_a_held_out_part_may_lack_the_last_classes(kancil, no_pictures):
 def test_arrays_a_little_past_1_are_not_taken_for_dark_pixels(kancil, run, no_pictures):
     x = np.stack([pattern(i % 2, i, 8, 8) for i in range(10)]) / 240
     np.savez("d.npz", x=x, y=np.array(CLASSES)[np.arange(10) % 2])
-    assert "trained on pixels from 0 to 255" in kancil("eval", run, "--data=d.npz")[1]
+    assert "these are from 0 to 1.038" in kancil("eval", run, "--data=d.npz", status=1)[1]
     kancil("train", "--data=d.npz", "--epochs=1", "--output=r")
     _, err = kancil("predict", "r", write_images(Path("new"), count=1), status=1)
     assert "cannot take image files" in err

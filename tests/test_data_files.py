@@ -171,7 +171,7 @@ def test_parts_are_not_taken_for_classes_in_silence(tmp_path):
     with pytest.raises(ValueError, match="train and test have no class folders"):
         data.load(write_images(tmp_path / "1", ["train", "test"], count=2))
     write_images(tmp_path / "2", ["day/cat", "day/dog", "night/cat", "night/dog"], count=2)
-    with pytest.warns(UserWarning, match="are 'day', 'night', not the folders 'cat', 'dog'"):
+    with pytest.raises(ValueError, match=r"be 'day', 'night', or the folders 'cat', 'dog'.*level"):
         data.load(tmp_path / "2")
     write_images(tmp_path / "pets/pets", ["strain", "train station"], count=2)
     assert data.load(tmp_path / "pets")[0].classes == ("strain", "train station")
@@ -193,8 +193,7 @@ def test_copies_across_classes_or_given_parts_are_named(tmp_path):
         data.load(tmp_path)
     assert [str(warning.message).replace(f"{tmp_path}/", "") for warning in caught] == [
         "images that are in two classes: 1, such as train/c/stray.png, a copy of train/a/0.png",
-        "held-out images that are also training images: 1, such as val/a/0.png, "
-        "a copy of train/a/2.png",
+        "left out of the score, as copies of training images: 1 of 2 images",
     ]
 
 

@@ -167,7 +167,7 @@ def test_a_damaged_run_gets_one_line(train):
         ("{", "is not JSON"),
         (" " * (2**24 + 1), "is past the limit of 16 MiB"),
         ('{"kancil_run": 1}', "data is missing"),
-        (json.dumps(good | {"kancil_run": 2}), "has version 2, but this Kancil reads 1"),
+        (json.dumps(good | {"kancil_run": 3}), "has version 3, but this Kancil reads 1 to 2"),
         (json.dumps(good | {"batch_size": None}), "batch_size: expected a positive integer"),
     ]:
         path.write_text(text)

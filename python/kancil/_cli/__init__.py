@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging
 import os
 import signal
 import sys
@@ -30,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, job = _parser().parse_args(argv), World()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Their remarks name no file. One that they cannot read is named in a warning of ours.
+    for library in ("tifffile", "imagecodecs", "PIL"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         job = world() if args.command == "train" else job
         with warnings.catch_warnings():

@@ -11,6 +11,7 @@ from kancil import data, device, model
 from kancil._cli import loop
 from kancil._cli.history import History
 from kancil._cli.run_folder import RunFolder
+from kancil._cli.seen import Seen
 from kancil._cli.text import printable
 from kancil._ranks import World
 
@@ -29,13 +30,14 @@ class Training:
     held: data.Dataset
     folder: RunFolder | None
     history: History
+    seen: Seen
 
     def run(self, epochs: int, lr: float) -> None:
         net, dev, job, history = self.net, self.dev, self.job, self.history
         folder = self.folder if job.rank == 0 else None
         done = self.batches.epoch = len(history)
         if folder and done:  # a kill may have come between the checkpoint and the rest
-            folder.derive(net, history, self.held)
+            folder.derive(net, history, self.held, self.seen)
         rates = loop.learning_rates(lr, epochs * len(self.batches), done * len(self.batches))
         began = drawn = time.perf_counter()
         for epoch in range(done + 1, epochs + 1):
@@ -45,8 +47,8 @@ class Training:
             held, guesses = loop.evaluate(net, self.held_batches, len(self.held), dev, job)
             history.add(score, held, guesses)
             if folder:
-                folder.save(net, history)
-                folder.derive(net, history, self.held)
+                folder.save(net, history, self.seen)
+                folder.derive(net, history, self.held, self.seen)
             now = time.perf_counter()
             left = tqdm.format_interval((now - began) / (epoch - done) * (epochs - epoch))
             self._say(

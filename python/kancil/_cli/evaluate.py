@@ -2,15 +2,14 @@
 
 import argparse
 import json
-import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kancil import data
-from kancil._cli import loop, options, sources, trained
+from kancil._cli import loop, options, settings, trained
 from kancil._cli.per_class import per_class
+from kancil._cli.scored import choose
 from kancil._cli.text import counted, printable
 from kancil._ranks import World
 from kancil.data._dataset import View
@@ -28,55 +27,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="as for train; only its held-out part counts, if it has one (default: the run's)",
     )
+    settings.add_arguments(parser, "channels", "class_level")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
     classifier = trained.Trained(args)
     path, preprocessing = args.data or classifier.settings["data"], classifier.preprocessing
-    source, scale = sources.read(path)
-    own = sources.checksum(source) == classifier.settings.get("data_checksum")
+    for name in ("channels", "class_level"):
+        vars(args)[name] = getattr(args, name) or classifier.settings[name]
+    source, own, part, whole, left_out = choose(path, args, classifier)
+    if not own:
+        preprocessing = preprocessing.for_levels(part.levels, bool(source.side))
+    images = Source(part, None, source.side).resized(preprocessing.shape).train.images
     if own:
-        images = source.split(classifier.settings["held_out"])[1]
+        images = View(images, classes=classifier.classes)
     else:
-        images = source.train if source.held is None else source.held
-        if (
-            source.held is None
-            and path.resolve() == (classifier.settings["data"] or Path("/")).resolve()
-        ):
-            warnings.warn(
-                f"{path} has changed since training, so all its images count, those trained on too",
-                stacklevel=1,
-            )
-    images = Source(images, None, source.side).resized(preprocessing.shape).train
-    images = images if own else _relabelled(images, classifier.classes)
-    if scale is None and preprocessing.pixel_scale and not own:
-        warnings.warn(
-            f"the run was trained on pixels from 0 to {255 * preprocessing.pixel_scale:g}, "
-            f"which the values in {path} do not seem to be",
-            stacklevel=1,
-        )
-    if source.side or preprocessing.pixel_scale:
-        preprocessing = preprocessing.for_scale(scale)
+        images = _relabelled(images, classifier.classes)
     batches = preprocessing.batches(images, classifier.batch_size)
     score, guesses = loop.evaluate(classifier.net, batches, len(images), classifier.dev, World())
     results = {
         "epoch": classifier.epoch,
-        "part": "held-out" if own or source.held is not None else "all",
+        "part": "all" if whole else "held-out",
         "images": len(images),
         "correct": int((guesses == images.labels).sum()),
         "accuracy": score.accuracy,
         "loss": score.loss,
         "skipped": source.skipped,
+        "left_out": left_out,
         "classes": per_class(classifier.classes, images.labels, guesses),
     }
     if args.json:
         print(json.dumps(results, indent=2))
     else:
         print(f"Model: {printable(classifier.checkpoint)}, epoch {classifier.epoch}")
-        part = "the held-out part" if results["part"] == "held-out" else "all"
+        share = "all" if whole else "the held-out part"
         print(
-            f"Data:  {part} of {printable(path or 'the digits')}, {counted(len(images), 'image')}"
+            f"Data:  {share} of {printable(path or 'the digits')}, {counted(len(images), 'image')}"
         )
         _print(results)
     warn_of_skipped(source.skipped)

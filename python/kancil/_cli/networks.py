@@ -3,8 +3,14 @@
 import warnings
 from collections.abc import Callable
 
+import numpy as np
+
 from kancil import autograd, device, layer, model, models
+from kancil._checkpoint import files
 from kancil._cli.text import dimensions
+from kancil._ranks import World
+from kancil.models._config import Inputs, inputs_of, network_of
+from kancil.models._weight_files import read_config
 from kancil.tensor import Tensor
 
 SMALL_IMAGE = 64
@@ -67,6 +73,18 @@ def build(
 
 def head(net: model.Model) -> layer.Linear:
     return [x for x in net._descendants() if isinstance(x, layer.Linear)][-1]
+
+
+def described(source: str, job: World) -> tuple[str | None, Inputs]:
+    """The network and the inputs that some weights are for. Only rank 0 need have them."""
+    names, config = [None, *NETWORKS], {}
+    with files.naming("--pretrained", source):
+        if source != IMAGENET and job.rank == 0:
+            config = read_config(source)
+        mean, std, side = inputs_of(config)
+    facts = np.array([names.index(network_of(config)), side, *mean, *std])
+    index, side, *values = job.from_first(facts, "the weights' configuration").tolist()
+    return names[int(index)], Inputs(tuple(values[:3]), tuple(values[3:]), int(side))
 
 
 def start_from(net: model.Model, name: str, source: str) -> None:

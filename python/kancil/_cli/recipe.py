@@ -3,8 +3,9 @@
 import argparse
 
 from kancil._cli.networks import SMALL_IMAGE
-from kancil.data._folders import LARGEST_SIDE
+from kancil.data._dataset import Dataset
 from kancil.data._source import Source
+from kancil.models._config import Inputs
 
 SMALL_SET = 10_000
 
@@ -14,24 +15,27 @@ _LEAST_PRETRAINED_SIDE = 160
 _LEAST_BATCH, _WANTED_STEPS = 8, 20
 
 
-def image_shape(args: argparse.Namespace, source: Source) -> tuple[int, ...]:
-    channels, *sides = source.train.image_shape
-    if args.pretrained:
+def image_shape(
+    args: argparse.Namespace, source: Source, pretrained: Inputs | None
+) -> tuple[int, ...]:
+    channels, *sides = source.train.images.image_shape
+    if pretrained:
         # These networks shrink an image 32 times, so small ones gain by being enlarged.
-        side = min(max(4 * min(sides), _LEAST_PRETRAINED_SIDE), LARGEST_SIDE)
+        side = min(max(4 * min(sides), _LEAST_PRETRAINED_SIDE), pretrained.side)
         channels, sides = 3, [side, side]
     return (channels, *([args.image_size] * 2 if args.image_size else sides))
 
 
-def complete(args: argparse.Namespace, source: Source, count: int, ranks: int) -> None:
-    """`source` is as it was read, and `count` of its images are for training."""
+def complete(args: argparse.Namespace, source: Source, images: Dataset, ranks: int) -> None:
+    """`source` is as it was read, and `images` are those for training."""
+    count = len(images)
 
     def choose(**defaults: object) -> None:
         vars(args).update({k: v for k, v in defaults.items() if getattr(args, k) is None})
 
     if args.pretrained:
         choose(model="resnet50" if "resnet50" in args.pretrained.lower() else "resnet18")
-    choose(model="resnet18" if max(image_shape(args, source)[1:]) > SMALL_IMAGE else "convnet")
+    choose(model="resnet18" if max(images.image_shape[1:]) > SMALL_IMAGE else "convnet")
     choose(epochs=20 if count < SMALL_SET else 5)
     # Folders and fine-tuning tend to mean few steps, of which AdamW makes more.
     if source.side or args.pretrained:
@@ -41,6 +45,6 @@ def complete(args: argparse.Namespace, source: Source, count: int, ranks: int) -
         choose(optimizer="adamw", batch_size=max(batch_size, _LEAST_BATCH * ranks))
     choose(optimizer="sgd", batch_size=max(64, _LEAST_BATCH * ranks))
     lr, weight_decay = _OPTIMIZERS[args.optimizer]
-    # Small images are often glyphs, which a mirror or a crop would turn into others.
+    # Small images are often glyphs, which a crop would turn into others.
     photos = (source.side or 0) > SMALL_IMAGE
-    choose(lr=lr, weight_decay=weight_decay, crop=_PHOTO_CROP * photos, flip=photos)
+    choose(lr=lr, weight_decay=weight_decay, crop=_PHOTO_CROP * photos)

@@ -1,7 +1,10 @@
 """The folder that `--output` names."""
 
 import fcntl
+import itertools
 import json
+import os
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,8 +18,9 @@ from kancil._cli import pictures, settings, text
 from kancil._cli.history import COLUMNS, History
 from kancil._cli.per_class import per_class
 from kancil._cli.preprocessing import Preprocessing
+from kancil._cli.seen import Seen
 
-_VERSION_KEY, _VERSION = "kancil_run", 1
+VERSION_KEY, VERSION = "kancil_run", 2
 _JSON_MIB = 16
 
 _T = TypeVar("_T")
@@ -34,6 +38,24 @@ class RunFolder:
         self.last, self.best = path / "last.zip", path / "best.zip"
         self._classes, self._preprocessing = path / "classes.json", path / "preprocessing.json"
         self._lock = path / ".lock"
+        self._locked: os.stat_result | None = None
+
+    @classmethod
+    def new_for(cls, data_path: Path) -> "RunFolder":
+        """Makes one under `runs`, named after the data. Inside them, it would become a class."""
+        data_path, runs = Path(os.path.abspath(data_path)), Path("runs")
+        if data_path.resolve() in (runs.resolve(), *runs.resolve().parents):
+            runs = data_path.resolve().parent / runs
+        runs.mkdir(exist_ok=True)
+        name = data_path.name if data_path.is_dir() else data_path.stem
+        numbers, path = itertools.count(2), runs / name
+        while True:
+            try:
+                path.mkdir()
+            except FileExistsError:
+                path = runs / f"{name}-{next(numbers)}"
+            else:
+                return cls(path)
 
     def check_unused(self) -> None:
         """Raises if a new run here could lose anything. One that saved nothing may be redone."""
@@ -64,6 +86,7 @@ class RunFolder:
                     raise ValueError(f"{self.path} is in use by a run that is going on") from None
                 for leftover in self.path.glob(LEFTOVERS):
                     leftover.unlink()
+            self._locked = os.fstat(lock.fileno())
             yield
 
     def read_settings(self) -> dict[str, Any]:
@@ -80,13 +103,14 @@ class RunFolder:
     def describe(
         self, values: dict[str, Any], classes: Sequence[str], preprocessing: Preprocessing
     ) -> None:
-        _write(self.settings, text.as_json({_VERSION_KEY: _VERSION} | values))
-        _write(self._classes, text.as_json(classes))
-        _write(self._preprocessing, text.as_json(preprocessing.as_json()))
+        self._write(self.settings, text.as_json({VERSION_KEY: VERSION} | values))
+        self._write(self._classes, text.as_json(classes))
+        self._write(self._preprocessing, text.as_json(preprocessing.as_json()))
 
-    def save(self, net: model.Model, history: History) -> None:
+    def save(self, net: model.Model, history: History, seen: Seen) -> None:
         # The history is inside the checkpoint, so that a kill cannot part the two.
-        net.save_states(self.last, history.as_aux(), optimizer=net.optimizer)
+        self._check_ours()
+        net.save_states(self.last, history.as_aux() | seen.as_aux(), optimizer=net.optimizer)
 
     def restore(self, net: model.Model) -> History:
         """Loads the last checkpoint, if there is one."""
@@ -103,28 +127,36 @@ class RunFolder:
         except ValueError as error:
             raise ValueError(f"{self.last}: {error}") from None
 
-    def derive(self, net: model.Model, history: History, held: data.Dataset) -> None:
+    def derive(self, net: model.Model, history: History, held: data.Dataset, seen: Seen) -> None:
         """Writes the best checkpoint and the tables. `net` is as in the last checkpoint."""
         if history.best == len(history):
-            net.save_states(self.best, {"epoch": len(history)})
+            self._check_ours()
+            net.save_states(self.best, {"epoch": len(history)} | seen.as_aux())
         epochs = [[i, *row] for i, row in enumerate(np.round(history.metrics, 6), 1)]
-        _write(self.path / "metrics.csv", text.as_csv([("epoch", *COLUMNS), *epochs]))
+        self._write(self.path / "metrics.csv", text.as_csv([("epoch", *COLUMNS), *epochs]))
         rows = [
             (row["class"], row["images"], row["correct"], next(iter(row["mistaken_for"]), ""))
             for row in per_class(held.classes, held.labels, history.guesses)
         ]
         header = ("class", "images", "correct", "most_mistaken_for")
-        _write(self.path / "per-class.csv", text.as_csv([header, *rows]))
+        self._write(self.path / "per-class.csv", text.as_csv([header, *rows]))
 
     def draw(self, history: History, held: data.Dataset) -> None:
         rows = per_class(held.classes, held.labels, history.guesses)
-        _write(self.path / "curves.png", pictures.curves(history))
-        _write(self.path / "confusion.png", pictures.confusion(rows, history.best))
+        self._write(self.path / "curves.png", pictures.curves(history))
+        self._write(self.path / "confusion.png", pictures.confusion(rows, history.best))
 
+    def _write(self, path: Path, content: bytes) -> None:
+        self._check_ours()
+        with replacing(path) as file:
+            file.write(content)
 
-def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
-        file.write(content)
+    def _check_ours(self) -> None:
+        """A folder that has been made anew has another lock, and may be another run's."""
+        with suppress(FileNotFoundError):
+            if self._locked and os.path.samestat(self._locked, self._lock.stat()):
+                return
+        raise ValueError(f"{self.path} has been deleted, moved or replaced since this run began")
 
 
 def _read(path: Path, parse: Callable[[Any], _T]) -> _T:
@@ -141,11 +173,11 @@ def _read(path: Path, parse: Callable[[Any], _T]) -> _T:
 
 
 def _parse_settings(saved: Any) -> dict[str, Any]:
-    if not isinstance(saved, dict) or not isinstance(saved.get(_VERSION_KEY), int | float):
+    if not isinstance(saved, dict) or not isinstance(saved.get(VERSION_KEY), int | float):
         raise ValueError("was not written by kancil train")
-    if (version := saved.pop(_VERSION_KEY)) != _VERSION:
+    if (version := saved[VERSION_KEY]) not in range(1, VERSION + 1):
         raise ValueError(
-            f"has version {version!r}, but this Kancil reads {_VERSION}: upgrade Kancil"
+            f"has version {version!r}, but this Kancil reads 1 to {VERSION}: upgrade Kancil"
         )
     return settings.from_json(saved)
 
@@ -153,6 +185,7 @@ def _parse_settings(saved: Any) -> dict[str, Any]:
 def _parse_classes(saved: Any) -> tuple[str, ...]:
     if not (isinstance(saved, list) and saved and all(isinstance(name, str) for name in saved)):
         raise ValueError("must be a list of class names")
-    if len(set(saved)) < len(saved):
+    names = tuple(unicodedata.normalize("NFC", name) for name in saved)
+    if len(set(names)) < len(names):
         raise ValueError("has a class name twice")
-    return tuple(saved)
+    return names

@@ -38,6 +38,20 @@ _SETTINGS = {
         fixed=False,
         optional=True,
     ),
+    "channels": _Setting(
+        options.one_of(["first", "last"]),
+        None,
+        "WHERE",
+        "first or last: the channel axis of arrays whose shape does not show it",
+        optional=True,
+    ),
+    "class_level": _Setting(
+        options.count,
+        None,
+        "N",
+        "how many folders down the classes are, if they could be at either of two levels",
+        optional=True,
+    ),
     "model": _Setting(
         options.one_of(NETWORKS),
         None,
@@ -96,10 +110,7 @@ _SETTINGS = {
         f"{SMALL_IMAGE} pixels, else 0)",
     ),
     "flip": _Setting(
-        _switch,
-        None,
-        None,
-        f"mirror images at random (default: on for image files above {SMALL_IMAGE} pixels)",
+        _switch, False, None, "mirror images at random, if left and right tell no classes apart"
     ),
     "held_out": _Setting(
         options.number(float, "a number between 0 and 1", lambda x: 0 < x < 1),
@@ -161,6 +172,7 @@ def as_json(values: dict[str, Any]) -> dict[str, Any]:
 
 def from_json(saved: dict[str, Any]) -> dict[str, Any]:
     """Checks and converts the settings, and keeps any other keys."""
+    saved = saved | {x: saved.get(x) for x in ("channels", "class_level")}  # version 1 has neither
     return saved | {name: _parse_saved(name, saved) for name in _SETTINGS}
 
 

@@ -1,36 +1,67 @@
 """The data that `--data` names."""
 
+import argparse
+import os
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from kancil import data
 from kancil.data._load import read_source
-from kancil.data._source import Source
+from kancil.data._source import Part, Reading, Source, without_copies
 
 _DIGITS_WHITE = 16
-# Arrays that end a little above 1 are not very dark pixels from 0 to 255.
-_LEAST_WHITE = 32
+_VERSION_1_SAMPLE_BYTES = 4096
 
 
-def read(path: Path | None) -> tuple[Source, float | None]:
-    """The data, and their values' ratio to pixels of 0 to 255, if that is known."""
-    if path is None:
-        return Source(*data.load_digits()), _DIGITS_WHITE / 255
-    source = read_source(path)
-    if not isinstance(source.train, data.ArrayDataset) or source.train.images.dtype == np.uint8:
-        return source, 1.0
-    low, high = source.train.images.min(), source.train.images.max()
-    if low >= 0 and high <= 1:
-        return source, 1 / 255
-    return source, 1.0 if low >= 0 and _LEAST_WHITE <= high <= 255 else None
+def reading(args: argparse.Namespace, version: int) -> Reading:
+    """A run's data are read as its format's version had it."""
+    return Reading(args.channels, args.class_level, narrow=version == 1, guess=version == 1)
 
 
-def checksum(source: Source) -> int:
+def read(path: Path | None, how: Reading) -> Source:
+    if path is not None:
+        return read_source(path, how)
+    train, held = map(Part.of_arrays, data.load_digits())
+    levels = train.levels._replace(scale=_DIGITS_WHITE / 255, exact=False)
+    return Source(
+        replace(train, find_levels=lambda: levels), replace(held, find_levels=lambda: levels)
+    )
+
+
+def apart(source: Source, train: Part, held: Part) -> tuple[Part, Part]:
+    """With no image on both sides. Arrays that are all also in training are taken out of that."""
+    if source.side is None and np.isin(held.digests, train.digests).all():
+        others = ~np.isin(train.digests, held.digests)
+        if np.isin(train.images.labels, train.images.labels[others]).all():
+            return train.only(others), held
+    return train, without_copies(held, train.digests)
+
+
+def checksum(source: Source, version: int) -> int:
     """Of the training images and labels, then of the held-out ones."""
     crc = 0
-    for part in (source.train, source.held):
-        if part is not None:
-            crc = zlib.crc32(part.labels.data, part._checksum(np.arange(len(part)), crc))
+    for part in filter(None, (source.train, source.held)):
+        if version == 1:
+            crc = _version_1_checksum(part.images, crc)
+        else:
+            crc = zlib.crc32(str(part.images.image_shape).encode(), crc)
+            crc = zlib.crc32((part.digests if part.files is None else part.files).tobytes(), crc)
+        crc = zlib.crc32(part.images.labels.data, crc)
+    return crc
+
+
+def _version_1_checksum(images: data.Dataset, crc: int) -> int:
+    if isinstance(images, data.ArrayDataset):
+        for chunk in images._chunks():
+            crc = zlib.crc32(chunk.tobytes(), crc)
+    elif isinstance(images, data.ImageDataset):
+        for path in images._paths:
+            with open(path, "rb") as file:
+                length = file.seek(0, os.SEEK_END)
+                file.seek(length // 2)
+                sample = file.read(_VERSION_1_SAMPLE_BYTES)
+            crc = zlib.crc32(length.to_bytes(8, "little") + sample, crc)
     return crc

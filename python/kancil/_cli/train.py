@@ -13,7 +13,8 @@ from kancil._cli import networks, options, recipe, settings, sources
 from kancil._cli.epochs import Training
 from kancil._cli.history import History
 from kancil._cli.preprocessing import Preprocessing
-from kancil._cli.run_folder import RunFolder
+from kancil._cli.run_folder import VERSION, VERSION_KEY, RunFolder
+from kancil._cli.seen import Seen
 from kancil._cli.text import counted, dimensions, printable
 from kancil._ranks import world
 from kancil.data._dataset import View
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=options.path,
         metavar="RUN",
-        help="a new folder, in which every epoch is saved",
+        help="a new folder, in which every epoch is saved (default with --data: one in runs/)",
     )
     parser.add_argument(
         "--resume", action="store_true", help="continue the run in --output, with its settings"
@@ -42,37 +43,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     job, folder = world(), RunFolder(args.output) if args.output else None
     resumed = _complete_settings(args, folder)
+    version = resumed[VERSION_KEY] if resumed else VERSION
     dev = device.create_cpu_device(threads=args.threads, precision=args.precision)
     dev.SetRandSeed(args.seed)
-    source, scale = sources.read(args.data)
+    preprocessing = folder.read_preprocessing() if folder and folder.last.exists() else None
+    inputs = None
+    if args.pretrained and not preprocessing:
+        network, inputs = networks.described(args.pretrained, job)
+        args.model = args.model or network
+    source = sources.read(args.data, sources.reading(args, version))
     if folder and source.side and args.data.resolve() in folder.path.resolve().parents:
         raise ValueError(f"--output is inside {args.data}, where it would be taken for a class")
-    _check_classes(source.train)
-    train_set, held_set = source.resized(recipe.image_shape(args, source)).split(args.held_out)
-    recipe.complete(args, source, len(train_set), job.size)
-    if len(train_set) < 2 * job.size:
-        raise ValueError(f"{len(train_set)} training images are too few for {job.size} ranks")
-    checksum = sources.checksum(source) if folder or job.size > 1 else 0
+    checksum = sources.checksum(source, version)
     if job.from_first(np.array(checksum), "the data's checksum") != checksum:
         raise ValueError(f"{args.data} does not hold the same data as on rank 0")
-    classes, preprocessing = train_set.classes, None
-    if folder and resumed:
-        if resumed.get("data_checksum") != checksum:
-            raise ValueError(f"{folder.path} began with other training data than these")
-        if folder.last.exists():
-            classes, preprocessing = folder.read_classes(), folder.read_preprocessing()
-            if len(classes) != train_set.num_classes:
-                raise ValueError(
-                    f"{folder.path} names {len(classes):,} classes, "
-                    f"but its data have {train_set.num_classes:,}"
-                )
-            held_set = View(held_set, classes=classes)  # they may have been renamed
-    if preprocessing is None:
-        preprocessing = Preprocessing.fit(train_set, scale, bool(args.pretrained))
+    if resumed and resumed.get("data_checksum") != checksum:
+        raise ValueError(f"{args.output} began with other training data than these")
+    _check_classes(source.train.images)
+    shape = preprocessing.shape if preprocessing else recipe.image_shape(args, source, inputs)
+    train, held = source.resized(shape).split(args.held_out)
+    if version > 1:  # a run's score stays of the same images
+        train, held = sources.apart(source, train, held)
+    train_set, held_set, seen = train.images, held.images, Seen(train.digests, held.digests)
+    recipe.complete(args, source, train_set, job.size)
+    if len(train_set) < 2 * job.size:
+        raise ValueError(f"{len(train_set)} training images are too few for {job.size} ranks")
+    classes = folder.read_classes() if folder and preprocessing else train_set.classes
+    if len(classes) != train_set.num_classes:
+        raise ValueError(
+            f"{args.output} names {len(classes):,} classes, "
+            f"but its data have {train_set.num_classes:,}"
+        )
+    held_set = View(held_set, classes=classes)  # they may have been renamed
+    preprocessing = preprocessing or Preprocessing.fit(train, inputs)
     net = _network(args, train_set, dev)
     # The other ranks get rank 0's weights before the first step.
-    if args.pretrained and job.rank == 0 and not (folder and folder.last.exists()):
+    if inputs and job.rank == 0:
         networks.start_from(net, args.model, args.pretrained)
+    if args.data and not folder and job.rank == 0:
+        folder = RunFolder.new_for(args.data)
+        args.output = folder.path
 
     with folder.locked() if folder and job.rank == 0 else nullcontext():
         job.sum(np.zeros(1), "the wait for the lock")
@@ -90,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
             train_set, size, train=True, seed=args.seed, crop=args.crop, flip=args.flip, **share
         )
         held_batches = preprocessing.batches(held_set, size, **share)
-        Training(net, dev, job, batches, held_batches, held_set, folder, history).run(
+        Training(net, dev, job, batches, held_batches, held_set, folder, history, seen).run(
             args.epochs, args.lr
         )
     warn_of_skipped(source.skipped)
@@ -189,7 +199,7 @@ def _introduce(
             f"{ranks} ranks of " * (ranks > 1) + counted(dev.threads, "thread"),
         ],
         "Output": [
-            args.output or (args.data and "none; add --output RUN to keep the model"),
+            args.output,
             args.resume and f"resumed with {len(history)} of {args.epochs} epochs done",
         ],
     }

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from kancil import device
 from kancil._cli import networks, settings
-from kancil._cli.run_folder import RunFolder
+from kancil._cli.run_folder import VERSION_KEY, RunFolder
+from kancil._cli.seen import Seen
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 class Trained:
     def __init__(self, args: argparse.Namespace) -> None:
-        folder = RunFolder(args.run)
+        self.folder = folder = RunFolder(args.run)
         self.settings = saved = folder.read_settings()
+        self.version: int = saved[VERSION_KEY]
         self.checkpoint = folder.best if args.checkpoint == "best" else folder.last
         if not self.checkpoint.exists():
             for other in filter(Path.exists, (folder.best, folder.last)):
@@ -37,6 +39,6 @@ class Trained:
         aux = self.net.load_states(self.checkpoint)
         if "epoch" not in aux:
             raise ValueError(f"{self.checkpoint}: was not written by kancil train: it has no epoch")
-        self.epoch = int(aux["epoch"].item())
+        self.epoch, self.seen = int(aux["epoch"].item()), Seen.from_aux(aux)
         self.net.graph(True)
         self.batch_size = min(saved["batch_size"], 64)

@@ -1,7 +1,6 @@
 """The seeded batch iterator."""
 
 import numbers
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kancil import _checks
+from kancil._server.threads import placement
 from kancil.data._dataset import Dataset, Indices
 from kancil.data._window import Window
 
@@ -106,7 +106,11 @@ class Batches:
 
 
 def default_workers() -> int:
-    return min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
+    return min(max(len(placement.cpus()) // 4, 2), 8)
+
+
+def decoders(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "kancil-data", initializer=placement.roam)
 
 
 def _prefetched(
@@ -115,7 +119,7 @@ def _prefetched(
     if not workers:
         yield from map(prepare, chunks)
         return
-    pool = ThreadPoolExecutor(workers, "kancil-data")
+    pool = decoders(workers)
     pending: deque[Future[Batch]] = deque()
     try:
         for chunk in chunks:

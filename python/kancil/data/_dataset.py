@@ -1,6 +1,5 @@
 """What every data set has, the one held in arrays, and views of either."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -66,10 +65,6 @@ class Dataset(ABC):
         """A new array of those images, each as `shape`. No `windows` means the central ones."""
 
     @abstractmethod
-    def _checksum(self, indices: Indices, crc: int) -> int:
-        """Continues a CRC-32 over those images. It is the same after the data set has moved."""
-
-    @abstractmethod
     def _is_ready(self, shape: Shape) -> bool:
         """Whether reading as `shape` is a mere copy from memory."""
 
@@ -98,20 +93,20 @@ class ArrayDataset(Dataset):
     def _read(
         self, indices: Indices, windows: Sequence[Window] | None, shape: Shape
     ) -> NDArray[Any]:
-        images = self.images[indices]
+        images = self._take(indices)
         if windows is None and shape == self.image_shape:
             return images
         pairs = zip(images, windows or [CENTRE] * len(images), strict=True)
         return np.stack([resampled(image, window, shape) for image, window in pairs])
 
-    def _chunks(self, indices: Indices) -> Iterator[NDArray[Any]]:
-        step = max(1, _CHUNK_BYTES // self.images[0].nbytes)
-        return (self.images[indices[i : i + step]] for i in range(0, len(indices), step))
+    def _take(self, indices: Indices) -> NDArray[Any]:
+        return self.images[indices]
 
-    def _checksum(self, indices: Indices, crc: int) -> int:
-        for chunk in self._chunks(indices):
-            crc = zlib.crc32(chunk.tobytes(), crc)
-        return crc
+    def _chunks(self) -> Iterator[NDArray[Any]]:
+        """All the images, a few at a time."""
+        step = max(1, _CHUNK_BYTES * len(self) // self.images.nbytes)
+        for start in range(0, len(self), step):
+            yield self._take(np.arange(start, min(start + step, len(self))))
 
     def _is_ready(self, shape: Shape) -> bool:
         return shape == self.image_shape and not self._mapped
@@ -144,9 +139,6 @@ class View(Dataset):
         self, indices: Indices, windows: Sequence[Window] | None, shape: Shape
     ) -> NDArray[Any]:
         return self._source._read(self._indices[indices], windows, shape)
-
-    def _checksum(self, indices: Indices, crc: int) -> int:
-        return self._source._checksum(self._indices[indices], crc)
 
     def _is_ready(self, shape: Shape) -> bool:
         return self._source._is_ready(shape)

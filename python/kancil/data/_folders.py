@@ -1,246 +1,169 @@
 """Folders of image files, with a subfolder for each class."""
 
 import hashlib
-import os
-import re
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kancil.data._batches import default_workers
+from kancil.data._batches import decoders, default_workers
 from kancil.data._dataset import Indices
-from kancil.data._images import ImageDataset, inspect
-from kancil.data._source import Source, listed
+from kancil.data._decode import decode
+from kancil.data._images import ImageDataset
+from kancil.data._layout import Layout, Listing, class_name
+from kancil.data._levels import Levels
+from kancil.data._source import Part, Reading, Source, digest, digest_of_values, listed
+from kancil.data._window import Shape
 
 _SMALLEST_SIDE, LARGEST_SIDE = 8, 224
+# A JPEG is surveyed coarsely, but with enough pixels to tell it from others.
+_SURVEY_SIDE = 28
+_CHUNK, _STRAYS_NAMED = 256, 5
 
-_TRAIN = re.compile("train(ing)?")
-_HELD = ("val", "valid", "validation", "test", "testing")  # by preference
-_CLUTTER = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found")
-# Some of these cannot be read, which their owner should be told.
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
-    *(".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg"),
-    *(".pbm", ".pgm", ".ppm", ".pnm"),
-)
-_CHUNK = 256
-
-Files = dict[str, dict[str, bytes]]  # by class, the digest of each path
 _T = TypeVar("_T")
 
 
-def read_folder(folder: Path) -> Source:
+class _File(NamedTuple):
+    path: str
+    side: int
+    grey: bool
+    deep: bool
+    low: float
+    high: float
+    of_values: int  # digests
+    of_bytes: int
+
+
+_Classes = dict[str, list[_File]]
+
+
+def read_folder(folder: Path, reading: Reading) -> Source:
     """Decodes every image once, so that the counts are final before training is planned."""
-    check = _Check()
-    parts = [check.readable(part) for part in _parts(_unwrapped(folder))]
-    classes = sorted(parts[0])
+    listings = Layout(reading).parts(folder)
+    found = [_readable(listing, reading) for listing in listings]
+    classes = sorted(found[0])
     if not classes:
         raise ValueError(
             f"{folder}: has no IDX files, no .npy files, and no subfolder with readable images: "
             "put each class's images in a subfolder of its own"
         )
-    if unknown := sorted(parts[-1].keys() - set(classes)):
+    if unknown := sorted(found[-1].keys() - set(classes)):
         raise ValueError(f"{folder}: has held-out but no training images of {listed(unknown)}")
-    side = int(np.median(check.sides))
-    shape = (1 if check.grey else 3, *[min(max(side, _SMALLEST_SIDE), LARGEST_SIDE)] * 2)
-    train, *held = (
-        ImageDataset(
-            [path for name in classes for path in part.get(name, ())],
-            np.repeat(np.arange(len(classes)), [len(part.get(name, ())) for name in classes]),
-            classes,
-            image_shape=shape,
+    files = [file for part in found for members in part.values() for file in members]
+    side = int(np.median([file.side for file in files]))
+    channels = 1 if all(file.grey for file in files) else 3
+    shape = (channels, *[min(max(side, _SMALLEST_SIDE), LARGEST_SIDE)] * 2)
+    train, *held = (_part(part, classes, shape, reading.narrow) for part in found if part)
+    if not reading.guess:
+        _check_scales(folder, files, train, held)
+    _warn_of_disputed(found[0])
+    skipped = sum(len(x.strays) + sum(len(paths) for _, paths in x.classes) for x in listings)
+    originals = _originals([found[0][name] for name in classes])
+    return Source(train, held[0] if held else None, side, skipped - len(files), originals)
+
+
+def _part(found: _Classes, classes: Sequence[str], shape: Shape, narrow: bool) -> Part:
+    files = [file for name in classes for file in found.get(name, ())]
+    labels = np.repeat(np.arange(len(classes)), [len(found.get(name, ())) for name in classes])
+    images = ImageDataset([file.path for file in files], labels, classes, image_shape=shape)
+    images._narrow = narrow
+    values, contents = np.array([(x.of_values, x.of_bytes) for x in files], np.int64).T
+    levels = _levels(files)
+    return Part(images, lambda: values, lambda: levels, contents)
+
+
+def _levels(files: Sequence[_File]) -> Levels:
+    lows, highs = np.array([(file.low, file.high) for file in files]).T
+    return Levels.of_files(lows, highs, all(file.deep for file in files))
+
+
+def _check_scales(folder: Path, files: Sequence[_File], train: Part, held: list[Part]) -> None:
+    deep, shallow = [x for x in files if x.deep], [x for x in files if not x.deep]
+    if deep and shallow and not _levels(deep).agrees_with(_levels(shallow)):
+        raise ValueError(
+            f"{folder}: with white as 255, its 8-bit images, such as {shallow[0].path}, are from "
+            f"{_levels(shallow)}, but its deeper ones, such as {deep[0].path}, from "
+            f"{_levels(deep)}: save all on one scale"
         )
-        for part in parts
-        if part
-    )
-    _warn_of_copies(parts[0], parts[1] if held else {})
-    originals = _originals([parts[0][name] for name in classes])
-    return Source(train, held[0] if held else None, side, check.skipped, originals)
+    if held and not train.levels.agrees_with(held[0].levels):
+        raise ValueError(
+            f"{folder}: with white as 255, the training images are from {train.levels}, but the "
+            f"held-out ones from {held[0].levels}: save all on one scale"
+        )
 
 
-def _originals(classes: Sequence[dict[str, bytes]]) -> Indices:
-    """For each file, the index of the first in its class that has the same bytes."""
+def _originals(classes: Sequence[list[_File]]) -> Indices:
+    """For each file, the index of the first of its copies in its class."""
     indices: list[int] = []
     for files in classes:
-        first: dict[bytes, int] = {}
-        indices += [first.setdefault(d, i) for i, d in enumerate(files.values(), len(indices))]
+        first: dict[int, int] = {}
+        indices += [first.setdefault(x.of_values, i) for i, x in enumerate(files, len(indices))]
     return np.array(indices, np.intp)
 
 
-def _warn_of_copies(train: Files, held: Files) -> None:
-    def warn(problem: str, pairs: list[tuple[str, str]]) -> None:
-        if pairs:
-            _warn(f"{problem}: {len(pairs):,}, such as {pairs[0][0]}, a copy of {pairs[0][1]}")
-
-    known: dict[bytes, str] = {}
-
-    def copies(files: dict[str, bytes]) -> list[tuple[str, str]]:
-        return [(path, known[digest]) for path, digest in files.items() if digest in known]
-
-    disputed = []
+def _warn_of_disputed(train: _Classes) -> None:
+    known: dict[int, str] = {}
+    pairs = []
     for files in train.values():
-        disputed += copies(files)
-        known |= {digest: path for path, digest in files.items()}
-    warn("images that are in two classes", disputed)
-    leaked = [pair for files in held.values() for pair in copies(files)]
-    warn("held-out images that are also training images", leaked)
-
-
-def has_classes(folder: Path) -> bool:
-    return len(_subfolders(folder)) > 1
-
-
-def image_files(folder: Path, inside: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Those at any depth, in an order that is the same on every file system."""
-    real = os.path.realpath(folder)
-    if real in inside:  # a link that leads back up
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from image_files(Path(entry), inside | {real})
-        elif _is_image(entry):
-            yield entry.path
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        visible = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
-    return sorted(visible, key=lambda entry: (_text(entry.name), entry.name))
-
-
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.rstrip().lower().endswith(_SUFFIXES) and not entry.is_dir()
-
-
-def _text(name: str) -> str:
-    """macOS stores an accent apart from its letter, and an old archive's names are not UTF-8."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    """Those with an image somewhere in them."""
-    above = frozenset([os.path.realpath(folder)])
-    folders = (Path(entry) for entry in _entries(folder) if entry.is_dir())
-    return [path for path in folders if any(image_files(path, above))]
-
-
-def _unwrapped(folder: Path) -> Path:
-    """Unpacking `photos.zip` often gives `photos/photos`."""
-    inner = _subfolders(folder)
-    wraps = [path.name for path in inner] == [folder.name] and _subfolders(inner[0])
-    return inner[0] if wraps and not any(map(_is_image, _entries(folder))) else folder
-
-
-def _counterparts(train: Path, folders: Sequence[Path]) -> list[Path]:
-    """Those named as its held-out part would be, such as `test_set` for `training_set`."""
-    names = [_TRAIN.sub(word, train.name.lower()) for word in _HELD]
-    return [path for name in names for path in folders if path.name.lower() == name]
-
-
-def _parts(folder: Path) -> list[Path]:
-    """The folder that has the training classes, then that of the held-out ones, if any."""
-    subfolders = _subfolders(folder)
-    train = [
-        path
-        for path in subfolders
-        if (word := _TRAIN.search(path.name.lower()))
-        and (word[0] == word.string or _counterparts(path, subfolders))
-    ]
-    if not train:
-        _warn_if_a_level_too_high(folder, subfolders)
-        return [folder]
-    held = _counterparts(train[0], subfolders)
-    if not _subfolders(train[0]):
-        if held:
-            raise ValueError(
-                f"{folder}: {train[0].name} and {held[0].name} have no class folders: put each "
-                "class's images in a subfolder of its own, or if these are classes, rename one"
-            )
-        return [folder]
-    if len(train) > 1:
-        raise ValueError(f"{folder}: has both {train[0].name} and {train[1].name}: rename one")
-    if not held and len(subfolders) > 1:
-        if any(map(_is_image, _entries(train[0]))):
-            return [folder]  # trains, beside buses and cars
-        raise ValueError(
-            f"{folder}: {train[0].name} may be a class or the training set, since it has no "
-            f"{_HELD[0]} beside it: rename it, or give {train[0]} as the data"
-        )
-    parts = [train[0], *[path for path in held if _subfolders(path)][:1]]
-    if unused := [path.name for path in subfolders if path not in parts]:
-        _warn(f"{folder}: {listed(unused)} left unused")
-    return [_unwrapped(part) for part in parts]
-
-
-def _warn_if_a_level_too_high(folder: Path, classes: Sequence[Path]) -> None:
-    inner = [{path.name for path in _subfolders(outer)} for outer in classes]
-    if len(inner) > 1 and len(shared := set.intersection(*inner)) > 1:
+        pairs += [(file.path, known[file.of_values]) for file in files if file.of_values in known]
+        known |= {file.of_values: file.path for file in files}
+    if pairs:
         _warn(
-            f"{folder}: the classes are {listed([path.name for path in classes])}, "
-            f"not the folders {listed(sorted(shared))} that each of them has"
+            f"images that are in two classes: {len(pairs):,}, "
+            f"such as {pairs[0][0]}, a copy of {pairs[0][1]}"
         )
 
 
-class _Check:
-    """Sorts out the files that cannot be read, and notes what the others are like."""
-
-    def __init__(self) -> None:
-        self.sides: list[int] = []
-        self.grey, self.skipped = True, 0
-
-    def readable(self, folder: Path) -> Files:
-        from tqdm import tqdm
-
-        subfolders, above = _subfolders(folder), frozenset([os.path.realpath(folder)])
-        loose = [entry.name for entry in _entries(folder) if _is_image(entry)]
-        if loose and subfolders:
-            _warn(f"{folder}: skipped {listed(loose)}: not in a class's subfolder")
-            self.skipped += len(loose)
-        found = [(_text(path.name), list(image_files(path, above))) for path in subfolders]
-        total = sum(len(paths) for _, paths in found)
-        files: Files = {}
-        problems: list[str] = []
-        with (
-            ThreadPoolExecutor(default_workers()) as pool,
-            tqdm(
-                desc="Checking", total=total, unit="img", leave=False, disable=None, delay=1
-            ) as bar,
-        ):
-            for name, paths in found:
-                for start in range(0, len(paths), _CHUNK):
-                    chunk = paths[start : start + _CHUNK]
-                    if kept := self._sorted_out(chunk, pool, problems):
-                        files.setdefault(name, {}).update(kept)
-                    bar.update(len(chunk))
-        for problem in problems:  # once the bar is out of the way
-            _warn(f"skipped {problem}")
-        self.skipped += len(problems)
-        return files
-
-    def _sorted_out(
-        self, paths: Sequence[str], pool: ThreadPoolExecutor, problems: list[str]
-    ) -> dict[str, bytes]:
-        kept = {}
-        for path, result in zip(paths, pool.map(partial(attempt, _survey), paths), strict=True):
+def _readable(listing: Listing, reading: Reading) -> _Classes:
+    """Names the files that cannot be read, and notes what the others are like."""
+    paths = [path for _, paths in listing.classes for path in paths]
+    results = iter(list(_surveyed(paths, reading.narrow)))
+    for problem in listing.strays[:_STRAYS_NAMED]:
+        _warn(f"skipped {problem}")
+    if (more := len(listing.strays) - _STRAYS_NAMED) > 0:
+        _warn(f"skipped {more:,} more outside the class folders")
+    found: _Classes = {}
+    for folder, paths in listing.classes:
+        mine = [next(results) for _ in paths]
+        if files := [result for result in mine if isinstance(result, _File)]:
+            found.setdefault(class_name(folder), []).extend(files)
+        elif not reading.guess:
+            raise ValueError(
+                f"{folder}: the class has no readable image; the first is {mine[0]}. "
+                "Convert its files, or move the folder away"
+            )
+        for result in mine:
             if isinstance(result, str):
-                problems.append(result)
-            else:
-                side, grey, kept[path] = result
-                self.sides.append(side)
-                self.grey &= grey
-        return kept
+                _warn(f"skipped {result}")
+    return found
 
 
-def _survey(path: str) -> tuple[int, bool, bytes]:
-    side, grey = inspect(path)
+def _surveyed(paths: Sequence[str], narrow: bool) -> Iterator[_File | str]:
+    from tqdm import tqdm
+
+    survey = partial(attempt, partial(_survey, narrow=narrow))
+    with (
+        decoders(default_workers()) as pool,
+        tqdm(None, "Checking", len(paths), unit="img", leave=False, disable=None, delay=1) as bar,
+    ):
+        for start in range(0, len(paths), _CHUNK):
+            chunk = paths[start : start + _CHUNK]
+            yield from pool.map(survey, chunk)
+            bar.update(len(chunk))
+
+
+def _survey(path: str, narrow: bool) -> _File:
+    """Only decoding shows that a file is whole."""
+    image = decode(path, _SURVEY_SIDE, narrow)
+    values = image.values()
     with open(path, "rb") as file:
-        return side, grey, hashlib.file_digest(file, "blake2b").digest()[:12]
+        of_bytes = digest(hashlib.file_digest(file, "sha256").digest())
+    low, high = float(values.min()), float(values.max())
+    of_values = of_bytes if narrow else digest_of_values(values)  # narrowing makes images equal
+    return _File(path, image.side, image.grey, image.deep, low, high, of_values, of_bytes)
 
 
 def attempt(read: Callable[[str], _T], path: str) -> _T | str:
