@@ -1,7 +1,7 @@
 """Keeps a step that changes tensors apart from other threads' calls that read them.
 
-A reader claims all its tensors at once, and holds none while it waits. A writer claims them as it
-goes, and waits only for readers that are running. So no two threads can wait for each other.
+A reader claims all its tensors at once, before it runs. A writer claims them as it goes, and waits
+only for readers that are running, having ceased to be one. So no two threads wait for each other.
 """
 
 from __future__ import annotations
@@ -57,16 +57,20 @@ class Writer:
         self.slots: set[Slot] = set()
 
     def claim(self, slots: Iterable[Slot]) -> None:
-        if current.serving:
-            return
         with _claims.mutex:
             _claims.writers[self] = None
             self.slots.update(slots)
-        if _claims.readers:
-            _claims.wait(lambda: not any(r.running and r.meets(self) for r in _claims.readers))
+            if self._is_alone():
+                return
+        if current.reader:
+            current.reader.release(False)
+        _claims.wait(self._is_alone)
+
+    def _is_alone(self) -> bool:
+        return not any(reader.running and reader.meets(self) for reader in _claims.readers)
 
     def release(self) -> None:
-        if self.slots or self in _claims.writers:
+        if self in _claims.writers:
             with _claims.mutex:
                 _claims.writers.pop(self, None)
                 _claims.wake()
@@ -104,9 +108,9 @@ def serve(find: Callable[[], Set[Slot]], function: Callable[[], T]) -> T:
 
     `find` is called only if some thread is changing something.
     """
-    if current.serving:
+    if current.reader:
         return function()
     reader = _Reader(find)
-    with _core.Setting(current, "serving", True, None, reader.release):
+    with _core.Setting(current, "reader", reader, None, reader.release):
         _claims.wait(reader.start)
         return function()

@@ -9,9 +9,10 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
+from kancil._ir import Slot
 from kancil._mode import current
 from kancil._watched import Watched
 from kancil.tensor import Tensor
@@ -39,6 +40,25 @@ def flatten(
         for i, item in _items(value):
             if not isinstance(item, int | float | str):
                 yield from flatten(f"{key}{sep}{i}", item, sep, (*above, id(value)))
+
+
+def slots_within(root: object) -> set[Slot]:
+    """Of the tensors in an object's attributes, at any depth and in objects of any kind."""
+    slots, seen, pending = set(), {id(root)}, [root]
+    while pending:
+        value = pending.pop()
+        inner: Iterable[object] = ()
+        if isinstance(value, Tensor):
+            slots.add(value._slot)
+        elif isinstance(value, list | tuple | dict):
+            inner = value.values() if isinstance(value, dict) else value
+        elif not isinstance(value, type | ModuleType):
+            inner = getattr(value, "__dict__", {}).values()
+        for item in list(inner):
+            if id(item) not in seen:
+                seen.add(id(item))
+                pending.append(item)
+    return slots
 
 
 def _optimizer(member: object) -> Any:

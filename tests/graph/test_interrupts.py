@@ -33,7 +33,7 @@ def interrupted(action, at):
 def assert_at_rest():
     assert current.scope is _dispatch.IMMEDIATE and sys.gettrace() is TRACER
     assert (current.training, current.gradients, current.profiles) == (None, None, ())
-    assert not current.serving
+    assert not current.reader
 
 
 TRACER = sys.gettrace()

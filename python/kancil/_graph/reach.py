@@ -25,8 +25,9 @@ import numpy as np
 
 from kancil._graph import kinds, mentions
 from kancil._graph.guards import Guards
-from kancil._graph.structure import is_plain_data, slots_within
+from kancil._graph.structure import is_plain_data
 from kancil._ir import Slot
+from kancil._tree import slots_within
 from kancil._watched import MISSING, Watched
 from kancil.tensor import Tensor
 

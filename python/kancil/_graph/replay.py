@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from kancil import _core
-from kancil._dispatch import transaction
 from kancil._graph.graph import Graph
 from kancil._graph.program import Program
 from kancil._graph.step import Call, Step
@@ -63,14 +62,8 @@ class Replayer:
     def __deepcopy__(self, memo: object) -> Replayer:
         return Replayer()
 
-    def call(self, body: Any, training: bool, args: Any, kwargs: Any, unmade: Any) -> Any:
+    def call(self, call: Call, eagerly: Callable[[], Any], unmade: Callable[[], int]) -> Any:
         """`unmade` counts the layers that have yet to make their parameters."""
-        call = Call(unmade.__self__, body, training, args, kwargs)
-
-        def eagerly() -> Any:
-            with transaction():
-                return body(*args, **kwargs)
-
         # A replay leaves no tape, so it cannot serve a caller who will differentiate through it.
         differentiated = (current.gradients and not call.training) or (
             current.gradients is not False

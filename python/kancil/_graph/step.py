@@ -14,10 +14,11 @@ from kancil._graph.observer import observe
 from kancil._graph.program import Program
 from kancil._graph.reach import Reach
 from kancil._graph.record import Recording
-from kancil._graph.structure import put_tensors, signature, slots_within, take_tensors
+from kancil._graph.structure import put_tensors, signature, take_tensors
 from kancil._ir import Slot, Value
 from kancil._mode import current, setting
 from kancil._tape import Edge, Replayed
+from kancil._tree import slots_within
 from kancil._watched import MISSING, same
 from kancil.tensor import Tensor
 

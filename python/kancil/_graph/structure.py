@@ -6,13 +6,12 @@ import enum
 import numbers
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from kancil._ir import Slot
 from kancil._watched import Watched
 from kancil.device import Device
 from kancil.tensor import Tensor
@@ -56,25 +55,6 @@ def signature(tree: Any) -> object:
 def is_plain_data(tree: Any) -> bool:
     _, tensors, plain = take_tensors(tree)
     return plain and not tensors
-
-
-def slots_within(root: object) -> set[Slot]:
-    """Of the tensors in an object's attributes, at any depth."""
-    slots, seen, pending = set(), {id(root)}, [root]
-    while pending:
-        value = pending.pop()
-        inner: Iterable[object] = ()
-        if isinstance(value, Tensor):
-            slots.add(value._slot)
-        elif isinstance(value, list | tuple | dict):
-            inner = value.values() if isinstance(value, dict) else value
-        elif not isinstance(value, type | types.ModuleType):
-            inner = getattr(value, "__dict__", {}).values()
-        for item in list(inner):
-            if id(item) not in seen:
-                seen.add(id(item))
-                pending.append(item)
-    return slots
 
 
 @dataclass(frozen=True)

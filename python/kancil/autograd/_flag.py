@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from kancil._mode import Mode, is_training
+from kancil._mode import Mode, current, is_training
 
 
 class _Module(ModuleType):
@@ -13,6 +13,7 @@ class _Module(ModuleType):
 
     @training.setter
     def training(self, value: bool) -> None:
+        current.scope.repeat()
         Mode.default_training = bool(value)
 
 

@@ -7,8 +7,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from kancil._claims import serve
 from kancil._mode import current, is_training, setting
-from kancil._tree import Tree
+from kancil._tree import Tree, slots_within
 
 Method = Callable[..., Any]
 
@@ -32,10 +33,19 @@ def _trains(layer: weakref.ref[Tree], caller: weakref.ref[Tree] | None) -> bool 
     return _deciding(models, None if caller is None else caller())._training if models else None
 
 
+def served(method: Method, layer: Tree, args: Any, kwargs: Any) -> Any:
+    """Runs an outermost call. In eval mode, no other thread's update comes between its reads."""
+    if current.reader or is_training() or current.scope.records:
+        return method(layer, *args, **kwargs)
+    return serve(lambda: slots_within(layer), lambda: method(layer, *args, **kwargs))
+
+
 def in_owners_mode(method: Method) -> Method:
     @functools.wraps(method)
     def wrapper(self: Tree, /, *args: Any, **kwargs: Any) -> Any:
         models = self._models()
+        if not models and current.owner is None:
+            return served(method, self, args, kwargs)
         if not models or (len(models) == 1 and models[0] is current.owner):
             return method(self, *args, **kwargs)
         caller = current.owner if current.model is None else current.model
@@ -44,7 +54,7 @@ def in_owners_mode(method: Method) -> Method:
         current.scope.ask(functools.partial(_trains, weakref.ref(self), reference))
         with setting("owner", model):
             if current.training is None:
-                return method(self, *args, **kwargs)
+                return served(method, self, args, kwargs)
             # Eval mode stops dropout and running statistics, but not the caller's gradients.
             with (
                 setting("caller_trains", current.caller_trains or is_training()),

@@ -11,12 +11,13 @@ from kancil._checkpoint import changes, singa_zip, states
 from kancil._checkpoint.files import FilePath
 from kancil._dispatch import Transaction, transaction
 from kancil._graph.replay import Replayer
+from kancil._graph.step import Call
 from kancil._ir import Slot
 from kancil._mode import Mode, current, setting
 from kancil._tree import Names
 from kancil.layer import Layer
 from kancil.layer._base import wrap_method
-from kancil.layer._owner import Method
+from kancil.layer._owner import Method, served
 from kancil.opt import DistOpt
 from kancil.tensor import Tensor
 
@@ -42,7 +43,7 @@ def _in_own_mode(method: Method) -> Method:
                 return method(self, *args, **kwargs)
             written: set[Slot] = set()
             with setting("written", written):
-                result = method(self, *args, **kwargs)
+                result = served(method, self, args, kwargs)
         if written:
             changes.note(self, written, (args, kwargs))
         return result
@@ -81,11 +82,16 @@ class Model(Layer):
             for optimizer in [value for value in vars(self).values() if isinstance(value, DistOpt)]:
                 optimizer._begin(self)
         body = self.train_one_batch if self._training else self.forward
-        if self._replayer is None:
+
+        def eagerly() -> Any:
             with transaction():
-                result = body(*args, **kwargs)
+                return body(*args, **kwargs)
+
+        if self._replayer is None:
+            result = eagerly()
         else:
-            result = self._replayer.call(body, self._training, args, kwargs, self._unmade)
+            call = Call(self, body, self._training, args, kwargs)
+            result = self._replayer.call(call, eagerly, self._unmade)
         if args and isinstance(args[0], Tensor):
             args[0].device._finish_model_call()
         return result
