@@ -195,7 +195,7 @@ class Step:
         """After a failure, no attribute may be left with a tensor that will never get a value."""
         for (_, name), (holder, old, _) in self._assignments.items():
             if any(slot.value.array is None for slot in slots_within([vars(holder).get(name)])):
-                delattr(holder, name) if old is MISSING else setattr(holder, name, old)
+                vars(holder).pop(name) if old is MISSING else vars(holder).update({name: old})
 
 
 def _kinds(slots: list[Slot]) -> list[object]:
