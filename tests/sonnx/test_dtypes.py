@@ -106,6 +106,14 @@ def test_int64_past_int32_is_exact_in_arrays_and_raises_in_tensors(only):
         next(on_tensors(model_of([only], [2], dtype=np.int64, two=2), x))
 
 
+@pytest.mark.parametrize("reduction", ["add", "mul"])
+def test_a_scatter_of_int64_does_not_wrap(reduction):
+    only = node("ScatterElements", "x,at,x", reduction=reduction)
+    assert_exact([only], np.array([-46340, 1]), at=[0, 1])
+    with pytest.raises(ValueError, match="int32"):
+        next(on_tensors(model_of([only], [2], dtype=np.int64, at=[0, 1]), np.array([2**30, 1])))
+
+
 def test_an_unsigned_difference_that_wraps_past_int32_raises_in_tensors():
     x, nodes = np.array([1, 7], np.uint32), [node("Sub", "x,c", "d"), node("Div", "d,c")]
     assert_exact(nodes, x, tensors=False, c=np.uint32(2))

@@ -1,6 +1,7 @@
 """Imported models as Models, SINGA's interface to them, and what ONNX's own cases leave out."""
 
 import copy
+import cProfile
 import itertools
 import sys
 
@@ -376,3 +377,18 @@ def test_work_is_linear_in_the_readers_of_an_initializer(monkeypatch, op, value)
 
     work(2)
     assert work(240) < 4.1 * work(60)
+
+
+@pytest.mark.parametrize("batch", ["n", 1])
+def test_a_step_is_recorded_once_for_each_batch(batch):
+    net = Classifier(network(batch))
+    net.set_optimizer(opt.SGD(0.01))
+    net.compile([T(X[:1])], use_graph=True)
+    for count in (6, 4):
+        net(T(X[:count]), T(Y[:count]))
+    with cProfile.Profile() as profile:
+        for count in (6, 4, 6):
+            net(T(X[:count]), T(Y[:count]))
+    called = {getattr(entry.code, "co_qualname", "") for entry in profile.getstats()}
+    assert "Model.__call__" in called
+    assert "SingaRep.run" not in called

@@ -40,7 +40,7 @@ def is_statistic(use: Use) -> bool:
 
 
 def is_uniform(array: Array) -> bool:
-    return bool(array.size and array.min() == array.max())
+    return bool(array.size and array.flat[0] == array.flat[-1] and array.min() == array.max())
 
 
 def _reads_only_the_type(step: Step, i: int) -> bool:

@@ -11,6 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -142,6 +143,8 @@ def _on_ranks(n: Call, chosen: slice) -> list[Any]:
     arrays = _leaves(n.inputs[chosen])
     values = np.unique(np.concatenate([np.zeros(1, arrays[0].dtype), *(x.ravel() for x in arrays)]))
     zero = np.searchsorted(values, 0)
+    if values.dtype.kind == "f" and values.size > 2**24:  # float32 cannot count them
+        return _computed(n)
 
     def ranks(x: Array) -> Array:
         places = np.asarray(np.searchsorted(values, x) - zero)
@@ -158,7 +161,26 @@ def _on_ranks(n: Call, chosen: slice) -> list[Any]:
     return [_mapped(back, y) for y in ys] if n.op in _PICKING else ys
 
 
-def fold(n: Call) -> list[Any]:
+def _is_short(x: object) -> bool:
+    return x is None or (isinstance(x, np.ndarray) and x.size <= 64)
+
+
+_LATEST: WeakKeyDictionary[object, tuple[object, list[Any]]] = WeakKeyDictionary()
+
+
+def fold(node: object, n: Call) -> list[Any]:
+    """Arithmetic on shapes repeats from call to call, so each node keeps its latest."""
+    xs: Sequence[Any] = n.inputs
+    if not all(map(_is_short, xs)):
+        return _results(n)
+    key = [x if x is None else (x.dtype, x.shape, x.tobytes()) for x in xs]
+    latest, ys = _LATEST.get(node, (None, []))
+    if key != latest and all(map(_is_short, ys := _results(n))):
+        _LATEST[node] = key, ys
+    return ys
+
+
+def _results(n: Call) -> list[Any]:
     """The node's results, as arrays of their ONNX dtypes. Like tensors, float16 is float32."""
     read = 1 if n.op == "CastLike" else len(n.inputs)
     inputs = list(n.inputs)

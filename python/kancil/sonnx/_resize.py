@@ -12,7 +12,7 @@ from kancil import _checks, autograd
 from kancil._dispatch import check_size
 from kancil._ir import Spec
 from kancil._ops.pool import Upsample
-from kancil.sonnx._node import Array, Call, Function
+from kancil.sonnx._node import Array, Call, Function, like
 from kancil.tensor import Tensor, float32
 from kancil.tensor._base import call
 
@@ -135,7 +135,7 @@ def _resize(n: Call) -> Tensor:
     x, axes, transform = n.tensor(), _axes(n), _transform(n)
     if x.dtype == float32 and (op := _one_kernel(n, axes)):
         return call(op, x)
-    inside = np.array(True)
+    given, inside = x, np.array(True)
     for i, axis in enumerate(axes):
         if axis == _Axis(axis.old, axis.old, 1):
             continue
@@ -147,9 +147,10 @@ def _resize(n: Call) -> Tensor:
         x = functools.reduce(autograd.add, terms)
         if transform == "tf_crop_and_resize":
             inside = inside & ((at >= 0) & (at <= axis.old - 1)).reshape(shape)
-    if inside.all():
-        return x
-    return autograd.where(x, n.constant(n.get("extrapolation_value", 0.0)), n.constant(inside))
+    if not inside.all():
+        outside = like(n.constant(n.get("extrapolation_value", 0.0)), x)
+        x = autograd.where(x, outside, n.constant(inside))
+    return like(x, given)
 
 
 OPS: dict[str, Function] = {"Resize": _resize, "Upsample": _resize}

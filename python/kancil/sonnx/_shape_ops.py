@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from kancil import _checks, autograd
 from kancil._dispatch import check_size
 from kancil._ir import Spec
 from kancil._ops.elementwise import broadcast_shapes
-from kancil.sonnx._node import Array, Call, Function, Operand
+from kancil.sonnx._dtypes import is_wide_integer
+from kancil.sonnx._node import Array, Call, Function, Operand, floating, like
 from kancil.tensor import Tensor, float32
+from kancil.tensor._combine import exactly
 
 
 def _reshape(n: Call) -> Tensor:
@@ -61,9 +64,16 @@ def _scatter_elements(n: Call) -> Tensor:
 
 
 def _scatter(n: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    reduction = n.get("reduction", "none")
+    reduction, wide = n.get("reduction", "none"), is_wide_integer(n.dtype)
     if reduction in ("none", "add"):
-        return autograd.scatter_elements(x, indices, updates, axis, reduction=reduction)
+        y = autograd.scatter_elements(x, indices, updates, axis, reduction=reduction)
+        if not (wide and reduction == "add"):
+            return y
+        # A sum that wrapped is further from the sum of floats than int32 reaches, so this raises.
+        rough = autograd.scatter_elements(
+            floating(x), indices, floating(updates), axis, reduction="add"
+        )
+        return y + like(rough - y, y) * n.constant(0)
     if reduction == "mean":
         one, ones = (Tensor(t.shape, n.device, x.dtype).set_value(1) for t in (x, updates))
         total, count = (
@@ -72,10 +82,11 @@ def _scatter(n: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int) ->
         )
         return total / count if x.dtype == float32 else total // count
     _checks.choice(n.op, "reduction", reduction, ("mul", "max", "min"))
+    join = partial(exactly, "mul") if wide and reduction == "mul" else getattr(autograd, reduction)
     # Within one slice across the axis, no two updates meet.
     for i in range(indices.shape[axis]):
         places, values = (autograd.slice(t, [i], [i + 1], [axis]) for t in (indices, updates))
-        values = getattr(autograd, reduction)(autograd.gather_elements(x, places, axis), values)
+        values = join(autograd.gather_elements(x, places, axis), values)
         x = autograd.scatter_elements(x, places, values, axis)
     return x
 

@@ -79,7 +79,7 @@ class Step:
                 *(self.op_type, self.opset, attributes, inputs, self._input_dtypes, self._dtype),
                 *(wanted, run.device, run.literal, run.uploads),
             )
-            results = fold(call) if folds(call) else call.results(OPS[self.op_type](call))
+            results = fold(self, call) if folds(call) else call.results(OPS[self.op_type](call))
             if any(wanted[len(results) :]):
                 raise NotImplementedError(f"only {len(results)} of its outputs are supported")
             if run.watch:
