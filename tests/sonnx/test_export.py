@@ -302,7 +302,7 @@ def test_to_onnx_needs_the_tape_and_says_what_it_cannot_see():
         check(net, sonnx.to_onnx([x], [net(x)]), noise(2, 3, 8, 8, seed=1))
         with pytest.raises(ValueError, match="neither among the inputs nor a parameter"):
             sonnx.to_onnx([x], [x + T(noise(8))])
-        with pytest.warns(UserWarning, match="became a constant"):
+        with pytest.raises(ValueError, match="would hold it as a constant"):
             sonnx.to_onnx([x], [x * x.as_type("int").as_type("float")])
     net.train()
     y = net.forward(x)
@@ -316,10 +316,48 @@ def test_to_onnx_takes_numbers(training, function):
     assert_close(runtime(sonnx.to_onnx([x], [function(x)]), other)[0], function(other))
 
 
-def test_to_onnx_warns_of_an_untracked_scalar(training):
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * ag.reduce_sum(x, keepdims=0).data,
+        lambda x: x * T(noise(2, 3)),
+        lambda x: x + tensor.Tensor(data=noise(2, 3), requires_grad=False),
+        lambda x: x + tensor.Tensor(data=2.0, requires_grad=False),
+        lambda x: ag.gather(x, 1, ag.argmax(x, 1, 0)),
+        lambda x: ag.where(x, -x, x > 0),
+        ag.dropout,
+    ],
+)
+def test_to_onnx_builds_in_nothing_that_may_change(training, function):
     x = T(noise(2, 3))
-    with pytest.warns(UserWarning, match=r"shape \(\) became a constant"):
-        sonnx.to_onnx([x], [x * ag.reduce_sum(x, keepdims=0).data])
+    with pytest.raises(ValueError, match="would hold it as a constant"):
+        sonnx.to_onnx([x], [function(x)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ag.pad(x, "constant", [0, 1, 0, 2], 3.0),
+        lambda x: ag.pad(x, "reflect", [0, 1, 0, 2]),
+        lambda x: ag.gather(x, 1, [2, 0]),
+        lambda x: ag.scatter_elements(x, [[1], [0]], [[5.0], [6.0]], 1),
+        lambda x: ag.where(x, -x, [True, False, True]),
+        lambda x: ag.tile(x, [2, 2]),
+        ag.layer_norm,
+    ],
+)
+def test_to_onnx_stores_the_constants_that_an_op_is_given_as_lists(training, function):
+    x, other = T(noise(2, 3)), noise(2, 3, seed=1)
+    assert_close(runtime(sonnx.to_onnx([x], [function(x)]), other)[0], function(T(other)))
+
+
+def test_to_onnx_stores_frozen_parameters_and_buffers(training):
+    dense, x, other = layer.Linear(4), T(noise(2, 3)), noise(2, 3, seed=1)
+    dense(x)
+    dense.W.requires_grad = dense.b.stores_grad = False
+    dense.register_buffer("shift", T(noise(4)))
+    proto = sonnx.to_onnx([x], [dense(x) + dense.shift])
+    assert_close(runtime(proto, other)[0], dense(T(other)) + dense.shift)
 
 
 def test_momentum_is_written_as_onnx_counts_it_and_no_parameter_is_gained():

@@ -102,8 +102,10 @@ def scatter_elements(
     )
 
 
-def _masked(x: Tensor, mask: Tensor) -> Tensor:
-    return call(MASK, x, mask if x.dtype == float32 else mask.as_type(int32))
+def _masked(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    mask = mask if x.dtype == float32 else mask.as_type(int32)
+    mask._is_literal = source._is_literal
+    return call(MASK, x, mask)
 
 
 def where(x: Tensor, y: Tensor, condition: TensorLike) -> Tensor:
@@ -111,7 +113,7 @@ def where(x: Tensor, y: Tensor, condition: TensorLike) -> Tensor:
     check_tensors("where", x, y)
     test = constant("where", condition, x)
     broadcast_shapes("where", broadcast_shapes("where", x.shape, y.shape), test.shape)
-    return as_one_op(_masked(x, test != 0) + _masked(y, test == 0), x, y)
+    return as_one_op(_masked(x, test != 0, test) + _masked(y, test == 0, test), x, y)
 
 
 def _pad_axis(x: Tensor, axis: int, mode: Any, begin: int, end: int, value: float) -> Tensor:

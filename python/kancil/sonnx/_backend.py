@@ -12,8 +12,8 @@ from onnx.backend import base
 
 from kancil import _checks
 from kancil._dispatch import immediately
-from kancil._ir import Spec
-from kancil._mode import setting
+from kancil._ir import Slot, Spec, Value
+from kancil._mode import current, setting
 from kancil._watched import Watched
 from kancil.device import Device, get_default_device
 from kancil.layer import Layer
@@ -21,8 +21,8 @@ from kancil.model import Model
 from kancil.sonnx._batch import check_batch
 from kancil.sonnx._dtypes import DType, is_wide_integer
 from kancil.sonnx._files import Source, checked
-from kancil.sonnx._node import Operand, Pieces, as_tensor
-from kancil.sonnx._steps import Body, Run
+from kancil.sonnx._node import Function, Operand, Pieces, as_tensor
+from kancil.sonnx._steps import Body, Run, Step
 from kancil.sonnx._table import OPS
 from kancil.sonnx._weights import with_states
 from kancil.tensor import Tensor, float32, int32
@@ -69,6 +69,10 @@ def _device(device: Device | str | None) -> Device:
     return get_default_device()
 
 
+def _layers(body: Body) -> list[tuple[Step, Function]]:
+    return [(step, OPS[step.op_type]) for step in body.steps]
+
+
 class SingaRep(base.BackendRep):
     """A model that is ready to run."""
 
@@ -89,7 +93,7 @@ class SingaRep(base.BackendRep):
         # The second is for a checkpoint that holds another choice of states.
         self._body, self._spare = with_states(model, body, self.dev, trainable, tied)
         self._tensors = self._body.tensors()
-        self.layers = [(step, OPS[step.op_type]) for step in self._body.steps]
+        self.layers = _layers(self._body)
 
     @property
     def states(self) -> dict[str, Any]:
@@ -126,6 +130,17 @@ class SingaRep(base.BackendRep):
             results.append(as_tensor(y, device).clone() if id(y) in held else as_tensor(y, device))
             held.add(id(y))
         return results
+
+    def _switch(self) -> None:
+        """Takes the spare choice of states, in a way that a transaction can undo."""
+        assert self._spare is not None
+        new, tensors = self._spare, self._spare.tensors()
+        for t in tensors.values():
+            t.to_device(self.dev)
+        lasting = Slot(Value(Spec(()), self.dev))
+        changes = {"_spare": self._body, "_body": new, "_tensors": tensors, "layers": _layers(new)}
+        for name, value in changes.items():
+            current.scope.assign(lasting, self, name, value)
 
     def _wanted(self, extra: Sequence[str] | str, last: int | None) -> list[str]:
         steps, names = self._body.steps, self._body.outputs
@@ -267,9 +282,12 @@ class SONNXModel(Model):
         super().__init__()
         self.sg_ir = SingaRep(onnx_model, device, trainable=trainable, tied=tied)
         self.sg_ir.is_graph = True
-        for t in self.sg_ir._tensors.values():
+        bodies = filter(None, (self.sg_ir._body, self.sg_ir._spare))
+        states = [item for body in bodies for item in body.tensors().items()]
+        for _, t in states:
             t._name = None
-        self._buffers = tuple(p + name for name in self.sg_ir._tensors for p in ("", "sg_ir."))
+        statistics = [name for name, t in states if not t._is_parameter]
+        self._buffers = tuple(p + name for name in statistics for p in ("", "sg_ir."))
 
     def forward(self, *input: Tensor, aux_output: Sequence[str] = (), **kwargs: Any) -> Any:
         """A list of Tensors. It takes the keywords of `SingaRep.run`."""
@@ -278,10 +296,27 @@ class SONNXModel(Model):
             raise TypeError(f"{type(self).__name__}: unknown keywords {sorted(unknown)}")
         return self.sg_ir.run(input, aux_output=aux_output, **kwargs)
 
-    def _members(self) -> Iterator[tuple[str, Watched | Tensor]]:
-        members = list(super()._members())
+    def _keyed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A subclass's new head may have the name of the one that it replaces."""
+        members = super()._members()
         own = {key.partition(self.sep)[0] for key, x in members if isinstance(x, Layer | Tensor)}
-        for name, t in self.sg_ir._tensors.items() if "sg_ir" in vars(self) else ():
-            # A subclass's new head may have the name of the one that it replaces.
-            yield (f"sg_ir.{name}" if name.partition(self.sep)[0] in own else name), t
-        yield from members
+        return {
+            f"sg_ir.{name}" if name.partition(self.sep)[0] in own else name: t
+            for name, t in tensors.items()
+        }
+
+    def _members(self) -> Iterator[tuple[str, Watched | Tensor]]:
+        if "sg_ir" in vars(self):
+            yield from self._keyed(self.sg_ir._tensors).items()
+        yield from super()._members()
+
+    def _expect(self, prefix: str, names: set[str]) -> None:
+        if (spare := self.sg_ir._spare) is None:
+            return
+        ours, others = (
+            {prefix + key for key in self._keyed(tensors)}
+            for tensors in (self.sg_ir._tensors, spare.tensors())
+        )
+        if names & (ours | others) == others:
+            self.sg_ir._switch()
+            self._changed("sg_ir")

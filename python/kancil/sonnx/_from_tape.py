@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +24,6 @@ class _Rebuilder:
 
     def __init__(self, inputs: list[Tensor]) -> None:
         self.graph, self.names = Graph(), dict[Value, str]()
-        self.doubts: set[str] = set()
         # For each input, the Value that stands for it, by its place on the tape and by its own.
         self._arguments = [Value(t._value.spec, t.device) for t in inputs]
         self._made: dict[object, Value] = {}
@@ -62,22 +60,29 @@ class _Rebuilder:
 
     def _input(self, step: OpNode, i: int) -> Value:
         edge = step._edges[i]
-        if edge and edge.parameter is not None:
-            value: Value = edge.parameter._value
-            self.names[value] = "weight" if edge.parameter.is_dummy() else edge.parameter.name
-            return value
         kept = step._values[i] if step._values else None
+        if edge and edge.parameter is not None:
+            return self._stored(edge.parameter)
         for key in (edge and edge[:2], kept):
             if key in self._made:
                 return self._made[key]
-        if kept is None or kept.array is None:
-            raise ValueError(
-                f"to_onnx: {step._op.kernel} read a tensor that is neither among the inputs nor a "
-                f"parameter, and the tape does not have its value: {_INSTEAD}"
-            )
-        if (edge or kept.shape) and not (isinstance(step._op, Norm) and i > 2):
-            self.doubts.add(f"an untracked tensor of shape {kept.shape} became a constant")
-        return kept
+        if i in step._fixed:
+            return self._stored(step._fixed[i])
+        if kept is not None and kept.array is not None and isinstance(step._op, Norm) and i > 2:
+            return kept  # running statistics
+        shape = "" if kept is None else f" of shape {kept.shape}"
+        raise ValueError(
+            f"to_onnx: {getattr(step._op, 'function', step._op.kernel)} read a tensor{shape} that "
+            "is neither among the inputs nor a parameter or buffer, and the tape does not tell how "
+            "it was made. The file would hold it as a constant, even if it is an input, comes from "
+            f"one or is dropout's mask: list it among the inputs, or {_INSTEAD}"
+        )
+
+    def _stored(self, t: Any) -> Value:
+        value: Value = t._value
+        if t._is_parameter:
+            self.names[value] = "weight" if t.is_dummy() else t.name
+        return value
 
 
 def to_onnx(inputs: Sequence[Any], y: Sequence[Tensor], model_name: str = "sonnx") -> ModelProto:
@@ -90,11 +95,7 @@ def to_onnx(inputs: Sequence[Any], y: Sequence[Tensor], model_name: str = "sonnx
         raise TypeError("to_onnx: needs a list of inputs and a list of outputs")
     check_tensors("to_onnx", *y)
     rebuilder = _Rebuilder([t for t in inputs if isinstance(t, Tensor)])
-    model = merge({0: write(rebuilder.build(y), rebuilder.names)}, model_name)
-    if rebuilder.doubts:
-        doubts = "; ".join(sorted(rebuilder.doubts))
-        warnings.warn(f"to_onnx: {doubts}. If that is not meant, {_INSTEAD}", stacklevel=2)
-    return model
+    return merge({0: write(rebuilder.build(y), rebuilder.names)}, model_name)
 
 
 class SingaFrontend:
