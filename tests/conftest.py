@@ -17,7 +17,7 @@ hypothesis.settings.load_profile("kancil")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sweep: worth repeating per instruction set and oneDNN")
-    config.addinivalue_line("markers", "large: needs gigabytes; runs only when -m names it")
+    config.addinivalue_line("markers", "large: gigabytes or minutes; runs only when -m names it")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -295,7 +295,7 @@ BY_A_MODEL = """
 import numpy as np
 from kancil import device, models, opt, tensor
 dev = device.create_cpu_device(kernels="onednn")
-x, y = tensor.random((2, 3, 16, 16), dev), tensor.from_numpy(np.arange(2), dev)
+x, y = tensor.random((2, 3, 32, 32), dev), tensor.from_numpy(np.arange(2), dev)
 net = models.resnet18(10, small_input=True)
 net.set_optimizer(opt.SGD(lr=0.01))
 net.compile([x], is_train=True, use_graph={})

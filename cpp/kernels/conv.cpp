@@ -54,7 +54,7 @@ Kernel choose(const Problem& p) {
       if (std::optional<Kernel> own = make(conv)) return *own;
   if (kDirection == Direction::data && conv.adds)
     fail<Unsupported>("conv: only Winograd adds to the input's gradient");
-  const std::optional<Kernel> library = onednn_conv(conv, insist);
+  const std::optional<Kernel> library = onednn_conv(conv);
   if (library && (insist || conv.fused())) return *library;
   if (conv.fused()) fail<Unsupported>("conv: no kernel fuses this activation or sum");
   if (conv.depthwise()) {

@@ -38,8 +38,8 @@ struct Conv {
 // An odd number of cache lines between rows spreads a column over all the cache's sets.
 constexpr int64_t pitch_of(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
-// Empty if oneDNN has only a slow implementation (unless `even_slow`) or one known to be wrong.
-std::optional<Kernel> onednn_conv(const Conv& conv, bool even_slow);
+// Empty for a problem that is not on the allowlist.
+std::optional<Kernel> onednn_conv(const Conv& conv);
 // These four are empty for a problem that is not theirs, or that they would not speed up.
 std::optional<Kernel> winograd_conv(const Conv& conv);
 std::optional<Kernel> direct_conv(const Conv& conv);

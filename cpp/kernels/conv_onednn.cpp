@@ -1,7 +1,8 @@
 // Convolution on oneDNN's primitives.
 #include <cmath>
+#include <utility>
 
-#include "kernels/conv.h"
+#include "kernels/allowlist.h"
 #include "kernels/primitive.h"
 #include "simd/simd.h"
 
@@ -11,13 +12,13 @@ namespace {
 using Tag = dnnl::memory::format_tag;
 using Algorithm = dnnl::algorithm;
 
-// Many of oneDNN's kernels compute offsets in 32 bits.
-constexpr size_t kMostBytes = INT32_MAX;
-
-std::optional<dnnl::post_ops> post_ops(const Conv& c) {
+dnnl::post_ops sum(const Conv& c) {
   dnnl::post_ops chain;
   if (c.adds) chain.append_sum();
-  if (c.activation.empty()) return chain;
+  return chain;
+}
+
+bool append_activation(const Conv& c, dnnl::post_ops& chain) {
   const bool relu = c.a == 0 && std::isinf(c.b);
   const std::map<std::string, std::tuple<Algorithm, float, float>> known = {
       {"clip", {relu ? Algorithm::eltwise_relu : Algorithm::eltwise_clip, c.a, relu ? 0 : c.b}},
@@ -29,10 +30,11 @@ std::optional<dnnl::post_ops> post_ops(const Conv& c) {
       {"hardswish", {Algorithm::eltwise_hardswish, 1 / 6.f, 0.5f}},
       {"mish", {Algorithm::eltwise_mish, 0, 0}},
       {"gelu", {Algorithm::eltwise_gelu_erf, 0, 0}}};
-  if (!known.contains(c.activation)) return std::nullopt;
+  // With no slope oneDNN takes a maximum, so minus infinity would not give NaN.
+  if (!known.contains(c.activation) || (c.activation == "leakyrelu" && c.a == 0)) return false;
   const auto [algorithm, alpha, beta] = known.at(c.activation);
   chain.append_eltwise(algorithm, alpha, beta);
-  return chain;
+  return true;
 }
 
 struct Candidate {
@@ -110,90 +112,71 @@ std::optional<Candidate> describe(const Conv& c, std::optional<Format> format,
   return std::nullopt;
 }
 
-// Whether some window steps over the whole axis, from the padding before it to that after it.
-bool straddles(const Sliding& s, size_t axis) {
-  if (s.dilation[axis] <= s.in[axis]) return false;
-  for (int64_t o = 0; o < s.out[axis] && o * s.stride[axis] < s.before[axis]; ++o) {
-    const int64_t start = o * s.stride[axis] - s.before[axis];
-    if (start + round_up(-start, s.dilation[axis]) >= s.in[axis]) return true;
-  }
-  return false;
+std::optional<Candidate> first_allowed(const Conv& c, const dnnl::post_ops& chain) {
+  for (std::optional<Format> format : formats(c))
+    if (auto found = describe(c, format, chain))
+      if (allowed(c, found->descriptor, found->x, found->w, found->y)) return found;
+  return std::nullopt;
 }
 
-// On AVX-512, 3-D kernels give wrong results or write out of bounds if a padded depth or height is
-// no longer than the window. In float32, only the weight gradient of a strided depth does.
-bool too_shallow(const Conv& c, size_t axis) {
-  const Sliding& s = c.window;
-  if (s.rank() != 3 || axis == 2 || simd::isa() != simd::Isa::avx512) return false;
-  if (s.in[axis] > s.reach(axis) || (s.before[axis] == 0 && s.after(axis) <= 0)) return false;
-  return c.device.compute_type == Type::bf16 ||
-         (c.direction == Direction::weights && axis == 0 && s.stride[0] > 1);
+// On AMX, oneDNN's copy of the input is up to a window's rows shorter than what it reads.
+size_t spare_scratch(const Conv& c) {
+  if (!c.suits_amx()) return 0;
+  const Sliding s = c.window.widened(2);
+  const int64_t width = s.in.back() + 2 * s.reach(s.rank() - 1) + 16;
+  return s.reach(s.rank() - 2) * width * round_up(std::max(c.in_channels, c.out_channels), 32) * 2;
 }
 
-// oneDNN accepts windows that read only padding, but not all its kernels get them right.
-bool within_limits(const Conv& c) {
-  const Sliding& s = c.window;
-  for (size_t i = 0; i < s.rank(); ++i)
-    if (s.before[i] >= s.reach(i) || s.after(i) >= s.reach(i) || s.after(i) <= -s.stride[i] ||
-        straddles(s, i) || too_shallow(c, i))
-      return false;
-  // Under emulation, AMX kernels were wrong for windows that abut and channels in a ragged block.
-  const int64_t channels = c.in_channels / c.groups, stride = s.stride.back();
-  if (c.suits_amx() && c.direction == Direction::forward && stride > 1 &&
-      s.kernel.back() == stride && channels > 32 && channels % 32)
-    return false;
-  return s.rank() <= 3;
-}
-
-bool trusted(const Conv& c, const Candidate& candidate) {
-  const size_t largest = std::max({candidate.x.bytes(), candidate.w.bytes(), candidate.y.bytes()});
-  const size_t scratch = candidate.descriptor.scratchpad_desc().get_size();
-  if (largest > kMostBytes || scratch > (4 * largest + (32 << 20)) * c.device.threads) return false;
-  // SSE4.1 kernels read a fused sum's term with aligned loads, and only blocks are always aligned.
-  const std::string name = candidate.descriptor.impl_info_str();
-  if (c.adds && name.ends_with("sse41") && candidate.y.format() != Format::blocked8) return false;
-  // The weight gradient is wrong for a map narrower than the stride, at least in bfloat16.
-  if (c.direction == Direction::weights && c.window.in.back() < c.window.stride.back())
-    return false;
-  // The strided 1x1 weight gradient is wrong, or hangs, on channels-last input with a ragged block.
-  return !(c.direction == Direction::weights && product(c.window.kernel) == 1 &&
-           product(c.window.stride) > 1 && c.in_channels % 8 && !candidate.x.padded());
-}
-
-bool is_slow(const std::string& name) {
-  return name.starts_with("ref") || name.find(":gemm:") != name.npos || name.starts_with("gemm:");
-}
-
-}  // namespace
-
-std::optional<Kernel> onednn_conv(const Conv& c, bool even_slow) {
-  const std::optional<dnnl::post_ops> chain = post_ops(c);
-  if (!chain || !within_limits(c)) return std::nullopt;
-  std::optional<Candidate> chosen;
-  for (std::optional<Format> format : formats(c)) {
-    const std::optional<Candidate> candidate = describe(c, format, *chain);
-    if (!candidate || !trusted(c, *candidate)) continue;
-    const std::string name = candidate->descriptor.impl_info_str();
-    if (!is_slow(name) && candidate->x.format() && candidate->y.format()) {
-      chosen = candidate;
-      break;
-    }
-    if (even_slow && !chosen && !name.starts_with("ref")) chosen = candidate;
-  }
-  if (!chosen) return std::nullopt;
-
-  Kernel kernel = c.kernel("", chosen->x, chosen->w, chosen->y);
+// The convolution and its sum. Its function returns whether it met or made a NaN.
+auto prepared(const Conv& c, const Candidate& candidate, Kernel& kernel) {
   const std::vector<int> arguments[] = {
       {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST, DNNL_ARG_BIAS},
       {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC},
       {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS}};
-  const Primitive primitive(kernel, "convolution", chosen->descriptor,
+  const Primitive primitive(kernel, "convolution", candidate.descriptor,
                             arguments[static_cast<int>(c.direction)]);
-  kernel.run = [primitive, biased = c.biased, adds = c.adds, y = chosen->y](const Call& call) {
+  kernel.reserve<std::byte>(spare_scratch(c));
+  return [primitive, biased = c.biased, adds = c.adds, y = candidate.y](const Call& call) {
     if (adds) copy_bytes(call.out(0), call.in(2 + biased), y.bytes());
-    primitive.run(call, {call.in(0), call.in(1), call.out(0), biased ? call.in(2) : nullptr});
+    return primitive.run(call,
+                         {call.in(0), call.in(1), call.out(0), biased ? call.in(2) : nullptr});
   };
+}
+
+// oneDNN's activations lose NaN, and make it of some infinities. Either raises the CPU's flag for
+// an invalid operation, so they are a shortcut, and Kancil's own activation stands behind them.
+std::optional<Kernel> with_activation(const Conv& c, const Candidate& bare, Kernel kernel) {
+  dnnl::post_ops chain = sum(c);
+  if (!append_activation(c, chain) || !WholeTeam::available()) return std::nullopt;
+  const std::optional<Candidate> fused = first_allowed(c, chain);
+  if (!fused || fused->x != bare.x || fused->w != bare.w || fused->y != bare.y) return std::nullopt;
+  using Numbers = std::vector<double>;
+  const Request op("unary", {{"function", c.activation}, {"a", Numbers{c.a}}, {"b", Numbers{c.b}}},
+                   {Layout(c.y)});
+  const KernelPtr activation = prepare(c.device, op, {bare.y});
+  // The two ways never run together, so they share their scratch memory.
+  const size_t scratch = std::exchange(kernel.scratch, 0);
+  kernel.run = [activation, convolution = kernel.run,
+                shortcut = prepared(c, *fused, kernel)](const Call& call) {
+    if (call.spoiled) {
+      *call.spoiled |= shortcut(call);
+      return;
+    }
+    convolution(call);
+    activation->run({call.outputs, call.outputs, nullptr, call.stream});
+  };
+  kernel.scratch = std::max(kernel.scratch, scratch);
   return kernel;
+}
+
+}  // namespace
+
+std::optional<Kernel> onednn_conv(const Conv& c) {
+  const std::optional<Candidate> bare = allowed(c) ? first_allowed(c, sum(c)) : std::nullopt;
+  if (!bare) return std::nullopt;
+  Kernel kernel = c.kernel("", bare->x, bare->w, bare->y);
+  kernel.run = prepared(c, *bare, kernel);
+  return c.activation.empty() ? kernel : with_activation(c, *bare, kernel);
 }
 
 }  // namespace kancil

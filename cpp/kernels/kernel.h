@@ -40,6 +40,9 @@ struct Call {
   void* const* outputs;
   std::byte* scratch;
   dnnl::stream& stream;
+  // If given, a kernel may take a shortcut that is wrong for NaN or infinity, and sets this when it
+  // has met one. The caller must then start again without it, from inputs that nothing overwrote.
+  bool* spoiled = nullptr;
 
   template <class T = float>
   const T* in(size_t i) const {

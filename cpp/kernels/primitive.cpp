@@ -20,7 +20,7 @@ Primitive::Primitive(Kernel& owner, const char* kind, const dnnl::primitive_desc
   arguments_.emplace_back(DNNL_ARG_SCRATCHPAD, descriptor.scratchpad_desc());
 }
 
-void Primitive::run(const Call& call, std::initializer_list<const void*> pointers) const {
+bool Primitive::run(const Call& call, std::initializer_list<const void*> pointers) const {
   std::unordered_map<int, dnnl::memory> bound;
   const void* const* next = pointers.begin();
   for (const auto& [id, desc] : arguments_) {
@@ -28,7 +28,9 @@ void Primitive::run(const Call& call, std::initializer_list<const void*> pointer
     if (!desc.is_zero()) bound.emplace(id, dnnl::memory(desc, engine_, const_cast<void*>(data)));
   }
   const TeamFlush flush;
+  const WholeTeam team;
   primitive_.execute(call.stream, bound);
+  return team.met_invalid();
 }
 
 }  // namespace kancil

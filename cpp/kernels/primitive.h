@@ -1,6 +1,7 @@
 // A oneDNN primitive inside a kernel.
 #pragma once
 
+#include "core/team.h"
 #include "kernels/kernel.h"
 
 namespace kancil {
@@ -16,8 +17,8 @@ class Primitive {
   Primitive(Kernel& owner, const char* kind, const dnnl::primitive_desc_base& descriptor,
             const std::vector<int>& arguments);
 
-  // Pointers past the arguments are ignored.
-  void run(const Call& call, std::initializer_list<const void*> pointers) const;
+  // Pointers past the arguments are ignored. Returns WholeTeam's `met_invalid`.
+  bool run(const Call& call, std::initializer_list<const void*> pointers) const;
 
  private:
   dnnl::primitive primitive_;

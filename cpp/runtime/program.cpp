@@ -45,6 +45,10 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
   const auto tick = [&] {
     if (clock) clock->push_back(omp_get_wtime());
   };
+  // Kernels may take shortcuts only if starting again would repeat no effect.
+  bool hasty = std::ranges::count(written, true) == 0 &&
+               std::ranges::all_of(steps, [](const Step& step) { return bool(step.kernel->run); });
+  bool spoiled = false;
   tick();
   for (auto step = steps.begin(); step != steps.end();) {
     if (!step->kernel->run) {
@@ -57,11 +61,15 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
     const Device* owner = step->device.get();
     Session session(*owner);
     const TeamFlush flush;
-    for (; step != steps.end() && step->kernel->run && step->device.get() == owner;
+    for (; step != steps.end() && step->kernel->run && step->device.get() == owner && !spoiled;
          ++step, tick()) {
       void* const* outputs = bind(*step);
-      step->kernel->run({pointers.data(), outputs, memory.get() + step->scratch, session.stream});
+      step->kernel->run({pointers.data(), outputs, memory.get() + step->scratch, session.stream,
+                         hasty ? &spoiled : nullptr});
     }
+    if (!spoiled) continue;
+    step = steps.begin(), hasty = spoiled = false;
+    if (clock) clock->resize(1);
   }
   return made;
 }

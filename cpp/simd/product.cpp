@@ -10,14 +10,14 @@ constexpr int kVectors = panel_of(kIsa) / W;
 // A block of c in registers. Its last vector has `last` lanes. It fetches a cache line at `next`,
 // moving by `next_step`, for each k.
 template <int kRows, int kWide, bool kWhole>
-[[gnu::noinline]] void block(const Product& p, const float* a, const float* b, float* c, int last,
-                             const float* next, int64_t next_step) {
+[[gnu::noinline]] void block(const Product& p, const float* a, const float* b, float* c,
+                             const float* bias, int last, const float* next, int64_t next_step) {
   const auto lanes = [last](int v) { return kWhole || v < kWide - 1 ? W : last & (W - 1); };
   const int64_t a_row = p.a_row, a_column = p.a_column, b_row = p.b_row, c_row = p.c_row;
   Vec sums[kRows][kWide];
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kWide; ++i) {
-    sums[i / kWide][i % kWide] = Vec{};
+    sums[i / kWide][i % kWide] = bias ? load(bias + i % kWide * W, lanes(i % kWide)) : Vec{};
     __builtin_prefetch(c + i / kWide * c_row + i % kWide * W, 1);
   }
 #pragma GCC unroll 2
@@ -47,12 +47,14 @@ KANCIL_INLINE void panel(const Product& p, int64_t column, int last, int64_t& fe
   // The most rows that leave registers for a row of b.
   constexpr int kMost = kWide == kVectors ? 6 : 8;
   const int64_t blocks = (p.m + kMost - 1) / kMost, tall = p.m % blocks, rows = p.m / blocks;
+  const float* b = p.b + column;
+  const float* bias = p.bias ? p.bias + column : nullptr;
   for (int64_t i = 0, row = 0; i < blocks; row += rows + (i++ < tall)) {
     const bool fetches = fetched < p.next_count;
     with_count<kMost>(rows + (i < tall), [&](auto count) {
-      block<count.value, kWide, kWhole>(p, p.a + row * p.a_row, p.b + column,
-                                        p.c + row * p.c_row + column, last,
-                                        fetches ? p.next + fetched : p.b, fetches ? 16 : 0);
+      block<count.value, kWide, kWhole>(p, p.a + row * p.a_row, b, p.c + row * p.c_row + column,
+                                        bias, last, fetches ? p.next + fetched : p.b,
+                                        fetches ? 16 : 0);
     });
     fetched += 16 * p.k;
   }
@@ -65,6 +67,133 @@ void multiply(const Product& p) {
     with_count<kVectors>((width + W - 1) / W, [&](auto wide) {
       with_flag(width % W == 0, [&](auto whole) {
         panel<wide.value, decltype(whole){}>(p, column, width % W, fetched);
+      });
+    });
+  }
+}
+
+void multiply_packed(const Product& p, const Packed& packed) {
+  const float* a = p.a;
+  for (int64_t row = 0, run = 0; row < p.m; row += kStrip, a += packed.a_strip)
+    with_count<kStrip>(p.m - row, [&](auto rows) {
+      const float* b = p.b;
+      for (int64_t column = 0; column < p.n; column += kVectors * W, b += packed.b_panel, ++run) {
+        const int width = least(kVectors * W, p.n - column);
+        const bool of_a = run < packed.a.runs;
+        const Ahead& ahead = of_a ? packed.a : packed.b;
+        const int64_t nth = of_a ? run : run - packed.a.runs;
+        const bool fetches = nth < ahead.runs;
+        with_count<kVectors>((width + W - 1) / W, [&](auto wide) {
+          with_flag(width % W == 0, [&](auto whole) {
+            block<rows.value, wide.value, decltype(whole){}>(
+                p, a, b, p.c + row * p.c_row + column, p.bias ? p.bias + column : nullptr,
+                width % W, fetches ? ahead.first + nth * ahead.run_step : a,
+                fetches ? ahead.step : 0);
+          });
+        });
+      }
+    });
+}
+
+template <int kRows, int kColumns>
+[[gnu::noinline, gnu::flatten]] void dot_block(const Product& p, int64_t row, int64_t column) {
+  const int64_t a_row = p.a_row, b_row = p.b_row;
+  const float *a = p.a + row * a_row, *b = p.b + column * b_row;
+  Vec sums[kRows][kColumns] = {};
+  each_vector(p.k, [&](int64_t k, int n) {
+    Vec left[kRows];
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) left[r] = load(a + r * a_row + k, n);
+#pragma GCC unroll 4
+    for (int c = 0; c < kColumns; ++c) {
+      Vec right = load(b + c * b_row + k, n);
+      asm("" : "+v"(right));
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) sums[r][c] += left[r] * right;
+    }
+  });
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kColumns; ++i) {
+    const int r = i / kColumns, c = i % kColumns;
+    float& out = p.c[(row + r) * p.c_row + column + c];
+    out = total(sums[r][c]) + (p.accumulate ? out : 0) + (p.bias ? p.bias[column + c] : 0);
+  }
+}
+
+// The inner loop is over the thin side, which stays in cache.
+void dots(const Product& p) {
+  const auto block = [&](int64_t row, int64_t column) {
+    with_count<3>(p.m - row, [&](auto rows) {
+      with_count<4>(p.n - column,
+                    [&](auto columns) { dot_block<rows.value, columns.value>(p, row, column); });
+    });
+  };
+  if (p.m < p.n)
+    for (int64_t column = 0; column < p.n; column += 4)
+      for (int64_t row = 0; row < p.m; row += 3) block(row, column);
+  else
+    for (int64_t row = 0; row < p.m; row += 3)
+      for (int64_t column = 0; column < p.n; column += 4) block(row, column);
+}
+
+// Rows are taken a few at a time, so that each panel gets whole cache lines.
+template <int kPanel>
+[[gnu::flatten]] void pack(const Packing& packing) {
+  constexpr int kTogether = 8, kRead = (kPanel + W - 1) / W * W;
+  const Packing p = packing;
+  for (int64_t top = 0; top < p.depth; top += kTogether) {
+    const int64_t count = least(kTogether, p.depth - top);
+    float* to = p.to + top * kPanel;
+    for (int64_t first = 0; first < p.width; first += kPanel, to += p.step) {
+      const float* from = p.from + top * p.pitch + first;
+      const auto copy = [&](int64_t width) {
+        for (int64_t k = 0; k < count; ++k) {
+          __builtin_prefetch(from + (k + kTogether) * p.pitch, 0, 2);
+          each_vector(width, [&](int64_t i, int n) {
+            store(to + k * kPanel + i, load(from + k * p.pitch + i, n));
+          });
+        }
+      };
+      p.width - first >= kRead ? copy(kRead) : copy(p.width - first);
+    }
+  }
+}
+
+// Transposes W vectors, by swapping ever smaller squares across the diagonal.
+template <int kSide = W / 2>
+KANCIL_INLINE void turn(Vec (&rows)[W]) {
+  Ints upper, lower;
+#pragma GCC unroll 16
+  for (int i = 0; i < W; ++i) {
+    upper[i] = i & kSide ? W + i - kSide : i;
+    lower[i] = i & kSide ? W + i : i + kSide;
+  }
+#pragma GCC unroll 16
+  for (int r = 0; r < W; ++r) {
+    if (r & kSide) continue;
+    const Vec a = rows[r], b = rows[r + kSide];
+    rows[r] = __builtin_shuffle(a, b, upper), rows[r + kSide] = __builtin_shuffle(a, b, lower);
+  }
+  if constexpr (kSide > 1) turn<kSide / 2>(rows);
+}
+
+[[gnu::flatten]] void pack_turned(const Packing& packing) {
+  const Packing p = packing;
+  for (int64_t column = 0; column < p.width; column += W) {
+    const float* from = p.from + column * p.pitch;
+    float* to = p.to + column / (kVectors * W) * p.step + column % (kVectors * W);
+    with_flag(p.width - column >= W, [&](auto whole) {
+      each_vector(p.depth, [&](int64_t k, int n) {
+        Vec square[W];
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i) {
+          if (k % 16 == 0) __builtin_prefetch(from + (i + W) * p.pitch + k, 0, 2);
+          square[i] = whole || column + i < p.width ? load(from + i * p.pitch + k, n) : Vec{};
+        }
+        turn(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < W; ++i)
+          if (i < n) store(to + (k + i) * kVectors * W, square[i]);
       });
     });
   }
@@ -130,6 +259,7 @@ KANCIL_INLINE void each_run(const Windows w, Move move) {
 
 }  // namespace
 
-KANCIL_EXPORT_LOOPS(ProductLoops, multiply, gather, scatter, widen, narrow)
+KANCIL_EXPORT_LOOPS(ProductLoops, multiply, multiply_packed, dots, pack<kVectors * W>, pack_turned,
+                    pack<kStrip>, gather, scatter, widen, narrow)
 
 }  // namespace kancil::simd

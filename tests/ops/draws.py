@@ -35,6 +35,12 @@ def axis_of(draw, shape):
     return draw(st.integers(-len(shape), len(shape) - 1))
 
 
+def up_to(bound):
+    """Long lengths, as many in each octave, and often at or beside a power of two."""
+    octaves = st.integers(5, bound.bit_length() - 1).map(lambda bits: 2**bits)
+    return octaves.flatmap(lambda n: st.sampled_from([n, n - 1, n + 1]) | st.integers(n // 2, n))
+
+
 def shrunk(lengths, limit):
     """`lengths` with the longest halved until their product is within `limit`."""
     lengths = list(lengths)
@@ -104,8 +110,31 @@ def matmul(draw):
 
 
 @st.composite
+def long_sides(draw, longest=2**20, count=1):
+    """The sides of `count` products: one is long, and the others as thin as that makes them."""
+    long, limit = draw(up_to(longest)), 150_000 // count
+    thin = [
+        min(draw(CHANNELS | up_to(1024)), max(limit // long, pick(draw, 1, 2, 3))) for _ in "ab"
+    ]
+    return draw(st.permutations([long, *shrunk(thin, limit)]))
+
+
+SIDES = st.tuples(CHANNELS, CHANNELS, CHANNELS) | long_sides(2**12) | long_sides()
+
+
+@st.composite
+def matmul_long(draw):
+    batch = pick(draw, (2,), (2,), (3,), (4,), (2, 3), (1, 2), (17,), (draw(up_to(2**14)),))
+    count = math.prod(batch)
+    sides = draw(long_sides(2**13, count)) if count < 32 else [draw(LENGTHS) for _ in "mkn"]
+    rows, inner, columns = shrunk(sides, 8_000_000 // count if count < 32 else 300_000 // count)
+    batches = st.just(batch) | _broadcastable(batch)
+    return Call((Input((*draw(batches), rows, inner)), Input((*draw(batches), inner, columns))))
+
+
+@st.composite
 def gemm(draw):
-    rows, inner, columns = draw(CHANNELS), draw(CHANNELS), draw(CHANNELS)
+    rows, inner, columns = draw(SIDES)
     transA, transB = pick(draw, 0, 1), pick(draw, 0, 1)
     A = Input((inner, rows) if transA else (rows, inner))
     B = Input((columns, inner) if transB else (inner, columns))
@@ -116,7 +145,8 @@ def gemm(draw):
 
 @st.composite
 def linear(draw):
-    rows, inner, columns = draw(BATCHES | CHANNELS), draw(CHANNELS | st.just(800)), draw(CHANNELS)
+    usual = st.tuples(BATCHES | CHANNELS, CHANNELS | st.just(800), CHANNELS)
+    rows, inner, columns = draw(usual | SIDES)
     return Call((Input((rows, inner)), Input((inner, columns)), maybe(draw, Input((columns,)))))
 
 

@@ -4,14 +4,17 @@ import functools
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
 import oracle
-from kancil import _debug, autograd, device, tensor
+from kancil import _debug, autograd, device, model, tensor
 from oracle.bound import WINOGRAD_TOLERANCE
 
+from . import signals
 from .calls import sample_dy, widened
 
 THREADS = int(os.environ.get("KANCIL_TEST_THREADS", 0)) or None
@@ -21,6 +24,15 @@ PRECISION = os.environ.get("KANCIL_TEST_PRECISION", "float32")
 @functools.cache
 def get_device(kernels="auto", threads=THREADS, precision="float32"):
     return device.create_cpu_device(threads=threads, precision=precision, kernels=kernels)
+
+
+@functools.cache
+def guarded_device(kernels="auto", threads=THREADS, precision="float32"):
+    """Its buffers start as NaN, and a kernel that strays outside one ends the process."""
+    with mock.patch.dict(os.environ, KANCIL_GUARD_PAGES="1"):
+        return device.create_cpu_device(
+            threads=threads, precision=precision, kernels=kernels, cache_capacity=32
+        )
 
 
 def place(values, dev=None, layout="plain"):
@@ -55,10 +67,26 @@ class Setting:
     consume: bool = False
     threads: int | None = THREADS
     precision: str = PRECISION
+    #: Whether buffers have guard pages, and signals arrive.
+    hostile: bool = False
 
     def place(self, values, position=0):
         layout = self.layouts[min(position + 1, len(self.layouts) - 1)]
-        return place(values, get_device(self.kernels, self.threads, self.precision), layout)
+        make = guarded_device if self.hostile else get_device
+        return place(values, make(self.kernels, self.threads, self.precision), layout)
+
+
+class Inference(model.Model):
+    """A function of one tensor, recorded in eval mode."""
+
+    def __init__(self, function):
+        super().__init__()
+        self._function = function
+        self.graph(True)
+        self.eval()
+
+    def forward(self, x):
+        return self._function(x)
 
 
 def check(row, call, setting):
@@ -67,15 +95,21 @@ def check(row, call, setting):
     values = call.sample(rng, setting.precision)
     expected = row.reference(*widened(values), **call.options)
     dy_values = sample_dy(expected, rng, setting.precision)
-    expected_gradients = expected.pullback(oracle.terms(dy_values))
+    expected_gradients = None if row.recorded else expected.pullback(oracle.terms(dy_values))
 
     tensors = {i: setting.place(v, i) for i, v in enumerate(values) if isinstance(v, np.ndarray)}
     dy = setting.place(dy_values, -1)
-    wanted = setting.wanted or call.differentiable()
+    first, *rest = (tensors.get(i, v) for i, v in enumerate(values))
     autograd.training = row.training
-    with _debug.trace() as steps, autograd.enable_grad():
-        y = row.run(*(tensors.get(i, v) for i, v in enumerate(values)), **call.options)
-        gradients = autograd.grad(y, [tensors[i] for i in wanted], dy)
+    with _debug.trace() as steps, signals.arriving() if setting.hostile else nullcontext():
+        if row.recorded:
+            y = Inference(lambda x: row.run(x, *rest, **call.options))(first)
+            wanted = gradients = ()
+        else:
+            wanted = setting.wanted or call.differentiable()
+            with autograd.enable_grad():
+                y = row.run(first, *rest, **call.options)
+                gradients = autograd.grad(y, [tensors[i] for i in wanted], dy)
 
     tolerance = oracle.TOLERANCE[setting.precision]
     if setting.precision == "float32" and any("winograd" in s.implementation for s in steps):

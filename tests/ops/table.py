@@ -8,7 +8,9 @@ from functools import partial
 from hypothesis import strategies as st
 
 from kancil import autograd, layer, tensor
+from kancil.layer._activation import activation_function
 from oracle import arithmetic, convolution, elementwise, losses, movement, normalization, pooling
+from oracle.bound import Result
 from oracle.elementwise import activated
 
 from . import draws, window_draws
@@ -24,6 +26,8 @@ class Row:
     #: This row's part of a sweep, relative to the others.
     share: int = 1
     training: bool = True
+    #: Whether it runs as recorded inference, and so has no gradients.
+    recorded: bool = False
 
 
 def op(reference, calls, share=1, name=None):
@@ -78,6 +82,17 @@ def _cross_entropy(x, t, weight, **options):
     return autograd.softmax_cross_entropy(x, t, weight=weight, **options)
 
 
+def _fused(x, W, b, addend, *, activation, **options):
+    y = autograd.conv(x, W, b, **options)
+    return activation_function("conv", activation)(y if addend is None else y + addend)
+
+
+@activated
+def _fused_reference(x, W, b, addend, **options):
+    y = convolution.conv(x, W, b, **options).output
+    return Result(y if addend is None else y + addend, None)
+
+
 def _in_place(update, a, b):
     target = a * 1.0
     assert update(target, b) is target
@@ -106,6 +121,8 @@ _DOMAINS = {
 
 ROWS = [
     op(convolution.conv, window_draws.conv(), share=24),
+    op(convolution.conv, window_draws.conv_allowed(), share=24, name="conv_allowed"),
+    op(convolution.conv, window_draws.conv_overhanging(), share=12, name="conv_overhanging"),
     op(convolution.conv, window_draws.conv_3x3(), share=8, name="conv_3x3"),
     op(convolution.conv, window_draws.conv_1x1(), share=4, name="conv_1x1"),
     op(convolution.conv, window_draws.conv_depthwise(), share=8, name="conv_depthwise"),
@@ -175,8 +192,9 @@ ROWS = [
     op(arithmetic.prelu, draws.binary()),
     op(arithmetic.cossim, draws.pair(st.tuples(draws.BATCHES, draws.CHANNELS), NONZERO)),
     op(arithmetic.matmul, draws.matmul(), share=3),
+    op(arithmetic.matmul, draws.matmul_long(), share=10, name="matmul_long"),
     Row("matmul_operator", operator.matmul, arithmetic.matmul, draws.matmul()),
-    op(arithmetic.gemm, draws.gemm(), share=3),
+    op(arithmetic.gemm, draws.gemm(), share=8),
     op(arithmetic.add_bias, draws.add_bias()),
     Row("linear_layer", _linear, arithmetic.gemm, draws.linear(), share=3),
     *_arithmetic(arithmetic.add, operator.add, operator.iadd),
@@ -222,4 +240,16 @@ ROWS = [
     op(losses.l1_loss, draws.elementwise_loss()),
     op(losses.mse_loss, draws.elementwise_loss()),
 ]
-BY_NAME = {row.name: row for row in ROWS}
+RECORDED_ROWS = [
+    Row("conv_recorded", _fused, _fused_reference, window_draws.conv_fused(), 12, False, True),
+    Row(
+        "linear_recorded",
+        autograd.gemm,
+        arithmetic.gemm,
+        draws.linear() | draws.gemm(),
+        4,
+        False,
+        True,
+    ),
+]
+BY_NAME = {row.name: row for row in ROWS + RECORDED_ROWS}

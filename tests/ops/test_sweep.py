@@ -1,41 +1,48 @@
 """Every row of the case table against float64, over shapes, options and layouts.
 
+Each case has its own number of threads, guard pages around its buffers, and signals arriving.
+
 KANCIL_SWEEP_CASES     the number of cases, shared among the rows
 KANCIL_SWEEP_SEED      picks other cases
 KANCIL_SWEEP_JOURNAL   a file that gets a line before each case, to tell which one crashed
-KANCIL_TEST_THREADS    the device's threads
+KANCIL_TEST_THREADS    the device's threads, which are otherwise drawn for each case
 KANCIL_TEST_PRECISION  float32 or bfloat16
 """
 
 import math
 import os
+import random
 
 import hypothesis
 import pytest
 from hypothesis import strategies as st
 
 from ops.calls import KERNELS, LAYOUTS
-from ops.harness import Setting, check
-from ops.table import ROWS
+from ops.harness import THREADS, Setting, check
+from ops.table import BY_NAME
 
 pytestmark = pytest.mark.sweep
 
 CASES = int(os.environ.get("KANCIL_SWEEP_CASES", 2000))
 SEED = os.environ.get("KANCIL_SWEEP_SEED", "0")
 JOURNAL = os.environ.get("KANCIL_SWEEP_JOURNAL", os.devnull)
+ROWS = list(BY_NAME.values())
+#: Bounds for the number of threads. Large teams are slow on a small machine, so they are the rarer.
+TEAMS = (2, 4, 4, 4, 4, 8, 16, 64)
 
 
-@st.composite
-def cases(draw, row):
-    call = draw(row.calls)
-    layouts, count = st.sampled_from(LAYOUTS), len(call.arguments) + 1
-    some = st.lists(st.sampled_from(call.differentiable()), min_size=1, unique=True).map(tuple)
-    return call, Setting(
-        kernels=draw(st.sampled_from(KERNELS)),
-        layouts=draw(st.tuples(*[layouts] * count) | st.tuples(layouts)),
-        seed=draw(st.integers(0, 255)),
-        wanted=draw(some) if draw(st.integers(0, 3)) == 3 else None,
-        consume=draw(st.integers(0, 3)) == 3,
+def setting_for(call, seed):
+    """Drawn without Hypothesis, which would take as long over it as over the call."""
+    rng, leaves = random.Random(f"{seed} {call}"), call.differentiable()
+    some = tuple(rng.sample(leaves, rng.randint(1, len(leaves))))
+    return Setting(
+        kernels=rng.choice(KERNELS),
+        layouts=tuple(rng.choices(LAYOUTS, k=rng.choice([1, len(call.arguments) + 1]))),
+        seed=seed,
+        wanted=some if rng.random() < 0.25 else None,
+        consume=rng.random() < 0.25,
+        threads=THREADS or rng.randint(1, rng.choice(TEAMS)),
+        hostile=True,
     )
 
 
@@ -47,9 +54,10 @@ def test_agrees_with_float64(row):
         report_multiple_bugs=False,
         phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
     )
-    @hypothesis.given(cases(row))
-    def sweep(case):
-        call, setting = case
+    @hypothesis.given(row.calls, st.integers(0, 2**16))
+    def sweep(call, seed):
+        setting = setting_for(call, seed)
+        hypothesis.note(setting)
         with open(JOURNAL, "a") as journal:
             print(f"check(BY_NAME[{row.name!r}], {call}, {setting})", file=journal)
         check(row, call, setting)

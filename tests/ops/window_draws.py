@@ -10,10 +10,10 @@ from oracle.elementwise import ACTIVATIONS
 from oracle.windows import Windows, extents
 
 from .calls import Call, Input
-from .draws import BATCHES, CHANNELS, LENGTHS, SPATIAL_RANKS, maps, maybe, pick, shrunk
+from .draws import BATCHES, CHANNELS, LENGTHS, SPATIAL_RANKS, maps, maybe, pick, shrunk, up_to
 
 #: The most elements that the oracle's matrix of windows should have.
-_COLUMN_LIMIT = 600_000
+_COLUMN_LIMIT = 200_000
 _KERNELS = {
     1: st.sampled_from([1, 2, 3, 3, 4, 5, 7, 9, 15, 31]),
     2: st.sampled_from([1, 1, 2, 3, 3, 3, 4, 5, 7, 16]),
@@ -121,6 +121,93 @@ def conv_1x1(draw):
 def conv_depthwise(draw):
     kernel, stride = pick(draw, 3, 5, 7), pick(draw, 1, 2)
     return _conv(draw, [(kernel,) * 2, (stride,) * 2, (1, 1)], draw(CHANNELS), 1, 1)
+
+
+@st.composite
+def conv_overhanging(draw):
+    """Filters and padding up to and past the map's size."""
+    rank = draw(SPATIAL_RANKS)
+    side, most = {1: (40, 80), 2: (20, 41), 3: (6, 9)}[rank]
+    spatial = _per_axis(draw, st.integers(1, side), rank)
+    kernel = [pick(draw, 1, 3, 5, n, 2 * n - 1, draw(st.integers(1, most))) for n in spatial]
+    stride, dilation = _per_axis(draw, _STRIDES, rank), _per_axis(draw, _DILATIONS, rank)
+    padding, positions = [], 1
+    for n, span, s in zip(spatial, extents(kernel, dilation), stride, strict=True):
+        pads = st.sampled_from([span // 2, span // 2, n - 1, n, span - 1, span + 1, 0])
+        before, after = _per_axis(draw, pads, 2)
+        padding.append((before, max(after, span - n - before)))
+        positions *= (n + sum(padding[-1]) - span) // s + 1
+    cells = math.prod(kernel) * positions
+    assume(cells <= _COLUMN_LIMIT)
+    group, inputs, outputs = _grouping(draw, kernel)
+    batch, group, inputs = shrunk((pick(draw, 1, 2, 3), group, inputs), _COLUMN_LIMIT // cells)
+    options = {"padding": tuple(padding), "stride": stride, "dilation": dilation, "group": group}
+    shape, weight_shape = (batch, group * inputs, *spatial), (group * outputs, inputs, *kernel)
+    return _convolution(draw, shape, weight_shape, group * outputs, options)
+
+
+def _allowed_window(draw, rank):
+    kind = pick(draw, "sliding", "sliding", "sliding", "dilated", "patches", "pointwise")
+    ones = (1,) * rank
+    if kind == "pointwise":
+        return ones, _per_axis(draw, st.integers(1, 2), rank), ones
+    if kind == "patches":
+        kernel = shrunk(_per_axis(draw, st.integers(2, 4) | st.integers(2, 32), rank), 1024)
+        return kernel, kernel, ones
+    taps = st.integers(1, 5) | st.integers(1, {1: 31, 2: 11, 3: 7}[rank])
+    kernel = _per_axis(draw, taps, rank)
+    if kind == "dilated":
+        dilation = _per_axis(draw, st.integers(1, 4) | st.integers(1, 32), rank)
+        return shrunk(kernel, 31), ones, shrunk(dilation, 1024)
+    stride = _per_axis(draw, st.sampled_from([1, 1, 2, 2, 3, 4, 5]), rank)
+    return kernel, tuple(map(min, kernel, stride)), ones
+
+
+@st.composite
+def conv_allowed(draw):
+    """What cpp/kernels/allowlist.cpp gives oneDNN, with one size at a time up to its bound."""
+    rank = draw(SPATIAL_RANKS)
+    kernel, stride, dilation = _allowed_window(draw, rank)
+    spans, taps = extents(kernel, dilation), math.prod(kernel)
+    halves = [span // 2 for span in spans]
+    padding, _ = _padding(draw, halves, halves)
+    group, inputs, outputs = _grouping(draw, kernel)
+    # The sizes that the cost grows with: the batch, channels, and windows beyond the first.
+    sizes = [draw(BATCHES), group, inputs, outputs, *(draw(LENGTHS) for _ in kernel)]
+    bounds = [2**14, 4096, 4096, 4096, *({1: 2**16, 2: 4096, 3: 512}[rank] // s for s in stride)]
+    long = draw(st.integers(0, 3 * len(sizes)))
+    if long < len(sizes):
+        sizes[long] = draw(up_to(bounds[long]))
+
+    def too_costly():
+        batch, group, inputs, outputs, *steps = sizes
+        windows = math.prod(n + span * bool(padding) // s for n, span, s in axes(steps))
+        cells = batch * group * windows * max(inputs * taps, outputs)
+        return cells > _COLUMN_LIMIT or group * inputs * outputs * taps > _COLUMN_LIMIT
+
+    def axes(steps):
+        return zip(steps, spans, stride, strict=True)
+
+    while too_costly() and max(sizes) > 1:
+        others = [i for i, n in enumerate(sizes) if i != long and n > 1]
+        largest = max(others, key=sizes.__getitem__, default=long)
+        sizes[largest] = (sizes[largest] + 1) // 2
+    batch, group, inputs, outputs, *steps = sizes
+    spatial = [span + (n - 1) * s + draw(st.integers(0, s - 1)) for n, span, s in axes(steps)]
+    options = {"padding": padding, "stride": stride, "dilation": dilation, "group": group}
+    shape, weight_shape = (batch, group * inputs, *spatial), (group * outputs, inputs, *kernel)
+    return _convolution(draw, shape, weight_shape, group * outputs, options)
+
+
+@st.composite
+def conv_fused(draw):
+    """With the sum and the activation that recorded inference joins to it."""
+    call = draw(conv_allowed() | conv() | conv_1x1() | conv_3x3() | conv_depthwise())
+    x, W, _ = call.arguments
+    geometry = {name: value for name, value in call.options.items() if name != "group"}
+    shape = (x.shape[0], W.shape[0], *Windows(x.shape[2:], W.shape[2:], **geometry).positions)
+    options = {**call.options, "activation": pick(draw, "relu", "relu6", None, *ACTIVATIONS)}
+    return Call((*call.arguments, maybe(draw, Input(shape))), options)
 
 
 @st.composite
