@@ -34,24 +34,17 @@ class GAN(model.Model):
             layer.BatchNorm2d(activation="leaky"),
             layer.Conv2d(1, 4),
         )
-        self.generator_optimizer = opt.Adam(beta_1=0.5)
-        self.critic_optimizer = opt.Adam(beta_1=0.5)
+        self.generator_optimizer = opt.Adam(beta_1=0.5, params=self.generator)
+        self.critic_optimizer = opt.Adam(beta_1=0.5, params=self.critic)
 
     def forward(self, noise: Tensor) -> Tensor:
         return self.generator(noise)
 
     def train_one_batch(self, noise: Tensor, real: Tensor) -> Tensor:
         fake = self.generator(noise)
-        # `fake.data` is untracked, so this loss trains the critic alone.
         self.critic_optimizer(self.surprise(real, 0.9) + self.surprise(fake.data, 0))
-
-        # This one passes through the critic, but only the generator's gradients are taken.
         loss = self.surprise(fake, 1)
-        parameters = self.generator.get_params()
-        gradients = autograd.grad(loss, list(parameters.values()))
-        for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
-            self.generator_optimizer.apply(name, parameter, gradient)
-        self.generator_optimizer.step()
+        self.generator_optimizer(loss)
         return loss
 
     def surprise(self, pictures: Tensor, realness: float) -> Tensor:

@@ -122,12 +122,14 @@ class Tree(Watched):
 
     def _models(self) -> list[Any]:
         """The nearest Model on each way up, starting with its owner's."""
-        if self._is_model:
-            return [self]
-        holders = self._live_holders()
-        return (
-            holders[0]._models() if len(holders) == 1 else [m for h in holders for m in h._models()]
-        )
+        layer = self
+        # Each call of a layer asks, and most have one holder.
+        while not layer._is_model:
+            holder = layer._holders[0]() if len(layer._holders) == 1 else None
+            if holder is None or id(layer) not in holder._keys:
+                return [model for above in layer._live_holders() for model in above._models()]
+            layer = holder
+        return [layer]
 
     def _root(self) -> Self:
         holders = [] if self._keeps_names else self._live_holders()

@@ -28,12 +28,15 @@ def _in_own_mode(method: Method) -> Method:
     @functools.wraps(method)
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
         current.scope.watch(self)
+        training = self._training and not current.dry_run
+        if current.model is self is current.owner and current.training == training:
+            return method(self, *args, **kwargs)
         if id(self) not in changes.models:
             changes.models[id(self)] = self
         outermost = current.model is None
         own_step = self._keeps_names and method.__name__ == "train_one_batch"
         with (
-            setting("training", self._training and not current.dry_run),
+            setting("training", training),
             setting("caller_trains", False),
             setting("model", self),
             setting("owner", self),

@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 
 from kancil import _checks, _core, autograd, tensor
 from kancil._dispatch import apply, immediately, run, transaction
-from kancil._ir import Op, Value, float32
+from kancil._ir import Changes, Op, Value, float32
 from kancil._mode import current, setting
 from kancil._ops.create import filled, zeros_like
 from kancil._ops.elementwise import Length
 from kancil._ops.shape import Concat, alias
 from kancil._ops.update import Count, Within
 from kancil._tree import Tree
-from kancil._watched import Watched
+from kancil._watched import MISSING, Watched, same
 from kancil.autograd._engine import backward_to
 from kancil.device import Device
 from kancil.opt import _groups, _saving
@@ -98,6 +98,7 @@ class Optimizer(Watched):
     _limits: ClassVar[dict[str, float]] = {"lr": math.inf}
     _descending = False  # within an update, where a subclass's `apply` may call the built-in one
     _gathers = False  # whether `apply` has ever left a gradient for `step`
+    _guarded: tuple[object, object] = None, None
     _baked = False  # whether a recorded body has ever assigned a setting
     _applied: dict[Entry, None] = {}  # noqa: RUF012  # by hand since the last step; replaced first
     lr: Any
@@ -176,18 +177,22 @@ class Optimizer(Watched):
         if not (
             current.scope.records and "_groups" in vars(self) and name in (*vars(self), "groups")
         ):
-            return object.__setattr__(self, name, value)
+            if not same(vars(self).get(name, MISSING), value):
+                object.__setattr__(self, name, value)
+                Changes.note()
+            return
         # A replay's tensors would have the body's last value from the start.
         self._baked = True
-        before = current.scope.ask(self._form)
+        before = current.scope.ask(self._guard)
         if name != "groups" and value is not vars(self)[name]:
             current.scope.assigned(self, name, vars(self)[name])
         object.__setattr__(self, name, value)
-        if self._form() != before:
+        Changes.note()
+        if self._guard() != before:
             current.scope.repeat()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_flags": (type(None), {}), "_applied": {}}
+        return vars(self) | {"_flags": (type(None), {}), "_applied": {}, "_guarded": (None, None)}
 
     def _held_by(self, holder: Tree) -> None:
         vars(self)["_holder"] = weakref.ref(holder)
@@ -222,17 +227,22 @@ class Optimizer(Watched):
             self.clip_norm is None,
             [(glob, *group) for glob, group in self._groups.items()],
             self._baked and self._values(),
-            self._ledger.successors(),
         )
 
     def _send(self) -> None:
-        if not self._baked:
-            self._numbers.send(self._values())
+        if (stamp := Changes.stamp) is not self._numbers.stamp and not self._baked:
+            self._numbers.send(self._values(), stamp)
+
+    def _guard(self) -> tuple[Any, ...]:
+        """`_form`, worked out again only after a change."""
+        if (stamp := Changes.stamp) is not self._guarded[0]:
+            vars(self)["_guarded"] = stamp, self._form()
+        return self._guarded[1], self._ledger.successors()
 
     def _watch(self) -> None:
         current.scope.watch(self)
         if current.scope.records:
-            current.scope.ask(self._form)
+            current.scope.ask(self._guard)
 
     def _prepare(self, device: Device) -> None:
         self._watch()

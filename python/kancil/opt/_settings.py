@@ -15,8 +15,9 @@ class Numbers:
     def __init__(self) -> None:
         self._tensors: dict[Key, Tensor] = {}
         self._values: dict[Key, float] = {}
+        self.stamp: object = None  # of `Changes`, when the values were last sent
 
-    def send(self, values: dict[Key, float]) -> None:
+    def send(self, values: dict[Key, float], stamp: object) -> None:
         if values != self._values:
             with immediately(), setting("written", None):
                 for key, value in values.items():
@@ -25,6 +26,7 @@ class Numbers:
                     elif value != self._values.get(key):
                         self._tensors[key].copy_from_numpy([float(value)])
             self._values = values
+        self.stamp = stamp
 
     def move(self, device: Device) -> None:
         with immediately():
