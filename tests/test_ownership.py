@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -344,3 +345,55 @@ def test_a_layer_takes_its_own_from_its_owners_states_but_no_strangers():
 def test_a_bad_buffer_is_refused(name, value, error, message):
     with pytest.raises(error, match=message):
         layer.Layer().register_buffer(name, value)
+
+
+def test_compile_leaves_a_frozen_eval_mode_model_as_it_is(run):
+    teacher = run.compile(shape=(4, 5, 5))
+    for p in teacher.get_params().values():
+        p.stores_grad = False
+    teacher.eval()
+    student = run.compile(Student(teacher))
+    before, start = statistics(teacher), np.array(student.conv.W)
+    student(*run.batch()), student(*run.batch())
+    assert_same(statistics(teacher), before)
+    assert not np.allclose(student.conv.W, start)
+    student.train()
+    assert teacher.training
+
+
+class Memory(layer.Layer):
+    """Adds the last call's mean, or only keeps it for others to see."""
+
+    def __init__(self, reads, registered=False):
+        self.reads, self.last = reads, None
+        if registered:
+            self.register_buffer("last", None)
+
+    def forward(self, x):
+        old = self.last
+        if autograd.training:
+            self.last = tensor.average(x, 0).data
+        return x + old if self.reads and old is not None else x
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_state_that_a_new_model_would_lack_must_be_a_buffer(run, tmp_path, reads):
+    plain, net, twin = (run.compile(Student(Memory(reads, x))) for x in (False, True, True))
+    run.train(plain), run.train(net)
+    with pytest.raises(ValueError, match=r"carries stage\.last") if reads else nullcontext():
+        plain.save_states(tmp_path / "a")
+    net.save_states(tmp_path / "a")
+    twin.load_states(tmp_path / "a")
+    assert np.array_equal(twin.stage.last, net.stage.last)
+
+
+def test_a_loop_of_ones_own_loses_nothing_either(tmp_path):
+    run, hidden = Run(), layer.Conv2d(4, 1)
+    net = run.compile(Student(hidden, hold=False))
+    net.centre, (x, y) = Centre("in place"), run.batch()
+    net.save_states(tmp_path / "a")
+    net.optimizer(autograd.softmax_cross_entropy(net.forward(net.centre(x)), y))
+    assert "centre.mean" in net.get_states()
+    with pytest.raises(ValueError, match="2 tensors that it does not hold"):
+        net.save_states(tmp_path / "a")
+    net.save_states(tmp_path / "a", hidden.get_params())

@@ -1,40 +1,90 @@
-"""What a model's calls have written, so that a checkpoint leaves none of it out unnoticed."""
+"""What a model's calls have changed, so that a checkpoint leaves none of it out unnoticed."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from kancil._dispatch import IMMEDIATE
 from kancil._ir import Slot
 from kancil._mode import current
 from kancil._tree import flatten
 from kancil.layer import Layer
-from kancil.layer._states import has_changed, stepped, undeclared
+from kancil.layer._owner import Written, stepped
+from kancil.layer._states import has_changed, undeclared
+from kancil.opt._ledger import is_trained
 from kancil.tensor import Tensor
 
 models: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()  # once called
 
 
-def note(net: Layer, written: set[Slot], arguments: object) -> None:
-    """Keeps on the model all that it has written, and what of that it did not hold."""
-    known, strays = vars(net).setdefault("_written", (set(), set()))
-    if known.issuperset(map(weakref.ref, written)):
-        return
-    given = {t._slot for _, t in flatten("", arguments, "") if isinstance(t, Tensor)}
-    new = {slot for slot in written - given if weakref.ref(slot) not in known}
-    if not new:
-        return
-    held = {t._slot for t in net._tensors().values()}
-    stepped.update(new & held)
-    known.difference_update([ref for ref in known if ref() is None])
-    known.update(map(weakref.ref, new))
-    # Only a transaction or a recording tells a step's temporaries from what outlives it.
-    if current.scope is not IMMEDIATE:
-        strays.update(weakref.ref(s) for s in new - held if s is not s.value.device._random)
+class Changes:
+    def __init__(self) -> None:
+        self._written: set[weakref.ref[Slot]] = set()
+        self._strays: weakref.WeakSet[Slot] = weakref.WeakSet()  # written, and not the model's
+        self._visitors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # By layer and key: the tensors that a call has both read and replaced.
+        self._carried: weakref.WeakValueDictionary[tuple[int, str], Any] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def __deepcopy__(self, memo: object) -> Changes:
+        return Changes()
+
+    def note(self, net: Layer, written: Written, arguments: object) -> None:
+        for layer in written.visitors:
+            self._visitors[id(layer)] = layer
+        if self._written.issuperset(map(weakref.ref, written)) and not written.replaced:
+            return
+        given = {t._slot for _, t in flatten("", arguments, "") if isinstance(t, Tensor)}
+        for layer, key, slot in written.replaced:
+            if slot not in given and current.scope.has_read(slot):
+                self._carried[id(layer), key] = layer
+        new = {slot for slot in written - given if weakref.ref(slot) not in self._written}
+        if not new:
+            return
+        held = {t._slot for t in net._tensors().values()}
+        stepped.update(new & held)
+        self._written = {ref for ref in self._written if ref()} | set(map(weakref.ref, new))
+        # Only a transaction or a recording tells a step's temporaries from what outlives it.
+        if current.scope is not IMMEDIATE:
+            self._strays.update(s for s in new - held if s is not s.value.device._random)
+
+    def check(self, op: str, net: Layer, saved: Iterable[object]) -> None:
+        kept = {t._slot for t in saved if isinstance(t, Tensor)}
+        for prefix, layer, members in net._walk():
+            for key, t in members.items() if self._carried else ():
+                if (
+                    (id(layer), key) in self._carried
+                    and isinstance(t, Tensor)
+                    and t._slot not in kept
+                ):
+                    raise ValueError(
+                        f"{op}: the model carries {prefix}{key} from one call to the next, and a "
+                        "checkpoint would lack it. Make it with register_buffer, in its final "
+                        "shape or as None"
+                    )
+        visiting = (t._slot for x in list(self._visitors.values()) for t in x._tensors().values())
+        strays = {s for s in visiting if weakref.ref(s) in self._written or is_trained(s)}
+        strays = (strays | set(self._strays)) - kept
+        # Another model's tensors go in that model's checkpoint.
+        for other in list(models.values()) if strays else ():
+            strays -= {t._slot for t in other._tensors().values()}
+        if shapes := sorted(slot.value.shape for slot in strays):
+            raise ValueError(
+                f"{op}: the model's step changes {len(shapes)} tensors that it does not hold, of "
+                f"shapes {shapes[:4]}, and a checkpoint would lack them. Keep each layer in an "
+                "attribute, or in a list or dict there, and give other tensors to register_buffer"
+            )
 
 
-def complete(op: str, net: Layer, states: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def of(net: Layer) -> Changes:
+    changes: Changes = vars(net).get("_changes") or vars(net).setdefault("_changes", Changes())
+    return changes
+
+
+def completed(net: Layer, states: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`states`, with the changed tensors that a subclass's own `get_states` has left out."""
     changed = {
         id(t)
@@ -42,16 +92,4 @@ def complete(op: str, net: Layer, states: Mapping[str, Tensor]) -> dict[str, Ten
         for key, t in members.items()
         if isinstance(t, Tensor) and has_changed(layer, key, t)
     }
-    states = {**states, **{k: t for k, t in undeclared(net, states).items() if id(t) in changed}}
-    strays = {ref() for ref in vars(net).get("_written", ((), ()))[1]}
-    strays -= {t._slot for t in states.values()}
-    # Another model's tensors go in that model's checkpoint.
-    for other in list(models.values()) if any(strays) else ():
-        strays -= {t._slot for t in other._tensors().values()}
-    if shapes := sorted(slot.value.shape for slot in strays if slot):
-        raise ValueError(
-            f"{op}: the model's step changes {len(shapes)} tensors that it does not hold, of "
-            f"shapes {shapes[:4]}, and a checkpoint would lack them. Keep each layer in an "
-            "attribute, or in a list or dict there, and give other tensors to register_buffer"
-        )
-    return dict(states)
+    return {**states, **{k: t for k, t in undeclared(net, states).items() if id(t) in changed}}

@@ -17,7 +17,8 @@ from kancil._ir import int32
 from kancil._mode import current
 from kancil.device import Device, get_default_device
 from kancil.layer import Layer
-from kancil.layer._states import as_tensors, optional, stepped, undeclared
+from kancil.layer._owner import stepped
+from kancil.layer._states import as_tensors, optional, undeclared
 from kancil.tensor import Tensor
 from kancil.tensor._convert import by_value
 
@@ -26,9 +27,10 @@ _MOST_LISTED = 20
 
 def save(net: Layer, path: FilePath, aux: Mapping[str, Any] | None, optimizer: Any) -> None:
     op = "save_states"
-    states, aux = changes.complete(op, net, made_states(op, net)), {} if aux is None else aux
+    states, aux = changes.completed(net, made_states(op, net)), {} if aux is None else aux
     if not isinstance(aux, Mapping):
         raise TypeError(f"{op}: aux_states must be a dict, not {type(aux).__name__}")
+    changes.of(net).check(op, net, [*states.values(), *aux.values()])
     for name in [*states, *aux]:
         if not isinstance(name, str):
             raise TypeError(f"{op}: names must be strings, not {name!r}")
@@ -52,8 +54,10 @@ def load(net: Layer, path: FilePath, optimizer: Any) -> dict[str, Tensor]:
     with files.naming(op, path), transaction() as scope:
         arrays = files.read(path)
         saved = format.model_section(arrays)
-        for prefix, layer, _ in net._walk():
-            layer._expect(prefix, set(saved))
+        names = set(saved)
+        for prefix, layer, _ in list(net._walk()):
+            layer._expect(prefix, names)
+            _make_buffers(layer, prefix, saved)
         states = made_states(op, net)
         # What is state only once a step has changed it may be on one side alone.
         absent = optional(net, states) - saved.keys()
@@ -85,6 +89,16 @@ def load(net: Layer, path: FilePath, optimizer: Any) -> dict[str, Tensor]:
             optimizer_state.restore(net, states, optimizer, format.section(arrays, OPTIMIZER))
     stepped.update(t._slot for t in extra.values())
     return aux
+
+
+def _make_buffers(layer: Layer, prefix: str, saved: Arrays) -> None:
+    """A buffer that starts as None, or empty, takes the shape that it had come to have."""
+    for name in layer._buffers:
+        old = vars(layer).get(name, False)
+        if prefix + name in saved and (old is None or (isinstance(old, Tensor) and not old.size())):
+            device = next((t.device for t in layer._tensors().values()), get_default_device())
+            new = Tensor(device=device, data=saved[prefix + name], requires_grad=False)
+            current.scope.assign(device._random, layer, name, new)
 
 
 def made_states(op: str, net: Layer) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from kancil._mode import current, setting
 from kancil._tree import Tree, flatten
 from kancil.device import get_default_device
 from kancil.layer import _states
-from kancil.layer._owner import Method, in_owners_mode
+from kancil.layer._owner import Method, Written, in_owners_mode, stepped
 from kancil.layer._states import naming
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
@@ -107,9 +107,13 @@ class Layer(Tree):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._buffers and value is not None:
             check_tensors(f"the buffer {name}", value)
+        old = vars(self).get(name)
         super().__setattr__(name, value)
-        if current.model is None:
+        if current.owner is None:
             self._note_tensors(dict(flatten(name, value, self.sep)))
+        elif old is not value and isinstance(written := current.written, Written):
+            gone = [(k, t) for k, t in flatten(name, old, self.sep) if isinstance(t, Tensor)]
+            written.replaced += [(self, key, t._slot) for key, t in gone]
 
     def _note_tensors(self, members: Mapping[str, object]) -> None:
         plain = {k: t for k, t in members.items() if isinstance(t, Tensor) and not t._is_parameter}
@@ -124,7 +128,7 @@ class Layer(Tree):
         twin._note_tensors({k: members.get(k) for k in self._first_tensors})
         for key, t in self._adopt().items():
             if isinstance(t, Tensor) and _states.has_changed(self, key, t):
-                _states.stepped.add(members[key]._slot)
+                stepped.add(members[key]._slot)
         return twin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,10 +8,23 @@ from collections.abc import Callable
 from typing import Any
 
 from kancil._claims import serve
+from kancil._ir import Slot
 from kancil._mode import current, is_training, setting
 from kancil._tree import Tree, slots_within
 
 Method = Callable[..., Any]
+
+
+# What a call has written in place. It is state even if nobody declared it so.
+stepped: weakref.WeakSet[Slot] = weakref.WeakSet()
+
+
+class Written(set[Slot]):
+    """The slots that a model's call writes in place, and the other ways in which it keeps state."""
+
+    def __init__(self) -> None:
+        self.replaced: list[tuple[Tree, str, Slot]] = []  # attributes given another tensor
+        self.visitors: list[Tree] = []  # the layers that it calls and that no model holds
 
 
 def _deciding(models: list[Any], caller: Any) -> Any:
@@ -40,12 +53,24 @@ def served(method: Method, layer: Tree, args: Any, kwargs: Any) -> Any:
     return serve(lambda: slots_within(layer), lambda: method(layer, *args, **kwargs))
 
 
+def _outside_a_step(method: Method, layer: Any, args: Any, kwargs: Any) -> Any:
+    written: set[Slot] = set()
+    with setting(
+        "written", written if layer._initialized or method.__name__ == "forward" else None
+    ):
+        result = served(method, layer, args, kwargs)
+    stepped.update(written)
+    return result
+
+
 def in_owners_mode(method: Method) -> Method:
     @functools.wraps(method)
     def wrapper(self: Tree, /, *args: Any, **kwargs: Any) -> Any:
         models = self._models()
         if not models and current.owner is None:
             return served(method, self, args, kwargs)
+        if not models and isinstance(written := current.written, Written):
+            written.visitors.append(self)
         if not models or (len(models) == 1 and models[0] is current.owner):
             return method(self, *args, **kwargs)
         caller = current.owner if current.model is None else current.model
@@ -54,7 +79,7 @@ def in_owners_mode(method: Method) -> Method:
         current.scope.ask(functools.partial(_trains, weakref.ref(self), reference))
         with setting("owner", model):
             if current.training is None:
-                return served(method, self, args, kwargs)
+                return _outside_a_step(method, self, args, kwargs)
             # Eval mode stops dropout and running statistics, but not the caller's gradients.
             with (
                 setting("caller_trains", current.caller_trains or is_training()),

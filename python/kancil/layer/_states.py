@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,17 +10,13 @@ import numpy as np
 
 from kancil import _checks
 from kancil._dispatch import transaction
-from kancil._ir import Slot
 from kancil._mode import current, setting
 from kancil._tree import Names, Tree
-from kancil.layer._owner import Method
+from kancil.layer._owner import Method, stepped
 from kancil.tensor import Tensor
 
 if TYPE_CHECKING:
     from kancil.layer._base import Layer
-
-# What a model's call has written in place. It is state even if nobody declared it so.
-stepped: weakref.WeakSet[Slot] = weakref.WeakSet()
 
 
 def naming(method: Method) -> Method:

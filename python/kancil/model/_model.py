@@ -8,20 +8,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kancil._checkpoint import changes, singa_zip, states
+from kancil._checkpoint.changes import Changes
 from kancil._checkpoint.files import FilePath
 from kancil._dispatch import Transaction, transaction
 from kancil._graph.replay import Replayer
 from kancil._graph.step import Call
-from kancil._ir import Slot
-from kancil._mode import Mode, current, setting
+from kancil._mode import Mode, current, saves_gradients, setting
 from kancil._tree import Names
 from kancil.layer import Layer
 from kancil.layer._base import wrap_method
-from kancil.layer._owner import Method, served
+from kancil.layer._owner import Method, Written, served
 from kancil.opt import DistOpt
 from kancil.tensor import Tensor
 
 _switches = itertools.count(1)
+
+
+def _is_frozen(net: Model) -> bool:
+    parameters = [t for t in net._tensors().values() if t._is_parameter]
+    return bool(parameters) and not any(p.stores_grad for p in parameters)
 
 
 def _in_own_mode(method: Method) -> Method:
@@ -34,21 +39,22 @@ def _in_own_mode(method: Method) -> Method:
         if id(self) not in changes.models:
             changes.models[id(self)] = self
         outermost = current.model is None
+        passes = self._passes_gradients and not outermost and saves_gradients()
         own_step = self._keeps_names and method.__name__ == "train_one_batch"
         with (
             setting("training", training),
-            setting("caller_trains", False),
+            setting("caller_trains", passes),
             setting("model", self),
             setting("owner", self),
             setting("names", Names(self._root()) if outermost or own_step else current.names),
         ):
             if current.dry_run or not outermost:
                 return method(self, *args, **kwargs)
-            written: set[Slot] = set()
+            written = Written()
             with setting("written", written):
                 result = served(method, self, args, kwargs)
-        if written:
-            changes.note(self, written, (args, kwargs))
+        if written or written.replaced or written.visitors:
+            changes.of(self).note(self, written, (args, kwargs))
         return result
 
     return wrapper
@@ -68,8 +74,9 @@ class Model(Layer):
     _is_model = True
     _training = True
     _switched = 0  # when `train` or `eval` last set its mode, among all models
+    _passes_gradients = False  # in eval mode too, since `compile` found it frozen there
     _replayer: Replayer | None = None
-    _written: Any = None  # see `changes.note`
+    _changes: Changes | None = None
     optimizer: Any = None
     sequential = False
 
@@ -161,6 +168,7 @@ class Model(Layer):
     ) -> None:
         """Makes the parameters by a dry run of `forward(*inputs)`, then sets the modes.
 
+        A model inside it stays in eval mode if it was put there and all its parameters are frozen.
         With `use_graph`, the first call of each kind is recorded, and later ones replay it.
         """
         if not isinstance(inputs, list | tuple):
@@ -173,12 +181,22 @@ class Model(Layer):
             scope.roll_back()
         for device in {t.device for t in inputs if isinstance(t, Tensor)}:
             device._native.trim()
-        self.train(is_train)
-        # Compiling a model takes no layer out of the eval mode that its owner was given.
-        for layer in self._descendants():
-            if isinstance(layer, Model):
-                layer._switched = 0
+        self._start_in(is_train)
         self.graph(use_graph, sequential)
+
+    def _start_in(self, mode: bool) -> None:
+        """`train(mode)`, but what the user has put in eval mode elsewhere, or frozen there, stays."""
+        models = [layer for layer in self._descendants() if isinstance(layer, Model)]
+        frozen = [
+            (net, net._switched)
+            for net in models[1:]
+            if net._switched and not net._training and _is_frozen(net)
+        ]
+        self.train(mode)
+        for net in models:
+            net._switched = 0
+        for net, switched in frozen:
+            net._training, net._switched, net._passes_gradients = False, switched, True
 
     def save_states(
         self, fpath: FilePath, aux_states: Mapping[str, Any] | None = None, *, optimizer: Any = None

@@ -45,6 +45,11 @@ class Entry:
         )
 
 
+def is_trained(slot: Slot) -> bool:
+    ledgers = [ref() for ref in _ledgers.valuerefs()]
+    return any(x and slot in x.entries and x.entries[slot].used for x in ledgers)
+
+
 def _name(p: Tensor) -> str:
     """The serial number of an unnamed tensor differs from run to run."""
     return "Dummy" if p.is_dummy() else p.name
