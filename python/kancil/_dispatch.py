@@ -120,9 +120,13 @@ class Scope:
     def read(self, slot: Slot, holder: object = None) -> Value:
         return slot.value
 
+    def has_read(self, slot: Slot) -> bool:
+        """Whether the step has read a slot that was there before it."""
+        return False
+
     def fetch(self, slot: Slot) -> NDArray[Any]:
         """A copy of the value, on the host."""
-        return download(slot.value)
+        return download(self.read(slot))
 
     def write(self, slot: Slot, value: Value) -> None:
         note_written((slot,))
@@ -197,9 +201,18 @@ class Transaction(Scope):
         self._undo: list[tuple[object, str, object]] = []
         self._deferred: list[Update] | None = None
         self._writer = Writer()
+        self._read: set[Slot] = set()
 
     def new_slot(self, value: Value) -> Slot:
         return Slot(value, self._token)
+
+    def read(self, slot: Slot, holder: object = None) -> Value:
+        if slot.owner is not self._token:
+            self._read.add(slot)
+        return slot.value
+
+    def has_read(self, slot: Slot) -> bool:
+        return slot in self._read
 
     def write(self, slot: Slot, value: Value) -> None:
         if slot.owner is not self._token:

@@ -178,6 +178,9 @@ class Recording(Scope):
             self.used.add(slot)
         return self._latest[slot]
 
+    def has_read(self, slot: Slot) -> bool:
+        return slot in self.used
+
     def fetch(self, slot: Slot) -> NDArray[Any]:
         if self.owns(slot) and slot.value.array is not None:
             return super().fetch(slot)

@@ -185,7 +185,7 @@ class Model(Layer):
         self.graph(use_graph, sequential)
 
     def _start_in(self, mode: bool) -> None:
-        """`train(mode)`, but what the user has put in eval mode elsewhere, or frozen there, stays."""
+        """`train(mode)`, but sparing borrowed layers and frozen models that are in eval mode."""
         models = [layer for layer in self._descendants() if isinstance(layer, Model)]
         frozen = [
             (net, net._switched)
