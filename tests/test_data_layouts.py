@@ -110,7 +110,17 @@ def test_copies_of_training_images_are_not_held_out(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "shape", [(200, 9, 9), (9, 9, 200), (200, 3, 3), (3, 3, 50), (3, 9, 3), (6, 6, 6), (8, 20, 30)]
+    "shape",
+    [
+        (200, 9, 9),
+        (9, 9, 200),
+        (200, 3, 3),
+        (3, 3, 50),
+        (3, 9, 3),
+        (3, 9, 4),
+        (6, 6, 6),
+        (8, 20, 30),
+    ],
 )
 def test_axes_that_could_be_either_way_must_be_given(tmp_path, shape):
     x = np.random.default_rng(0).random((4, *shape), np.float32)

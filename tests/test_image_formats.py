@@ -214,6 +214,19 @@ def test_a_huge_tiff_is_refused_by_its_header(tmp_path):
         read(tmp_path / "a.tif")
 
 
+@pytest.mark.parametrize("how", [{}, {"compression": "lzw"}, {"compression": "zlib"}], ids=str)
+def test_a_tiff_that_lacks_a_part_is_not_filled_in(tmp_path, how):
+    tifffile.imwrite(path := tmp_path / "a.tif", RGB, rowsperstrip=2, metadata=None, **how)
+    whole = path.read_bytes()
+    for length in range(0, len(whole) - 8, 13):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match=r"a\.tif: "):
+            read(path)
+    path.write_bytes(whole.replace(*(struct.pack("<HHII", 257, 4, 1, n) for n in (10, 12))))
+    with pytest.raises(ValueError, match="strips or tiles are missing"):
+        read(path)
+
+
 def test_a_missing_library_is_not_taken_for_a_bad_file(tmp_path, monkeypatch):
     tifffile.imwrite(tmp_path / "a.tif", RGB)
     monkeypatch.setitem(sys.modules, "tifffile", None)

@@ -189,7 +189,7 @@ def _shows_its_channels(first: int, middle: int, last: int) -> bool:
     short, long = sorted((first, last))
     if short == 1 and (long == 1 or first == 1):
         return True
-    return short not in (middle, long) and (short <= _MOST_USUAL_CHANNELS or long == middle)
+    return short not in (middle, long) and (short <= _MOST_USUAL_CHANNELS < long or long == middle)
 
 
 def _one_per_image(name: str, labels: Array) -> Array:

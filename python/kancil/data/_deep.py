@@ -1,5 +1,6 @@
 """The samples of the files that Pillow would narrow to 8 bits, or misread."""
 
+import math
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -105,6 +106,15 @@ def _no_picture(shape: tuple[int, ...]) -> Unsuitable:
     )
 
 
+def _check_pieces(page: Any) -> None:
+    """tifffile takes memory for whatever a header claims, and fills a missing piece with zeros."""
+    check_size(page.tilewidth * page.tilelength * page.tiledepth)
+    size, offsets, counts = page.parent.filehandle.size, page.dataoffsets, page.databytecounts
+    whole = len(offsets) == len(counts) >= math.prod(page.chunked)
+    if not (whole and all(0 < n < size for n in (*offsets, *counts))):
+        raise ValueError("some of its strips or tiles are missing")
+
+
 def _samples(page: Any) -> Samples:
     colours = 3 if page.photometric == _RGB else 1
     spare = page.samplesperpixel - colours
@@ -113,6 +123,7 @@ def _samples(page: Any) -> Samples:
     # One more sample beside RGB is padding. More are the bands of a satellite or a microscope.
     if spare > (alpha or colours == 3) or page.imagedepth > 1:
         raise _no_picture(page.shape)
+    _check_pieces(page)
     values = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # planes, height, width, samples
     values = (values[0] if len(values) == 1 else values[..., 0].transpose(1, 2, 0)).copy()
     values = values[..., : colours + alpha]
