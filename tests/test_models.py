@@ -23,6 +23,10 @@ SMALL = {
     "vgg": (8, 3, 32, 32),
     "image_to_image": (2, 3, 16, 24),
     "densenet": (4, 3, 32, 32),
+    "efficientnet": (4, 3, 64, 64),
+    "convnext": (2, 3, 32, 32),
+    "vit": (2, 3, 32, 48),
+    "unet3d": (1, 1, 16, 16, 24),
 }
 SHIPPED = ["lenet", "resnet18", "resnet50", "mobilenet_v2", "unet"]
 KERNELS = ["auto", "onednn"]

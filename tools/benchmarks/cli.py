@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from benchmarks import commits
 from benchmarks.convolutions import CONVOLUTIONS
 from benchmarks.layers import LAYERS
 from benchmarks.networks import NETWORKS
@@ -25,12 +26,16 @@ _DESCRIPTION = """
 Measure Kancil against its peers. The sides take turns in separate processes, with equal threads.
 Tuned PyTorch means the faster of its memory formats, fused optimizers, tcmalloc and, for bfloat16,
 autocast. Needs torch and libtcmalloc_minimal; `inference` also needs onnx, onnxruntime and
-openvino, `imported` onnx, and `chart` matplotlib.
+openvino, `imported` onnx, and `chart` matplotlib. With `--against` the only peer is another commit's
+build, which needs none of them.
 """
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
+    if getattr(options, "against", None):
+        options.against = commits.resolve(options.against)
+        commits.built(options.against)
     options.run(options)
 
 
@@ -74,7 +79,10 @@ def _parser() -> ArgumentParser:
     for command in (training, layers, kernels):
         command.add_argument("--mode", choices=["eager", "recorded"], default="eager")
         command.add_argument("--isa", choices=["native", "avx2"], default="native")
-    suite("inference", inference.run, inference.WORKLOADS, seconds=0.4)
+    serving = suite("inference", inference.run, inference.WORKLOADS, seconds=0.4)
+    for command in (training, serving, layers, kernels):
+        told = "race a build of this commit instead; it is made once, under build/commits"
+        command.add_argument("--against", metavar="COMMIT", help=told)
     suite("ranks", ranks.run, NETWORKS, seconds=None, default=["resnet18"])
     steady = suite("steadiness", steadiness.run, steadiness.CASES, seconds=0.6)
     steady.add_argument("--mode", choices=["eager", "recorded"], default="recorded")

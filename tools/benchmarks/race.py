@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from benchmarks import commits
+
 # A peer that has been this much slower than the best one for two rounds is not timed further.
 _HOPELESS = 1.2
 
@@ -39,12 +41,19 @@ def environment(threads: int, isa: str = "native", *, tcmalloc: bool = False) ->
 
 
 class Worker:
-    """The parent's end of a `benchmarks.worker` process, which sleeps between requests."""
+    """The parent's end of a `benchmarks.worker` process, which sleeps between requests.
 
-    def __init__(self, name: str, variables: Mapping[str, str]) -> None:
-        self.name = name
+    With `commit`, its Kancil is that commit's build.
+    """
+
+    def __init__(self, name: str, variables: Mapping[str, str], commit: str | None = None) -> None:
+        self.name, flags = name, []
+        if commit:
+            # Without `site`, an editable install cannot put this build ahead of the search path.
+            path = [str(commits.built(commit)), variables["PYTHONPATH"], *sys.path]
+            variables, flags = {**variables, "PYTHONPATH": os.pathsep.join(path)}, ["-S", "-P"]
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.worker"],
+            [sys.executable, *flags, "-m", "benchmarks.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=variables,

@@ -57,7 +57,7 @@ class Report:
         settings = {
             key: value
             for key, value in vars(options).items()
-            if key not in ("names", "json", "run")
+            if key not in ("names", "json", "run") and value is not None
         }
         self._facts = {"cpu": _cpu_name(), **settings, **facts}
         print(", ".join(f"{key}: {value}" for key, value in self._facts.items()))

@@ -1,9 +1,22 @@
-"""The networks in Kancil: those of `kancil.models`, and three more as a user would write them."""
+"""The networks in Kancil: those of `kancil.models`, and more as a user would write them.
 
-from collections.abc import Callable
+They use only what the first release has, so that `--against` can run them on any commit since.
+"""
 
-from benchmarks.networks import NETWORKS, VGG_STAGES
-from kancil import autograd, layer, model, models
+from collections.abc import Callable, Sequence
+
+from benchmarks.networks import (
+    CONVNEXT_STAGES,
+    EFFICIENTNET_STAGES,
+    NETWORKS,
+    NORM_MOMENTUM,
+    UNET3D_WIDTHS,
+    VGG_STAGES,
+    VIT_DEPTH,
+    VIT_HEADS,
+    VIT_WIDTH,
+)
+from kancil import autograd, layer, model, models, tensor
 from kancil.tensor import Tensor
 
 _Binary = Callable[[Tensor, Tensor], Tensor]
@@ -37,12 +50,25 @@ class _Joined(layer.Layer):
         return self.join(x, self.branch(x))
 
 
-def _conv(out: int, kernel: int, stride: int = 1) -> layer.Layer:
-    return layer.Conv2d(out, kernel, stride=stride, padding=kernel // 2, bias=False)
+class _Function(layer.Layer):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+def _concatenated(x: Tensor, new: Tensor) -> Tensor:
+    return autograd.cat([x, new], 1)
+
+
+def _conv(out: int, kernel: int, stride: int = 1, group: int = 1) -> layer.Layer:
+    return layer.Conv2d(out, kernel, stride=stride, padding=kernel // 2, group=group, bias=False)
 
 
 def _norm_relu() -> list[layer.Layer]:
-    return [layer.BatchNorm2d(momentum=0.1), layer.ReLU()]
+    return [layer.BatchNorm2d(momentum=NORM_MOMENTUM), layer.ReLU()]
 
 
 def vgg(classes: int) -> model.Model:
@@ -83,9 +109,132 @@ def densenet(classes: int) -> model.Model:
             layers += [*_norm_relu(), _conv(width, 1), layer.AvgPool2d(2)]
         for _ in range(6):
             branch = [*_norm_relu(), _conv(48, 1), *_norm_relu(), _conv(12, 3)]
-            layers.append(_Joined(lambda x, new: autograd.cat([x, new], 1), branch))
+            layers.append(_Joined(_concatenated, branch))
             width += 12
     layers += [*_norm_relu(), layer.GlobalAvgPool(), layer.Linear(classes)]
+    return _Stack(layers, layer.SoftMaxCrossEntropy())
+
+
+def _mean(*axes: int, keep: bool = False) -> layer.Layer:
+    return _Function(lambda x: autograd.reduce_mean(x, axes, keep))
+
+
+def _permute(*order: int) -> layer.Layer:
+    return _Function(lambda x: autograd.transpose(x, order))
+
+
+def efficientnet(classes: int) -> model.Model:
+    """EfficientNet-B0."""
+
+    def normed(conv: layer.Layer) -> list[layer.Layer]:
+        return [conv, layer.BatchNorm2d(momentum=NORM_MOMENTUM), _Function(autograd.swish)]
+
+    width = 32
+    layers = normed(_conv(width, 3, 2))
+    for expansion, out, depth, stride, kernel in EFFICIENTNET_STAGES:
+        for index in range(depth):
+            inner = width * expansion
+            squeeze = [_mean(2, 3, keep=True), layer.Conv2d(width // 4, 1)]
+            excite = [_Function(autograd.swish), layer.Conv2d(inner, 1), layer.Sigmoid()]
+            block = [
+                *(normed(_conv(inner, 1)) if expansion > 1 else []),
+                *normed(_conv(inner, kernel, 1 if index else stride, inner)),
+                _Joined(autograd.mul, squeeze + excite),
+                *normed(_conv(out, 1))[:-1],
+            ]
+            layers += [_Joined(autograd.add, block)] if index else block
+            width = out
+    layers += [*normed(_conv(1280, 1)), _mean(2, 3), layer.Linear(classes)]
+    return _Stack(layers, layer.SoftMaxCrossEntropy())
+
+
+class _TokenLinear(layer.Linear):
+    """Over the last axis, whatever the leading ones."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x.reshape((-1, x.shape[-1]))).reshape((*x.shape[:-1], -1))
+
+
+class _Gain(layer.Layer):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.scale = tensor.ones((width,)).set_value(0.1)
+        self.scale.requires_grad = self.scale.stores_grad = True
+
+    def initialize(self, x: Tensor) -> None:
+        self.scale.to_device(x.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.scale
+
+
+def _mlp(width: int) -> list[layer.Layer]:
+    hidden = [_TokenLinear(4 * width), _Function(autograd.gelu)]
+    return [layer.LayerNorm(), *hidden, _TokenLinear(width)]
+
+
+def convnext(classes: int) -> model.Model:
+    """ConvNeXt-Atto."""
+
+    def channels_last(*layers: layer.Layer) -> list[layer.Layer]:
+        return [_permute(0, 2, 3, 1), *layers, _permute(0, 3, 1, 2)]
+
+    layers: list[layer.Layer] = []
+    for width, depth in CONVNEXT_STAGES:
+        if layers:
+            layers += [*channels_last(layer.LayerNorm()), layer.Conv2d(width, 2, stride=2)]
+        else:
+            layers += [layer.Conv2d(width, 4, stride=4), *channels_last(layer.LayerNorm())]
+        for _ in range(depth):
+            depthwise = layer.Conv2d(width, 7, padding=3, group=width)
+            branch = [depthwise, *channels_last(*_mlp(width), _Gain(width))]
+            layers.append(_Joined(autograd.add, branch))
+    return _Stack([*layers, _mean(2, 3), layer.Linear(classes)], layer.SoftMaxCrossEntropy())
+
+
+def _attend(x: Tensor) -> Tensor:
+    """From each token's query, key and value, side by side."""
+    count, tokens, _ = x.shape
+    q, k, v = (
+        autograd.transpose(part.reshape((count, tokens, VIT_HEADS, -1)), (0, 2, 1, 3))
+        for part in autograd.split(x, 2, [VIT_WIDTH] * 3)
+    )
+    scores = q @ autograd.transpose(k, (0, 1, 3, 2)) * q.shape[-1] ** -0.5
+    heads = autograd.softmax(scores, 3) @ v
+    return autograd.transpose(heads, (0, 2, 1, 3)).reshape((count, tokens, VIT_WIDTH))
+
+
+def vit(classes: int) -> model.Model:
+    """ViT-Ti/16, with mean pooling."""
+    layers = [
+        layer.Conv2d(VIT_WIDTH, 16, stride=16),
+        _Function(lambda x: x.reshape((x.shape[0], VIT_WIDTH, -1))),
+        _permute(0, 2, 1),
+    ]
+    for _ in range(VIT_DEPTH):
+        attention = [_TokenLinear(3 * VIT_WIDTH), _Function(_attend), _TokenLinear(VIT_WIDTH)]
+        for branch in ([layer.LayerNorm(), *attention], _mlp(VIT_WIDTH)):
+            layers.append(_Joined(autograd.add, branch))
+    layers += [layer.LayerNorm(), _mean(1), layer.Linear(classes)]
+    return _Stack(layers, layer.SoftMaxCrossEntropy())
+
+
+def unet3d(classes: int) -> model.Model:
+    """nnU-Net's plain network, four levels deep."""
+
+    def once(out: int, stride: int = 1) -> list[layer.Layer]:
+        conv = layer.Conv3d(out, 3, stride=stride, padding=1)
+        return [conv, layer.InstanceNorm3d(), _Function(autograd.leakyrelu)]
+
+    def level(widths: Sequence[int], stride: int) -> list[layer.Layer]:
+        out, *deeper = widths
+        layers = once(out, stride) + once(out)
+        if deeper:
+            branch = [*level(deeper, 2), layer.ConvTranspose3d(out, 2, stride=2)]
+            layers += [_Joined(_concatenated, branch), *once(out), *once(out)]
+        return layers
+
+    layers = [*level(UNET3D_WIDTHS, 1), layer.Conv3d(classes, 1)]
     return _Stack(layers, layer.SoftMaxCrossEntropy())
 
 
@@ -98,4 +247,8 @@ _BUILDERS: dict[str, Callable[[int], model.Model]] = {
     "unet": models.unet,
     "image_to_image": image_to_image,
     "densenet": densenet,
+    "efficientnet": efficientnet,
+    "convnext": convnext,
+    "vit": vit,
+    "unet3d": unet3d,
 }

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import twins
 
+_TRANSPOSED = nn.ConvTranspose2d | nn.ConvTranspose3d
+
 
 def step_flops(names: Sequence[str]) -> dict[str, int]:
     """For each network, the operations in one step's dense layers and direct convolutions."""
@@ -20,13 +22,14 @@ def _count(name: str) -> int:
 
     def count(module: nn.Module, inputs: tuple[Tensor], y: Tensor) -> None:
         (x,) = inputs
-        positions = x if isinstance(module, nn.ConvTranspose2d) else y
+        swept = x if isinstance(module, _TRANSPOSED) else y
+        positions = swept.numel() // swept.shape[-1 if isinstance(module, nn.Linear) else 1]
         passes = 3 if x.requires_grad else 2
-        counts.append(2 * passes * module.weight.numel() * positions[0, 0].numel())
+        counts.append(2 * passes * module.weight.numel() * positions)
 
     net = twins.build(name).eval()
     for module in net.modules():
-        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+        if isinstance(module, nn.Conv2d | nn.Conv3d | _TRANSPOSED | nn.Linear):
             module.register_forward_hook(count)
     batch, *image = NETWORKS[name].shape
     net(torch.zeros(1, *image))

@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.networks import NETWORKS, VGG_STAGES
+from benchmarks.networks import (
+    CONVNEXT_STAGES,
+    EFFICIENTNET_STAGES,
+    NETWORKS,
+    UNET3D_WIDTHS,
+    VGG_STAGES,
+    VIT_DEPTH,
+    VIT_HEADS,
+    VIT_WIDTH,
+)
 
 
 def build(name: str) -> nn.Module:
@@ -27,7 +36,9 @@ def kancil_states(net: nn.Module) -> dict[str, NDArray[Any]]:
     for key, value in net.state_dict().items():
         path, leaf = key.rsplit(".", 1)
         module = net.get_submodule(path)
-        if isinstance(module, nn.BatchNorm2d | nn.InstanceNorm2d):
+        if isinstance(
+            module, nn.BatchNorm2d | nn.InstanceNorm2d | nn.InstanceNorm3d | nn.LayerNorm | _Gain
+        ):
             leaf = {"weight": "scale"}.get(leaf, leaf)
         else:
             leaf = {"weight": "W", "bias": "b"}[leaf]
@@ -206,6 +217,10 @@ class _Joined(nn.Module):
         return self._join(x, self.branch(x))
 
 
+def _concatenated(x: Tensor, new: Tensor) -> Tensor:
+    return torch.cat([x, new], 1)
+
+
 def image_to_image(channels: int) -> nn.Module:
     def normed(conv: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
         return [conv, nn.InstanceNorm2d(conv.out_channels, affine=True), _relu()]
@@ -233,6 +248,110 @@ def densenet(classes: int) -> nn.Module:
             width //= 2
         for _ in range(6):
             branch = activated(width, _conv(width, 48, 1)) + activated(48, _conv(48, 12, 3))
-            body.append(_Joined(lambda x, new: torch.cat([x, new], 1), *branch))
+            body.append(_Joined(_concatenated, *branch))
             width += 12
     return _named(body=body.extend([*activated(width, _global_pool()), nn.Linear(width, classes)]))
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._function(x)
+
+
+def _mean(*axes: int, keep: bool = False) -> nn.Module:
+    return _Function(lambda x: x.mean(axes, keep))
+
+
+def _permute(*order: int) -> nn.Module:
+    return _Function(lambda x: x.permute(order))
+
+
+def efficientnet(classes: int) -> nn.Module:
+    def normed(conv: nn.Conv2d) -> list[nn.Module]:
+        return [conv, nn.BatchNorm2d(conv.out_channels), nn.SiLU()]
+
+    width = 32
+    body = nn.Sequential(*normed(_conv(3, width, 3, 2)))
+    for expansion, out, depth, stride, kernel in EFFICIENTNET_STAGES:
+        for index in range(depth):
+            inner = width * expansion
+            squeeze = [_mean(2, 3, keep=True), nn.Conv2d(inner, width // 4, 1)]
+            excite = [nn.SiLU(), nn.Conv2d(width // 4, inner, 1), nn.Sigmoid()]
+            block = [
+                *(normed(_conv(width, inner, 1)) if expansion > 1 else []),
+                *normed(_conv(inner, inner, kernel, 1 if index else stride, inner)),
+                _Joined(torch.mul, *squeeze, *excite),
+                *normed(_conv(inner, out, 1))[:-1],
+            ]
+            body.extend([_Joined(torch.add, *block)] if index else block)
+            width = out
+    body.extend([*normed(_conv(width, 1280, 1)), _mean(2, 3), nn.Linear(1280, classes)])
+    return _named(body=body)
+
+
+class _Gain(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((width,), 0.1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+def _mlp(width: int) -> list[nn.Module]:
+    hidden = [nn.Linear(width, 4 * width), nn.GELU()]
+    return [nn.LayerNorm(width), *hidden, nn.Linear(4 * width, width)]
+
+
+def convnext(classes: int) -> nn.Module:
+    def channels_last(*modules: nn.Module) -> list[nn.Module]:
+        return [_permute(0, 2, 3, 1), *modules, _permute(0, 3, 1, 2)]
+
+    body = nn.Sequential()
+    for width, depth in CONVNEXT_STAGES:
+        if body:
+            before = width // 2
+            body.extend([*channels_last(nn.LayerNorm(before)), nn.Conv2d(before, width, 2, 2)])
+        else:
+            body.extend([nn.Conv2d(3, width, 4, 4), *channels_last(nn.LayerNorm(width))])
+        for _ in range(depth):
+            depthwise = nn.Conv2d(width, width, 7, padding=3, groups=width)
+            body.append(_Joined(torch.add, depthwise, *channels_last(*_mlp(width), _Gain(width))))
+    return _named(body=body.extend([_mean(2, 3), nn.Linear(width, classes)]))
+
+
+def _attend(x: Tensor) -> Tensor:
+    count, tokens, _ = x.shape
+    parts = (part.reshape(count, tokens, VIT_HEADS, -1).transpose(1, 2) for part in x.chunk(3, -1))
+    return F.scaled_dot_product_attention(*parts).transpose(1, 2).reshape(count, tokens, VIT_WIDTH)
+
+
+def vit(classes: int) -> nn.Module:
+    width = VIT_WIDTH
+    body = nn.Sequential(nn.Conv2d(3, width, 16, 16), nn.Flatten(2), _permute(0, 2, 1))
+    for _ in range(VIT_DEPTH):
+        attention = [nn.Linear(width, 3 * width), _Function(_attend), nn.Linear(width, width)]
+        for branch in ([nn.LayerNorm(width), *attention], _mlp(width)):
+            body.append(_Joined(torch.add, *branch))
+    return _named(body=body.extend([nn.LayerNorm(width), _mean(1), nn.Linear(width, classes)]))
+
+
+def unet3d(classes: int) -> nn.Module:
+    def once(width: int, out: int, stride: int = 1) -> list[nn.Module]:
+        conv = nn.Conv3d(width, out, 3, stride, 1)
+        return [conv, nn.InstanceNorm3d(out, affine=True), nn.LeakyReLU(inplace=True)]
+
+    def level(width: int, widths: Sequence[int], stride: int) -> list[nn.Module]:
+        out, *deeper = widths
+        modules = once(width, out, stride) + once(out, out)
+        if deeper:
+            branch = [*level(out, deeper, 2), nn.ConvTranspose3d(deeper[0], out, 2, 2)]
+            modules += [_Joined(_concatenated, *branch), *once(2 * out, out), *once(out, out)]
+        return modules
+
+    head = nn.Conv3d(UNET3D_WIDTHS[0], classes, 1)
+    return _named(body=nn.Sequential(*level(1, UNET3D_WIDTHS, 1), head))

@@ -55,4 +55,6 @@ def _read(path: Path) -> dict[str, Any]:
         raise SystemExit(f"bench: cannot read {path}: {error}") from None
     if not isinstance(result, dict) or result.get("suite") != "models":
         raise SystemExit(f"bench: {path} was not saved by `tools/bench models --json`")
+    if result.get("against"):
+        raise SystemExit(f"bench: {path} is a race against another commit, not against PyTorch")
     return result

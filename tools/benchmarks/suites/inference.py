@@ -5,14 +5,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.networks import NETWORKS
 from benchmarks.race import Contender, Worker, environment, race
 from benchmarks.report import Report, Row, compare_timings
 from kancil import _core
 
 WORKLOADS = {
     f"{network}-{batch}-{precision}": (network, batch, precision)
-    for network in ("resnet50", "mobilenet_v2")
-    for batch in (1, 16)
+    for network in ("resnet50", "mobilenet_v2", "efficientnet", "convnext", "vit", "unet3d")
+    for batch in sorted({1, NETWORKS[network].shape[0]})
     for precision in ("float32", "bfloat16")
     if precision == "float32" or _core.has_native_bf16()
 }
@@ -27,15 +28,21 @@ _PEERS = {
 def run(options: Namespace) -> None:
     """Recorded inference, against the faster of ONNX Runtime and OpenVINO."""
     report = Report(options, options.names)
-    with TemporaryDirectory() as scratch, Worker("PyTorch", environment(options.threads)) as torch:
+    side, variables = "ours" if options.against else "peers", environment(options.threads)
+    with (
+        TemporaryDirectory() as scratch,
+        Worker("the exporter", variables, options.against) as exporter,
+    ):
         for name in options.names:
             network, batch, _ = WORKLOADS[name]
             folder = Path(scratch, f"{network}-{batch}")
             if not folder.exists():
                 folder.mkdir()
                 arguments = {"name": network, "batch": batch, "folder": str(folder)}
-                torch.ask("call", "benchmarks.peers.export:export", arguments)
+                exporter.ask("call", f"benchmarks.{side}.export:export", arguments)
             report.add(_measure(name, folder, options))
+    if options.against:
+        report.summarize()
     report.finish()
 
 
@@ -44,14 +51,16 @@ def _measure(name: str, folder: Path, options: Namespace) -> Row:
     shared = {"folder": str(folder), "precision": precision, "threads": options.threads}
     with ExitStack() as stack:
 
-        def start(label: str) -> Worker:
-            return stack.enter_context(Worker(label, environment(options.threads)))
+        def start(label: str, commit: str | None = None) -> Worker:
+            return stack.enter_context(Worker(label, environment(options.threads), commit))
 
-        ours = Contender(
-            start("Kancil"), "benchmarks.ours.steps:inference", shared | {"name": network}
-        )
-        peers = [
-            Contender(start(label), f"benchmarks.peers.runtimes:{function}", shared)
-            for label, function in _PEERS[precision].items()
-        ]
+        step = "benchmarks.ours.steps:inference", shared | {"name": network}
+        ours = Contender(start("Kancil"), *step)
+        if options.against:
+            peers = [Contender(start(options.against[:7], options.against), *step)]
+        else:
+            peers = [
+                Contender(start(label), f"benchmarks.peers.runtimes:{function}", shared)
+                for label, function in _PEERS[precision].items()
+            ]
         return compare_timings(name, *race(ours, peers, options.rounds, options.seconds))

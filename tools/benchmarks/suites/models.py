@@ -12,6 +12,12 @@ DEFAULT = ("lenet", "resnet18", "resnet50", "mobilenet_v2")
 
 def run(options: Namespace) -> None:
     """Time and peak memory of a training step, against tuned PyTorch."""
+    if options.against:
+        report = Report(options, options.names)
+        for name in options.names:
+            report.add(_measure(name, options))
+        report.summarize()
+        return report.finish()
     with Worker("PyTorch", environment(options.threads, options.isa, tcmalloc=True)) as worker:
         work = worker.ask(
             "call", "benchmarks.peers.arithmetic:step_flops", {"names": options.names}
@@ -31,23 +37,24 @@ def _measure(name: str, options: Namespace) -> Row:
     """Each network gets new processes, so that the peak memory is its own."""
     with ExitStack() as stack:
 
-        def contender(label: str, side: str, **arguments: object) -> Contender:
+        def contender(
+            label: str, side: str, commit: str | None = None, **arguments: object
+        ) -> Contender:
             variables = environment(options.threads, options.isa, tcmalloc=side == "peers")
             return Contender(
-                stack.enter_context(Worker(label, variables)),
+                stack.enter_context(Worker(label, variables, commit)),
                 f"benchmarks.{side}.steps:training",
                 {"name": name, "precision": options.precision, **arguments},
             )
 
-        ours, peer = race(
-            contender("Kancil", "ours", threads=options.threads, mode=options.mode),
-            [
-                contender(f"PyTorch {layout}", "peers", layout=layout)
-                for layout in NETWORKS[name].layouts
-            ],
-            options.rounds,
-            options.seconds,
-        )
+        settings = {"threads": options.threads, "mode": options.mode}
+        if options.against:
+            peers = [contender(options.against[:7], "ours", options.against, **settings)]
+        else:
+            layouts = NETWORKS[name].layouts
+            peers = [contender(f"PyTorch {layout}", "peers", layout=layout) for layout in layouts]
+        kancil = contender("Kancil", "ours", **settings)
+        ours, peer = race(kancil, peers, options.rounds, options.seconds)
         ours_mb, peer_mb = (timing.worker.ask("peak_rss") / 1e6 for timing in (ours, peer))
     row = compare_timings(name, ours, peer)
     row |= {"ours_mb": ours_mb, "peer_mb": peer_mb, "rss_ratio": ours_mb / peer_mb}

@@ -31,11 +31,14 @@ def _kancil(options: Namespace, kernels: str) -> _Side:
 
 def _run(options: Namespace, peers: Mapping[str, _Side], notes: Mapping[str, str]) -> None:
     report = Report(options, options.names)
+    if options.against:
+        peers = {options.against[:7]: _kancil(options, "auto")}
     with ExitStack() as stack:
         sides = []
         for label, (side, arguments) in {"Kancil": _kancil(options, "auto"), **peers}.items():
             variables = environment(options.threads, options.isa, tcmalloc=side == "peers")
-            worker = stack.enter_context(Worker(label, variables))
+            commit = options.against if label in peers else None
+            worker = stack.enter_context(Worker(label, variables, commit))
             sides.append((worker, f"benchmarks.{side}.steps:single_layer", arguments))
         for name in options.names:
             ours, *others = (
