@@ -32,6 +32,7 @@ def export(name: str, batch: int, folder: str, fold: bool = True) -> None:
     np.save(Path(folder, exported.OUTPUT), net(x).numpy())
     # The tracing exporter is deprecated, but gives the same convolutions many times sooner.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        warnings.filterwarnings("ignore", ".*instance_norm")  # it has no running statistics
         torch.onnx.export(
             net,
             (x,),
