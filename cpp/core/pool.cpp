@@ -24,6 +24,7 @@ namespace {
 constexpr size_t kMiB = 1 << 20;
 constexpr size_t kSlack = 192;            // some oneDNN kernels read a vector past a buffer's end
 constexpr size_t kSegment = 4096 * kMiB;  // address space only: pages arrive when first written
+constexpr size_t kChecked = 16 * kMiB;    // the pool asks for room once in so many fresh bytes
 constexpr size_t kTiB = kMiB * kMiB;
 constexpr size_t kHugePage = 2 * kMiB;
 constexpr size_t kTail = 64;  // spare, so that the holes of adjacent segments do not merge
@@ -68,7 +69,7 @@ Pool::~Pool() {
 Buffer Pool::take(size_t wanted) {
   const size_t bytes = round_up(wanted, 64) + kSlack;
   std::lock_guard lock(bookkeeping());
-  if (bytes > 16 * kMiB) require_available(bytes, bytes);
+  if (bytes > kChecked) require_available(bytes, bytes);
   auto* start = static_cast<std::byte*>(std::aligned_alloc(64, bytes));
   ASAN_POISON_MEMORY_REGION(start + wanted, bytes - wanted);
   usage_.live_bytes += bytes;
@@ -102,9 +103,9 @@ std::byte* Pool::find_room(size_t bytes) {
   std::byte* const start = holes_by_size_.lower_bound({bytes, nullptr})->second;
   auto& [base, segment] = *std::prev(segments_.upper_bound(start));
   const size_t end = start + bytes - base;
+  reuse_trimmed(start, bytes);
   if (end <= segment.touched) return start;
-  if (end / (16 * kMiB) != segment.touched / (16 * kMiB))
-    require_available(end - segment.touched, bytes);
+  if (end / kChecked != segment.touched / kChecked) require_available(end - segment.touched, bytes);
   if (end + kTail > segment.mapped) {
     const size_t more = round_up(end + kTail, kHugePage) - segment.mapped;
     std::byte* const added = map_pages(base + segment.mapped, more);
@@ -118,6 +119,18 @@ std::byte* Pool::find_room(size_t bytes) {
   }
   segment.touched = end;
   return start;
+}
+
+// A buffer begins where a hole does, so it eats a trimmed range from the front.
+void Pool::reuse_trimmed(std::byte* start, size_t bytes) {
+  for (auto range = trimmed_.lower_bound(start);
+       range != trimmed_.end() && range->first < start + bytes;) {
+    const auto [first, size] = *range;
+    const size_t used = std::min<size_t>(size, start + bytes - first);
+    if (size / kChecked != (size - used) / kChecked) require_available(used, bytes);
+    range = trimmed_.erase(range);
+    if (size - used >= kChecked) trimmed_[first + used] = size - used;
+  }
 }
 
 // Where address space is rationed, a segment is mapped only as far as it is used.
@@ -168,6 +181,7 @@ void Pool::release(std::byte* start, size_t bytes) {
 
 void Pool::trim() {
   std::lock_guard lock(bookkeeping());
+  trimmed_.clear();
   for (const auto& [start, bytes] : holes_) {
     auto& [base, segment] = *std::prev(segments_.upper_bound(start));
     const size_t offset = start - base;
@@ -176,6 +190,8 @@ void Pool::trim() {
       const size_t kept = round_up(offset + kTail, kHugePage);
       if (segment.lazy && kept < segment.mapped && !munmap(base + kept, segment.mapped - kept))
         segment.mapped = kept;
+    } else if (bytes >= kChecked) {
+      trimmed_[start] = bytes;
     }
     const size_t begin = round_up(offset, 4096);
     const size_t end = std::min((offset + bytes) / 4096 * 4096, segment.mapped);

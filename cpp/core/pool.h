@@ -34,6 +34,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   };
   // The start of a hole with that many mapped bytes, or null to try again.
   std::byte* find_room(size_t bytes);
+  void reuse_trimmed(std::byte* start, size_t bytes);
   void add_segment(size_t bytes);
   // Ends a segment where its mapping ends.
   void seal(std::byte* base, Segment& segment);
@@ -43,6 +44,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   std::map<std::byte*, Segment> segments_;
   std::map<std::byte*, size_t> holes_;
+  std::map<std::byte*, size_t> trimmed_;  // large ranges below `touched` that have no pages
   std::set<std::pair<size_t, std::byte*>> holes_by_size_;
   Usage usage_{};
   const bool guarded_ = wants_guard_pages();  // then `usage_` counts nothing

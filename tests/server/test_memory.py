@@ -57,6 +57,16 @@ def test_the_tightest_limit_counts_shared_memory_but_no_other_files(described, v
     assert_room(dev, 100 - 64)  # less the reserve
 
 
+def test_memory_that_was_given_back_is_asked_for_again(described):
+    dev = device.create_cpu_device(threads=1)
+    large, above = tensor.zeros((60 * MIB // 4,), dev), tensor.ones((MIB,), dev)
+    del large
+    dev.clear_cache()
+    described(2, {"max": LIMIT, "stat": V2})
+    assert_room(dev, 100 - 64)
+    assert above[7].item() == 1
+
+
 @pytest.mark.parametrize(("size", "room"), [(130, 50), (90, 20)])
 def test_zfs_gives_back_its_cache_down_to_its_floor(tmp_path, described, size, room):
     dev = device.create_cpu_device(threads=1)

@@ -26,8 +26,8 @@ _DESCRIPTION = """
 Measure Kancil against its peers. The sides take turns in separate processes, with equal threads.
 Tuned PyTorch means the faster of its memory formats, fused optimizers, tcmalloc and, for bfloat16,
 autocast. Needs torch and libtcmalloc_minimal; `inference` also needs onnx, onnxruntime and
-openvino, `imported` onnx, and `chart` matplotlib. With `--against` the only peer is another commit's
-build, which needs none of them.
+openvino, `imported` onnx, and `chart` matplotlib. With `--against` the only peer is another
+commit's build, which needs none of them.
 """
 
 
