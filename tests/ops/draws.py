@@ -1,5 +1,6 @@
 """Hypothesis strategies for shapes, and for the calls of ops that have no sliding window."""
 
+import functools
 import math
 
 from hypothesis import strategies as st
@@ -23,8 +24,14 @@ NONZERO = ("nonzero",)
 PROBABILITY = ("uniform", 0.02, 0.98)
 
 
+@functools.cache
+def _indices(count):
+    return st.sampled_from(range(count))
+
+
 def pick(draw, *choices):
-    return draw(st.sampled_from(choices))
+    # Making a strategy of the choices would take longer than drawing from it.
+    return choices[draw(_indices(len(choices)))]
 
 
 def maybe(draw, value):
@@ -35,6 +42,7 @@ def axis_of(draw, shape):
     return draw(st.integers(-len(shape), len(shape) - 1))
 
 
+@functools.cache
 def up_to(bound):
     """Long lengths, as many in each octave, and often at or beside a power of two."""
     octaves = st.integers(5, bound.bit_length() - 1).map(lambda bits: 2**bits)

@@ -15,7 +15,6 @@ import random
 
 import hypothesis
 import pytest
-from hypothesis import strategies as st
 
 from ops.calls import KERNELS, LAYOUTS
 from ops.harness import THREADS, Setting, check
@@ -33,7 +32,7 @@ TEAMS = (2, 4, 4, 4, 4, 8, 16, 64)
 
 def setting_for(call, seed):
     """Drawn without Hypothesis, which would take as long over it as over the call."""
-    rng, leaves = random.Random(f"{seed} {call}"), call.differentiable()
+    rng, leaves = random.Random(seed), call.differentiable()
     some = tuple(rng.sample(leaves, rng.randint(1, len(leaves))))
     return Setting(
         kernels=rng.choice(KERNELS),
@@ -48,18 +47,24 @@ def setting_for(call, seed):
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_agrees_with_float64(row):
+    seeds, failed = random.Random(f"{SEED} {row.name}"), []
+
     @hypothesis.seed(f"{SEED} {row.name}")
     @hypothesis.settings(
         max_examples=math.ceil(CASES * row.share / sum(other.share for other in ROWS)),
         report_multiple_bugs=False,
         phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
     )
-    @hypothesis.given(row.calls, st.integers(0, 2**16))
-    def sweep(call, seed):
+    @hypothesis.given(row.calls)
+    def sweep(call):
+        # After a failure the setting stays, while Hypothesis shrinks the call.
+        seed = failed[0] if failed else seeds.getrandbits(32)
         setting = setting_for(call, seed)
         hypothesis.note(setting)
         with open(JOURNAL, "a") as journal:
             print(f"check(BY_NAME[{row.name!r}], {call}, {setting})", file=journal)
+        failed.append(seed)
         check(row, call, setting)
+        failed.pop()
 
     sweep()
