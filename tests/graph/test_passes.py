@@ -166,7 +166,8 @@ def test_inference_packs_the_weights_of_a_matrix_product(sizes, transposed, stac
         assert_close(np.asarray(y), terms(x) @ W + b)
     (program,) = programs(net)
     (step,) = [step for step in program.main.steps if step.name == "matmul"]
-    assert step.kernel.implementation.startswith("onednn:inner_product")
+    if columns > 1 and run.dev.isa != "baseline":  # Otherwise oneDNN has only its GEMM.
+        assert step.kernel.implementation.startswith("onednn:inner_product")
 
 
 def test_unused_results_are_not_computed():
