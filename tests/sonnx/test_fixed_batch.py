@@ -91,6 +91,26 @@ def test_samples_that_would_mix_are_refused(name):
             run()
 
 
+def test_a_squeeze_may_drop_a_batch_of_one():
+    x, stored = noise(4, *SHAPE), {"m": noise(4, 4), "column": noise(4, 1), "zero": [0]}
+    pooled = [node("GlobalMaxPool", "x", "p"), node("Squeeze", "p", "a")]
+    for nodes in (
+        [node("MatMul", "a,m", "b"), node("Tanh", "b", "c"), node("Softmax", "c")],
+        [node("MatMul", "a,column", "b"), node("Neg", "b")],
+    ):
+        proto = model_of(pooled + nodes, [1, *SHAPE], **stored)
+        expected = np.stack([runtime(proto, sample[None])[0] for sample in x])
+        assert_close(sonnx.prepare(proto).run([x])[0], expected)
+    for last in (
+        node("Softmax", "a", axis=0),
+        node("ReduceSum", "a,zero", keepdims=0),
+        node("MatMul", "m,a"),
+        node("Transpose", "a"),
+    ):
+        with pytest.raises(ValueError, match="batch of 1 built in"):
+            sonnx.prepare(model_of([*pooled, last], [1, *SHAPE], **stored)).run([x])
+
+
 def test_a_smaller_batch_is_checked_too():
     x = noise(4, *SHAPE)
     proto = model_of(through("kept"), x.shape, **STORED)

@@ -16,7 +16,7 @@ from kancil._graph.record import Recording
 from kancil._ir import Shape, Spec, Specs, Value
 from kancil._mode import setting
 from kancil.device import Device
-from kancil.sonnx import _network_ops
+from kancil.sonnx import _math_ops, _network_ops
 from kancil.sonnx._node import Call, Pieces
 from kancil.sonnx._shape_ops import pads_of
 from kancil.sonnx._steps import Body, Run, Step
@@ -31,6 +31,9 @@ _ALONG_AN_AXIS = {
     **dict.fromkeys(["Softmax", "LogSoftmax", "LpNormalization", "LayerNormalization"], -1),
 }
 _ON_IMAGES = _network_ops.OPS.keys() - {"Gemm", "MatMul", "Dropout"}
+# These do not count axes from the front, or are checked for it.
+_ELEMENTWISE = {op for op in _math_ops.OPS if not op.startswith(("Reduce", "Arg"))}
+_ON_ROWS = ("Identity", "Dropout", "MatMul", "Softmax", "LogSoftmax")
 
 
 class _Seen(NamedTuple):
@@ -90,6 +93,8 @@ def _axis(before: Shape, after: Shape, ratio: Fraction) -> int | None:
     """The one that holds the samples."""
     if before == after:
         return None
+    if len(before) < 2 and after == (ratio, *before):  # a Squeeze without axes drops a batch of 1
+        return 0
     axes = [i for i, (m, n) in enumerate(zip(before, after, strict=False)) if m != n]
     if len(before) != len(after) or len(axes) > 1 or before[axes[0]] * ratio != after[axes[0]]:
         raise ValueError(f"turns {before} into {after}")
@@ -103,6 +108,8 @@ def _compare(op: str, old: _Seen, new: _Seen, ratio: Fraction) -> None:
     for (i, before), (_, shape) in zip(old.inputs, new.inputs, strict=True):
         if (axis := _axis(before, shape, ratio)) is None:
             continue
+        if len(before) < len(shape) and op not in _ELEMENTWISE and (i or op not in _ON_ROWS):
+            raise ValueError(f"is given {shape} in place of {before}")
         if (i == 0 or op == "Concat") and axis in new.across:
             raise ValueError(f"works along the batch, which is axis {axis} of {shape}")
         for end, result in zip(ends, new.outputs, strict=True):
@@ -147,7 +154,7 @@ def check_batch(
             except ValueError as error:
                 raise ValueError(f"{step.title()} {error}") from None
         for name, before, after in zip(names, expected, results, strict=False):
-            if before != after and before[0] == after[0] == fixed:
+            if before != after and before[:1] == after[:1] == (fixed,):
                 raise ValueError(f"{name!r} has shape {after}")
     except (ValueError, RuntimeError) as error:
         cause = "its shapes depend on values" if Value.absence in str(error) else error
