@@ -13,7 +13,7 @@ from kancil.autograd._pool import resize
 from kancil.tensor import from_numpy as T
 from kancil.tensor._combine import combine, exactly
 from kancil.tensor._math import unary
-from sonnx.helpers import assert_close, noise, runtime
+from sonnx.helpers import assert_close, model_of, node, noise, runtime
 
 SHAPE = (4, 7, 6)
 
@@ -358,6 +358,20 @@ def test_to_onnx_stores_frozen_parameters_and_buffers(training):
     dense.register_buffer("shift", T(noise(4)))
     proto = sonnx.to_onnx([x], [dense(x) + dense.shift])
     assert_close(runtime(proto, other)[0], dense(T(other)) + dense.shift)
+
+
+def test_to_onnx_stores_the_constants_of_an_imported_model(training):
+    nodes = [
+        node("Sub", "x,mean", "a"),
+        node("Shape", "x", "s"),
+        node("Expand", "mean,s", "spread"),
+        node("Div", "a,spread", "b"),
+        node("Neg", "b"),
+    ]
+    proto = model_of(nodes, [2, 3], mean=noise(3, seed=2))
+    x, other = T(noise(2, 3)), noise(2, 3, seed=1)
+    again = sonnx.to_onnx([x], sonnx.SONNXModel(proto).forward(x))
+    assert_close(runtime(again, other)[0], runtime(proto, other)[0])
 
 
 def test_momentum_is_written_as_onnx_counts_it_and_no_parameter_is_gained():

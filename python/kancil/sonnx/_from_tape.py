@@ -75,7 +75,8 @@ class _Rebuilder:
             f"to_onnx: {getattr(step._op, 'function', step._op.kernel)} read a tensor{shape} that "
             "is neither among the inputs nor a parameter or buffer, and the tape does not tell how "
             "it was made. The file would hold it as a constant, even if it is an input, comes from "
-            f"one or is dropout's mask: list it among the inputs, or {_INSTEAD}"
+            "one or is dropout's mask: list it among the inputs, give a constant to a layer's "
+            f"register_buffer, or {_INSTEAD}"
         )
 
     def _stored(self, t: Any) -> Value:

@@ -70,13 +70,18 @@ class Call:
         return [self.tensor(i) for i in range(len(self.inputs))]
 
     def constant(self, value: Tensor | ArrayLike) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
         if isinstance(value, np.ndarray) and value.size and 0 in value.strides:
             # An array that the host spread over the batch must not tie an export to that size.
             once = value[tuple(slice(None if stride else 1) for stride in value.strides)]
-            return autograd.expand(as_tensor(once, self.device), value.shape)
-        if id(value) not in self.uploads:
-            return as_tensor(value, self.device)
-        t = self.uploads[id(value)] = self.uploads[id(value)] or as_tensor(value, self.device)
+            t = autograd.expand(as_tensor(once, self.device), value.shape)
+            t.requires_grad = False
+        else:
+            t = self.uploads.get(id(value)) or as_tensor(value, self.device)
+            if id(value) in self.uploads:
+                self.uploads[id(value)] = t
+        t._is_literal = True
         return t
 
     def get(self, name: str, default: Any = None) -> Any:
