@@ -185,3 +185,20 @@ def test_an_integer_over_zero_raises(only):
     for runs in (on_arrays, on_tensors):
         with pytest.raises(ValueError, match=r"\(Div|\(Mod"):
             next(runs(proto, np.array([1])))
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "other"),
+    [
+        ("Sub", [1700000001.0, 1700000002.5], 1700000000.0),
+        ("Div", [1e-50, 1e-60], [1e-55, 1e-60]),
+        ("Greater", [1 + 1e-12, 1.0], 1.0),
+        ("MatMul", [0.1, 0.2], [1.0, 3.0]),
+    ],
+)
+def test_double_inputs_are_not_rounded_before_plain_arithmetic(op, x, other):
+    proto = model_of([node(op, "x,other")], [1, 2], dtype=np.float64, other=other)
+    (expected,) = runtime(proto, np.array([x]))
+    for count in (1, 3):
+        (actual,) = sonnx.prepare(proto).run([np.array([x] * count)])
+        np.testing.assert_allclose(actual, expected.repeat(count, 0), 1e-6)

@@ -199,3 +199,20 @@ def test_our_own_files_tell_parameters_from_constants():
     again = sonnx.SONNXModel(sonnx.export(net, [noise(2, 3)]))
     assert set(again.get_params()) == set(net.get_params())
     assert set(again.get_states()) == set(net.get_states())
+
+
+class Standardized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.rand(3))
+        self.register_buffer("std", torch.rand(3) + 1)
+        self.log_std, self.dense = nn.Parameter(torch.rand(3)), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.dense((x - self.mean) / self.std) * self.log_std.exp() * self.std + self.mean
+
+
+def test_the_statistics_of_the_data_do_not_train_in_a_traced_file(tmp_path):
+    torch.manual_seed(0)
+    twin, path = Standardized(), tmp_path / "m.onnx"
+    assert_trains_alike(Classifier(exported(twin, (4, 3), path, False)), twin, (4, 3))

@@ -19,7 +19,7 @@ from kancil.device import Device, get_default_device
 from kancil.layer import Layer
 from kancil.model import Model
 from kancil.sonnx._batch import check_batch
-from kancil.sonnx._dtypes import DType, is_wide_integer
+from kancil.sonnx._dtypes import DType, is_wide
 from kancil.sonnx._files import Source, checked
 from kancil.sonnx._node import Function, Operand, Pieces, as_tensor
 from kancil.sonnx._steps import Body, Run, Step
@@ -181,7 +181,8 @@ class SingaRep(base.BackendRep):
                     t.to_device(device)
             self.dev = device
         specs = tuple(
-            Spec(t.shape, t.dtype if isinstance(t, Tensor) else int32) for t in given.values()
+            Spec(t.shape, t.dtype if isinstance(t, Tensor) else _held(t.dtype))
+            for t in given.values()
         )
         declared = tuple(
             port._declared(spec) for port, spec in zip(self.inputs, specs, strict=True)
@@ -191,13 +192,20 @@ class SingaRep(base.BackendRep):
         return given, device
 
 
+def _held(dtype: DType) -> int:
+    return int32 if dtype.kind in "iu" else float32
+
+
 def _input(value: Any, dtype: DType | None, device: Device, literal: bool) -> Operand:
-    if literal and is_wide_integer(dtype) and not isinstance(value, Tensor):
+    """What a tensor is too narrow for stays on the host, where nothing needs its gradient."""
+    if literal and is_wide(dtype) and not isinstance(value, Tensor):
         array = np.asarray(value)
+        if array.dtype == dtype:
+            return array
         if array.dtype.kind in "iu" and np.array_equal(whole := array.astype(dtype), array):
             return whole
     t = as_tensor(value, device)
-    held = t.dtype if dtype is None else int32 if dtype.kind in "iu" else float32
+    held = t.dtype if dtype is None else _held(dtype)
     return t if held == t.dtype else t.as_type(held)
 
 

@@ -12,8 +12,11 @@ from kancil.sonnx._flow import WEIGHTS, Flow
 from kancil.sonnx._steps import Step, Use
 
 BUFFER = "buffer"  # the doc_string that `export` gives a state that does not train
-# By the names that PyTorch's own layers give them, or that a tracer gives literal values.
-_UNTRAINED = re.compile(r"(running_mean|running_var|_mask|weight_u|\._[uv])$|/Constant(_\d+)?_out")
+# By the names of PyTorch's own buffers, of a tracer's literal values, and of the data's statistics.
+_UNTRAINED = re.compile(
+    r"(running_mean|running_var|_mask|weight_u|\._[uv])$|/Constant(_\d+)?_out"
+    r"|(^|\.)((pixel|image|img|rgb|inv)_)?(mean|std)$"
+)
 _FOLDED = re.compile(r"::|^/|^\d+$")
 _LAYERS = re.compile(r"aten\.\w*(linear|conv|prelu|(batch|instance|group|layer|rms)_norm)")
 
