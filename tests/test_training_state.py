@@ -360,3 +360,20 @@ def test_the_first_step_after_resuming_names_each_parameter_a_few_times():
         return spy.call_count
 
     assert 0 < lookups(40) <= 4 * lookups(10)
+
+
+def test_groups_may_use_the_keys_of_params_even_of_an_idle_one():
+    a, b = (tensor.Tensor((1,), stores_grad=True) for _ in range(2))
+    groups = {"a": {"lr_scale": 2}, "b": {"lr_scale": 3}}
+    sgd = opt.SGD(1, groups=groups, params={"a": a, "b": b})
+    sgd(a * 1), sgd(b * 1)
+    assert (a.item(), b.item()) == (-2, -3)
+
+
+def test_a_head_replaced_within_a_window_does_not_stop_a_save(run, tmp_path):
+    net = run.compile(optimizer=opt.SGD(0.1, 0.9, accumulate=2))
+    run.train(net, 1)
+    net.fc = layer.Linear(3)
+    run.train(net, 1)
+    net.save_states(tmp_path / "a", optimizer=net.optimizer)
+    assert net.optimizer.get_states()["moments"].keys() == net.get_params().keys()

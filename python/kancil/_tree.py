@@ -91,9 +91,11 @@ class Tree(Watched):
         if isinstance(member, Tensor):
             if home(member) is None:
                 member._home = weakref.ref(self), key
-        elif not isinstance(member, Tree) or self._is_within(member):
+        elif not isinstance(member, Tree):
             return
         elif id(self) not in map(id, holders := member._live_holders()):
+            if self._is_within(member):
+                return
             vars(member)["_holders"] = tuple(map(weakref.ref, [*holders, self]))
         vars(self).setdefault("_keys", {}).setdefault(id(member), key)
 
@@ -118,7 +120,17 @@ class Tree(Watched):
         return [h for ref in self._holders if (h := ref()) is not None and id(self) in h._keys]
 
     def _is_within(self, other: Tree) -> bool:
-        return self is other or any(holder._is_within(other) for holder in self._live_holders())
+        return any(layer is other for layer in self._upward())
+
+    def _upward(self, past_models: bool = True) -> Iterator[Self]:
+        """Itself and each layer above it once, its owners first."""
+        seen, waiting = set(), [self]
+        while waiting:
+            if id(layer := waiting.pop()) not in seen:
+                seen.add(id(layer))
+                yield layer
+                if past_models or not layer._is_model:
+                    waiting += reversed(layer._live_holders())
 
     def _models(self) -> list[Any]:
         """The nearest Model on each way up, starting with its owner's."""
@@ -127,7 +139,11 @@ class Tree(Watched):
         while not layer._is_model:
             holder = layer._holders[0]() if len(layer._holders) == 1 else None
             if holder is None or id(layer) not in holder._keys:
-                return [model for above in layer._live_holders() for model in above._models()]
+                return (
+                    [x for x in layer._upward(past_models=False) if x._is_model]
+                    if layer._holders
+                    else []
+                )
             layer = holder
         return [layer]
 

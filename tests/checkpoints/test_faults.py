@@ -266,7 +266,7 @@ def test_ctrl_c_anywhere_in_a_save_is_a_keyboard_interrupt(tmp_path, suffix):
     def interrupt(frame, event, argument):
         """Python raises it as a function starts, and as one written in C returns."""
         nonlocal left
-        if event in ("call", "c_return") and frame.f_code.co_name != "__del__":
+        if event in ("call", "c_return"):
             left -= 1
             if left == 0:
                 raise KeyboardInterrupt

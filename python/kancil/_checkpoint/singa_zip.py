@@ -27,15 +27,15 @@ _MOST_GROWTH = 100
 _ATTRIBUTES_MIB = 16
 
 
-class _Writer(ZipFile):
+class _Zip(ZipFile):
     """Left unfinished if its block fails: to finish would raise an error in place of Ctrl-C."""
 
     def __exit__(self, kind: object, *details: object) -> None:
         if kind is None:
             self.close()
 
-    def __del__(self) -> None:
-        pass
+    # Does nothing, and in C: Ctrl-C would be lost in a finalizer written in Python.
+    __del__ = tuple  # type: ignore[assignment]
 
 
 def write(file: BinaryIO, arrays: Arrays) -> None:
@@ -50,7 +50,7 @@ def write(file: BinaryIO, arrays: Arrays) -> None:
     }
     training = {name: a for name, a in arrays.items() if name.startswith((OPTIMIZER, RANDOM))}
     # Weights hardly shrink, so level 0 keeps SINGA's method without spending the time.
-    with _Writer(file, "w", ZIP_DEFLATED, compresslevel=0) as archive:
+    with _Zip(file, "w", ZIP_DEFLATED, compresslevel=0) as archive:
         archive.comment = f"{_COMMENT}{format.VERSION}".encode()
         _write_npz(archive, TENSORS, states | aux)
         with archive.open(ATTRIBUTES, "w") as member:
@@ -61,7 +61,7 @@ def write(file: BinaryIO, arrays: Arrays) -> None:
 
 def _write_npz(archive: ZipFile, name: str, arrays: Arrays) -> None:
     # np.savez takes names as keywords, and so cannot store one called "file".
-    with archive.open(name, "w", force_zip64=True) as member, _Writer(member, "w") as npz:
+    with archive.open(name, "w", force_zip64=True) as member, _Zip(member, "w") as npz:
         for key, array in arrays.items():
             with npz.open(f"{key}.npy", "w", force_zip64=True) as entry:
                 npy.write_array(entry, array, allow_pickle=False)
@@ -70,7 +70,7 @@ def _write_npz(archive: ZipFile, name: str, arrays: Arrays) -> None:
 def read(file: BinaryIO, size: int) -> Arrays:
     limit = max(_ANY_FILE_MIB << 20, _MOST_GROWTH * size)
     try:
-        with ZipFile(file) as archive:
+        with _Zip(file) as archive:
             # zipfile accepts a comment that is cut short, and ours holds the version.
             file.seek(-len(archive.comment) - 2, io.SEEK_END)
             if int.from_bytes(file.read(2), "little") != len(archive.comment):
@@ -139,7 +139,7 @@ def _state_types(archive: ZipFile, member: ZipInfo) -> dict[str, int]:
 
 
 def _read_npz(archive: ZipFile, member: ZipInfo, limit: int) -> Arrays:
-    with ZipFile(io.BytesIO(_unpack(archive, member))) as npz:
+    with _Zip(io.BytesIO(_unpack(archive, member))) as npz:
         _check_size(npz, limit)
         return {
             entry.filename.removesuffix(".npy"): _parse_npy(entry.filename, _unpack(npz, entry))

@@ -44,9 +44,12 @@ def _by_hand(method: Method) -> Method:
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if self._descending:
             return method(self, *args, **kwargs)
-        name, p, g = (*args, *(kwargs[k] for k in method.__code__.co_varnames[1:4] if k in kwargs))[
-            :3
-        ]
+        given = (*args, *(kwargs[k] for k in method.__code__.co_varnames[1:4] if k in kwargs))[:3]
+        if len(given) < 3:
+            raise TypeError(
+                f"{type(self).__name__}.apply: takes a name, a parameter and a gradient"
+            )
+        name, p, g = given
         check_tensors(f"{type(self).__name__}.apply", p, g)
         if not self._owns(p):
             return None
@@ -61,14 +64,13 @@ def _by_hand(method: Method) -> Method:
                 "With accumulate or clip_norm, step() updates: call it after each loss"
             )
         self._applied[entry] = None
+        _note_updated([entry])
         with setting("written", None):
             if gathers:
                 self._gathers = True
                 return self._gather([(entry, g)])
             with _descending(self):
-                result = method(self, *args, **kwargs)
-        _note_updated([entry])
-        return result
+                return method(self, *args, **kwargs)
 
     return wrapper
 
@@ -301,13 +303,14 @@ class Optimizer(Watched):
 
     def _meet(self, params: Sequence[Tensor], chosen: bool, name: str | None = None) -> list[Entry]:
         self._watch()
-        entries = [self._ledger.meet(p, chosen, name) for p in params]
+        keys = {} if self._params is None else self._params.keys
+        entries = [self._ledger.meet(p, chosen, keys.get(p._slot, name)) for p in params]
         for entry in entries if self._groups else ():
             self._matcher.survey(entry)
         return entries
 
     def _verify(self, entries: list[Entry]) -> None:
-        self._matcher.verify(type(self).__name__, self._groups, entries)
+        self._matcher.verify(type(self).__name__, self._groups, entries, self._params)
         self._ledger.verify(entries)
 
     def call(self, loss: Tensor) -> None:
@@ -317,6 +320,7 @@ class Optimizer(Watched):
         pairs = [(p, g) for p, g in self._gradients(loss) if self._owns(p)]
         entries = self._meet([p for p, _ in pairs], self._params is not None)
         self._verify(entries)
+        _note_updated(entries)
         self._descend([(entry, g) for entry, (_, g) in zip(entries, pairs, strict=True)])
 
     def _descend(self, due: Due) -> None:
@@ -338,7 +342,6 @@ class Optimizer(Watched):
                     for entry, g in due:
                         p = entry.parameter
                         self.apply(p.name, p, g * scale.reshape(()) if scaled else g)
-        _note_updated([entry for entry, _ in due])
 
     @_by_hand
     def apply(self, param_name: str, param_value: Tensor, param_grad: Tensor) -> None:

@@ -9,6 +9,7 @@ from kancil import _checks
 from kancil._mode import current
 from kancil._tree import Tree, all_names, home
 from kancil.opt._ledger import Entry
+from kancil.opt._params import Selection
 
 Groups = Mapping[str, Mapping[str, float]]
 KEYS = ("lr_scale", "weight_decay")
@@ -79,12 +80,17 @@ class Matcher:
         later = [prefix + x for prefix in self._unmade for x in leaves]
         return not any(fnmatchcase(x, glob) for x in (*self._names, *self._aliases, *later))
 
-    def verify(self, op: str, globs: Iterable[str], entries: list[Entry]) -> None:
+    def verify(
+        self, op: str, globs: Iterable[str], entries: list[Entry], params: Selection | None
+    ) -> None:
         if not entries or not (new := [glob for glob in globs if glob not in self._verified]):
             return
         if any(map(self._is_idle, new)):
             for entry in {id(entry.root): entry for entry in entries}.values():
                 self.survey(entry, again=True)
+            if params is not None:
+                self._aliases.update(params.keys.values())
+                self._aliases.update(x for p in params.tensors() for x in (p.name, *all_names(p)))
         if idle := list(filter(self._is_idle, new)):
             raise ValueError(
                 f"{op}: the groups {idle} match no parameter. Theirs are names like "

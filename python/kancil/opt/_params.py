@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,10 +37,17 @@ class Selection:
                 raise ValueError(
                     f"{op}: {item.name} in params is no parameter: set its stores_grad"
                 )
+        self._keys = [*map(str, params)] if isinstance(params, Mapping) else []
         self.forget()
 
+    @functools.cached_property
+    def keys(self) -> dict[Slot, str]:
+        """Those of a dict of tensors, which groups may match."""
+        pairs = zip(self._items, self._keys, strict=False)
+        return {item._slot: key for item, key in pairs if isinstance(item, Tensor)}
+
     def __getstate__(self) -> dict[str, Any]:
-        return {"_items": self.items(), "_slots": None}
+        return {"_items": self.items(), "_keys": self._keys, "_slots": None}
 
     def items(self) -> list[Any]:
         alive = [item() if isinstance(item, weakref.ref) else item for item in self._items]
