@@ -397,3 +397,14 @@ def test_a_loop_of_ones_own_loses_nothing_either(tmp_path):
     with pytest.raises(ValueError, match="2 tensors that it does not hold"):
         net.save_states(tmp_path / "a")
     net.save_states(tmp_path / "a", hidden.get_params())
+
+
+def test_a_loop_of_ones_own_tells_a_trained_inner_models_names_from_the_outer_ones():
+    run = Run()
+    base = run.compile(shape=(4, 5, 5))
+    run.see(base(*run.batch(shape=(4, 5, 5))))
+    net, (x, y) = run.compile(Student(base)), run.batch()
+    sgd, before = opt.SGD(groups={"fc.*": {"lr_scale": 0}}), np.array(base.fc.W)
+    sgd(autograd.softmax_cross_entropy(net.forward(x), y))
+    assert net.fc.b.l1() == 0
+    assert not np.array_equal(base.fc.W, before)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ from kancil._ops.create import filled, zeros_like
 from kancil._ops.elementwise import Length
 from kancil._ops.shape import Concat, alias
 from kancil._ops.update import Count, Within
-from kancil._tree import Tree
+from kancil._tree import Names, Tree, home
 from kancil._watched import MISSING, Watched, same
 from kancil.autograd._engine import backward_to
 from kancil.device import Device
@@ -304,10 +305,21 @@ class Optimizer(Watched):
     def _meet(self, params: Sequence[Tensor], chosen: bool, name: str | None = None) -> list[Entry]:
         self._watch()
         keys = {} if self._params is None else self._params.keys
-        entries = [self._ledger.meet(p, chosen, keys.get(p._slot, name)) for p in params]
-        for entry in entries if self._groups else ():
-            self._matcher.survey(entry)
+        with setting("names", current.names or self._names_outside_a_step(params)):
+            entries = [self._ledger.meet(p, chosen, keys.get(p._slot, name)) for p in params]
+            for entry in entries if self._groups else ():
+                self._matcher.survey(entry)
         return entries
+
+    def _names_outside_a_step(self, params: Sequence[Tensor]) -> Names | None:
+        """From the model that holds the others, of this optimizer's and those of the parameters."""
+        known = self._ledger.entries
+        if all(p._slot in known and known[p._slot].used for p in params):
+            return None
+        layers = [layer for layer in (self._holder(), *map(home, params)) if layer is not None]
+        roots = [layer._root() for layer in layers]
+        held = Counter(id(above) for layer in layers for above in layer._upward())
+        return Names(max(roots, key=lambda root: held[id(root)])) if roots else None
 
     def _verify(self, entries: list[Entry]) -> None:
         self._matcher.verify(type(self).__name__, self._groups, entries, self._params)

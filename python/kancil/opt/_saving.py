@@ -9,6 +9,7 @@ import numpy as np
 
 from kancil import _checks, tensor
 from kancil._dispatch import immediately, transaction
+from kancil._tree import all_names
 from kancil.opt._ledger import States
 from kancil.tensor import Tensor
 
@@ -93,7 +94,7 @@ def restore(optimizer: Optimizer, states: Mapping[str, Any], own_listing: bool) 
     if (selection := optimizer._params) is not None:
         selection.forget()
         foreign = [e.name for e, loaded in matched if loaded and e.parameter not in selection]
-        names = {p.name for p in selection.tensors()} | {"Dummy"}
+        names = {x for p in selection.tensors() for x in (p.name, *all_names(p))} | {"Dummy"}
         if waiting and len(waiting) == len(found) and names.isdisjoint(x for x, _ in waiting):
             foreign = list(found)
         if foreign:
