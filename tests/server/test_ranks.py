@@ -132,9 +132,9 @@ SLURM = {
 }
 
 
-def typed(text, *command, **variables):
-    env = environment(**variables)
-    return subprocess.run(command, input=text, env=env, capture_output=True, text=True, timeout=99)
+def typed(text, *command, stdin=None, **variables):
+    options = {"env": environment(**variables), "capture_output": True, "text": True}
+    return subprocess.run(command, input=text, stdin=stdin, timeout=99, **options)
 
 
 def test_importing_in_a_jobs_environment_changes_nothing():
@@ -146,8 +146,18 @@ def test_importing_in_a_jobs_environment_changes_nothing():
 
 def test_a_command_typed_into_sruns_shell_is_no_rank():
     code = "from kancil import opt, device; print(opt.DistOpt().world_size, device.default_device)"
-    done = typed(f"{sys.executable} -c '{code}'\nexit\n", "bash", **SLURM)
+    keys, terminal = os.openpty()
+    with open(keys, "w") as keyboard, open(terminal) as stdin:
+        print(f"{sys.executable} -c '{code}'; exit", file=keyboard, flush=True)
+        done = typed(None, "bash", stdin=stdin, **SLURM)
     assert done.stdout.strip() == python(code), done.stderr
+
+
+def test_a_script_piped_into_sruns_shells_is_a_rank():
+    code = "from kancil import opt; opt.DistOpt()"
+    slurm = {name: value for name, value in SLURM.items() if name.startswith("SLURM")}
+    done = typed(f"{sys.executable} -c '{code}'\nexit\n", "bash", **slurm)
+    assert "2 ranks were launched, but MPI sees 1" in done.stderr
 
 
 def test_unbound_ranks_take_separate_cpus(tmp_path):

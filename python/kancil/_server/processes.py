@@ -15,7 +15,7 @@ from kancil._server.launch import Launch, launch
 
 _SECONDS_TO_APPEAR = 1  # for a rank to be started, and bound by its wrapper
 _PAUSE = 0.05
-_PROMPTING_SHELL = re.compile(r"(\S*/)?-?(ba|da|t?c|k|z|fi)?sh( -\S+)* ?")
+_BARE_SHELL = re.compile(r"(\S*/)?-?(ba|da|t?c|k|z|fi)?sh( -\S+)* ?")
 
 
 def _read(pid: int, name: str) -> str:
@@ -49,10 +49,18 @@ def command(pid: int) -> str:
     return _read(pid, "cmdline").replace("\0", " ")
 
 
+def _prompts(pid: int) -> bool:
+    """A shell that reads a pipe is running a script, which srun gives to every task."""
+    with contextlib.suppress(OSError):
+        terminal = os.readlink(f"/proc/{pid}/fd/0").startswith("/dev/pts/")
+        return terminal and bool(_BARE_SHELL.fullmatch(command(pid)))
+    return False
+
+
 def job_environment() -> Mapping[str, str]:
     """What is typed into the shell of `srun --pty bash` runs once, whatever the number of tasks."""
     job = launch(os.environ)
-    if job.marker.startswith("SLURM_") and _PROMPTING_SHELL.fullmatch(command(_task(job))):
+    if job.marker.startswith("SLURM_") and _prompts(_task(job)):
         return {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "PMI"))}
     return os.environ
 
