@@ -22,19 +22,19 @@ from kancil._tree import Names, Tree, home
 from kancil._watched import MISSING, Watched, same
 from kancil.autograd._engine import backward_to
 from kancil.device import Device
-from kancil.opt import _groups, _saving
+from kancil.opt import _groups, _saving, _sums
 from kancil.opt._groups import Groups, Matcher
 from kancil.opt._ledger import Entry, Ledger
 from kancil.opt._params import Params, Selection
-from kancil.opt._saving import REACHED, SUMS, UPDATES
+from kancil.opt._saving import REACHED, UPDATES
 from kancil.opt._schedulers import Constant, DecayScheduler, Step
 from kancil.opt._settings import Key, Numbers
+from kancil.opt._sums import Due
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 from kancil.tensor._convert import dtype_code
 
 Pairs = list[tuple[Tensor, Tensor]]
-Due = list[tuple[Entry, Tensor]]
 Method = Callable[..., Any]
 
 
@@ -69,7 +69,7 @@ def _by_hand(method: Method) -> Method:
         with setting("written", None):
             if gathers:
                 self._gathers = True
-                return self._gather([(entry, g)])
+                return _sums.add(self, [(entry, g)])
             with _descending(self):
                 return method(self, *args, **kwargs)
 
@@ -166,7 +166,7 @@ class Optimizer(Watched):
         if name == "accumulate":
             value = _checks.integer(op, name, value)
             if value != vars(self).get(name, value):
-                self._drop_gathered()
+                _sums.drop(self)
         elif name == "clip_norm" and value is not None:
             value = _checks.real(op, name, value, 1e-30)
         elif name in self._limits and type(value) is Constant:
@@ -340,8 +340,8 @@ class Optimizer(Watched):
         with autograd.no_grad(), setting("written", None):
             if self.accumulate > 1 or self._gathers:
                 updates = self._updates_now()
-                self._gather(due, flag=not updates)
-                due = self._take_gathered({entry for entry, _ in due}) if updates else []
+                _sums.add(self, due, flag=not updates)
+                due = _sums.take(self, {entry for entry, _ in due}) if updates else []
             if not due:
                 return
             self._prepare(due[0][0].parameter.device)
@@ -440,56 +440,6 @@ class Optimizer(Watched):
         return period == 1 or current.scope.decide(
             self._calls._slot, lambda n: (n + 1) % period == 0
         )
-
-    def _written_flags(self) -> dict[Entry, bool]:
-        if not current.scope.records:
-            return {}
-        if self._flags[0]() is not current.scope:
-            self._flags = weakref.ref(current.scope), {}
-        return self._flags[1]
-
-    def _flag(self, entry: Entry, reached: bool) -> None:
-        self._state(entry, REACHED).set_value(reached)
-        self._written_flags()[entry] = reached
-
-    def _gather(self, due: Due, flag: bool = True) -> None:
-        for entry, g in due:
-            if g.shape != entry.parameter.shape:
-                raise ValueError(
-                    f"{type(self).__name__}.apply: a parameter of shape {entry.parameter.shape} "
-                    f"needs a gradient of that shape, not {g.shape}"
-                )
-            self._state(entry, REACHED)
-            with autograd.no_grad():
-                total = self._state(entry, SUMS)
-                total += g
-            if flag:
-                self._flag(entry, True)
-
-    def _take_gathered(self, reached: set[Entry]) -> Due:
-        """The sums of the parameters that some loss has reached since the last update."""
-        due, written = [], self._written_flags()
-        for entry in self._ledger.entries.values():
-            if SUMS not in entry.states:
-                continue
-            p, total, flag = entry.parameter, entry.states[SUMS], entry.states[REACHED]
-            if entry in reached or (
-                written[entry] if entry in written else current.scope.decide(flag._slot, bool)
-            ):
-                current.scope.read(p._slot, p)
-                if p.stores_grad or not p._is_parameter:
-                    due.append((entry, total.deepcopy()))
-                total._overwrite(zeros_like(total._value))
-                self._flag(entry, False)
-        # Clipping adds up in this order, which must not depend on when training was resumed.
-        return sorted(due, key=lambda pair: pair[0].name)
-
-    def _drop_gathered(self) -> None:
-        with immediately(), setting("written", None):
-            self._calls.set_value(0)
-            for states in self._ledger.all_states():
-                for kind in states.keys() & {SUMS, REACHED}:
-                    states[kind].set_value(0)
 
     def _gradient_scale(self, due: Due) -> Tensor:
         mean = 1 / self.accumulate
