@@ -31,7 +31,9 @@ TensorLike: TypeAlias = Tensor | ArrayLike
 def constant(op: str, values: TensorLike, beside: Tensor) -> Tensor:
     """`values` as a Tensor that gets no gradient."""
     if isinstance(values, Tensor):
-        return Tensor(device=beside.device, data=values, requires_grad=False)
+        t = Tensor(device=beside.device, data=values, requires_grad=False)
+        t._is_literal = values._is_literal
+        return t
     return Tensor._constant(upload(by_value(op, values), beside.device))
 
 
