@@ -50,6 +50,11 @@ PENALTIES = {
     "trained factor": lambda g: reduce_mean(g) * tensor.Tensor(data=[1.0], stores_grad=True),
     "number": lambda g: 10 * g.l2(),
     "in place": in_place,
+    "through a layer": lambda g: reduce_mean(layer.Linear(2)(g) ** 2),
+    "shifted, through a layer": lambda g: reduce_mean(layer.Linear(2)(2 * g + 1) ** 2),
+    "less a target, through a layer": lambda g: reduce_mean(layer.Linear(2)(g - g.data * 2)),
+    "saliency": lambda g: reduce_mean(layer.Linear(2)(g * tensor.ones(g.shape))),
+    "through two layers": lambda g: reduce_mean(layer.Linear(2)(layer.Linear(1)(g) + g.data)),
 }
 GRADIENTS = {
     "grad": lambda net, x: grad(net(x), [x])[0],
@@ -109,6 +114,16 @@ def test_adversarial_examples_train(net, x, step):
         (g,) = grad(reduce_mean(net(moved) ** 2), [moved])
         moved = autograd.clip(moved + 0.1 * STEPS[step](g), -1, 1)
     assert_same_slopes(*(autograd.mse_loss(net(v) + v, v) for v in (moved, moved.data)))
+
+
+def test_a_perturbation_that_is_kept_apart_trains(net, x):
+    x.requires_grad, delta, velocity = False, tensor.zeros(x.shape), tensor.zeros(x.shape)
+    for _ in range(3):
+        (g,) = grad(reduce_mean(net(x + delta) ** 2), [delta])
+        velocity = 0.9 * velocity + g
+        delta = autograd.clip(delta - 0.1 * velocity, -1, 1)
+    for step in (delta, g / (g.l2() + 1e-8)):
+        assert_same_slopes(*(reduce_mean(net(v + x)) for v in (step, step.data)))
 
 
 def test_an_attack_on_a_frozen_network_may_keep_its_input(net, x):

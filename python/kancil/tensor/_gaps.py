@@ -14,14 +14,20 @@ from kancil._tape import GRADIENT, Edge, Gap, Gaps, Node, next_serial
 from kancil.tensor._base import TensorBase
 
 _MOST_LEAVES = 16  # that a Gap lists
+# An op, and which of its inputs is made of gradients.
+_MOVES = ("add", False, True), ("add", True, False), ("sub", False, True)
 
 
-def _behind(start: Node, passes: Callable[[Edge], bool] = lambda edge: True) -> Iterator[Node]:
-    """The nodes, from `start` back, that a gradient other than 0 can reach."""
-    seen, stack = {start}, [start]
+def _function(node: Node) -> object:
+    return getattr(getattr(node, "_op", None), "function", None)
+
+
+def _behind(*starts: Node, passes: Callable[[Edge], bool] = lambda edge: True) -> Iterator[Node]:
+    """The nodes, from `starts` back, that a gradient other than 0 can reach."""
+    seen, stack = set(starts), list(starts)
     while stack:
         node = stack.pop()
-        if getattr(getattr(node, "_op", None), "function", None) in STEPWISE:
+        if _function(node) in STEPWISE:
             continue
         yield node
         for edge in node._edges:
@@ -77,7 +83,7 @@ def _hides(gap: Gap, inputs: Sequence[Node] | None) -> bool:
     older = [node for node in inputs if node._serial < gap.serial]
     if gap.leaves is None:
         return bool(older)
-    return any(weakref.ref(node) in gap.leaves for start in older for node in _behind(start))
+    return any(weakref.ref(node) in gap.leaves for node in _behind(*older))
 
 
 def _layer_inputs(nodes: Iterable[Node]) -> set[Node]:
@@ -89,14 +95,35 @@ def _layer_inputs(nodes: Iterable[Node]) -> set[Node]:
     }
 
 
+def _shifts(node: Node, operand: int) -> bool:
+    """Whether that operand is one number for many."""
+    sizes = [value.spec.size for value in node._saved_values()]
+    return bool(sizes) and sizes[operand] == 1 < sizes[-1]
+
+
+def _made_of_gradients(nodes: Iterable[Node]) -> set[Node]:
+    """The gradients, and what is computed from them other than by moving data, as x + g does."""
+    found: set[Node] = set()
+    for node in sorted(nodes, key=lambda node: node._serial):
+        fed = [edge is not None and edge.node in found for edge in node._edges]
+        moves = (_function(node), *fed) in _MOVES and not _shifts(node, fed.index(False))
+        if GRADIENT in node._gaps or (any(fed) and not moves):
+            found.add(node)
+    return found
+
+
 def check_gaps(op: str, root: Node, inputs: Sequence[Node] | None = None) -> None:
     """Raises if the gradient for one of `inputs`, or for None a parameter, would lack a term."""
     if not root._after_gap:
         return
-    nodes = list(_behind(root, lambda edge: edge.node._after_gap))
-    # What a layer takes in is data, such as an adversarial example, even if a gradient shaped it.
-    data = _layer_inputs(nodes)
-    in_loss = set(_behind(root, lambda edge: edge.node._after_gap and edge.node not in data))
+    nodes = list(_behind(root, passes=lambda edge: edge.node._after_gap))
+    # What a layer takes in is data, such as an adversarial example, even if a gradient moved it.
+    fed = _layer_inputs(nodes)
+    penalties = fed & _made_of_gradients(nodes)
+    data = fed - penalties
+    in_loss = set(
+        _behind(root, *penalties, passes=lambda e: e.node._after_gap and e.node not in data)
+    )
     for node in nodes:
         for cause, gap in node._gaps.items():
             if (cause is not GRADIENT or node in in_loss) and _hides(gap, inputs):
