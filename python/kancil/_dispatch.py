@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -114,6 +114,12 @@ class Scope:
         """Calls users' code on real values. `ys` describes its results, where that is known."""
         return function(xs)
 
+    def afresh(self, holder: object, function: HostFunction, supplied: Set[str]) -> HostFunction:
+        """`function`, such that each replay finds a `holder` that the step made as the first call
+        did, but for the attributes that are `supplied` anew.
+        """
+        return function
+
     def new_slot(self, value: Value) -> Slot:
         return Slot(value)
 
@@ -172,7 +178,7 @@ class Scope:
         """Notes an effect on Python's side, which a replay would lack."""
 
     def assigned(self, holder: object, name: str, old: object) -> None:
-        """Notes that a public attribute of a layer or optimizer has a new value."""
+        """Notes that an attribute of a layer or optimizer has a new value."""
 
     def watch(self, holder: object) -> None:
         """Notes that what is computed depends on the attributes of a layer or optimizer."""

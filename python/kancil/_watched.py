@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from kancil._ir import Changes
 from kancil._mode import current
 
@@ -16,6 +18,8 @@ def same(old: object, new: object) -> bool:
         return old is new
     if type(old) is tuple and isinstance(new, tuple):
         return len(old) == len(new) and all(map(same, old, new))
+    if isinstance(old, np.number) and isinstance(new, np.number):
+        return old.tobytes() == new.tobytes()
     return type(old) in (int, float, str, bytes) and repr(old) == repr(new)
 
 
@@ -38,7 +42,7 @@ class Watched:
     def _replaced(self, name: str, old: object, new: object) -> None:
         if not same(old, new):
             current.scope.assigned(self, name, old)
-            if name[0] != "_":
+            if name[0] != "_" or name == "__class__":
                 self._changed(name)
             Changes.note()
 

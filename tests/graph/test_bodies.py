@@ -195,6 +195,31 @@ class DeviceNoise(HostNoise):
         return tensor.random(x.shape, x.device)
 
 
+class Remembering(autograd.Operator):
+    """It counts on being new at each call."""
+
+    square = None
+
+    def __init__(self):
+        super().__init__()
+        self.saved, self.calls = [], 0
+
+    def forward(self, x):
+        self.saved.append(x)
+        self.calls += 1
+        if self.square is None:
+            self.square = x * x
+        return self.square * self.calls
+
+    def backward(self, dy):
+        return 2 * dy * self.saved[0]
+
+
+class NewOperator(Net):
+    def features(self, x):
+        return Remembering()(super().features(x))[0]
+
+
 class TwoNoisySteps(TwoSteps, HostNoise):
     pass
 
@@ -215,6 +240,7 @@ BODIES = [
     HostNoise,
     DeviceNoise,
     TwoNoisySteps,
+    NewOperator,
 ]
 
 

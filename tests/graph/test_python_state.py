@@ -7,12 +7,13 @@ import functools
 import gc
 import itertools
 import logging
+import pathlib
 import random
 import sys
 import time
 import types
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from unittest import mock
 
 import numpy as np
@@ -23,6 +24,7 @@ from kancil import autograd, layer, model, opt, tensor
 from kancil._graph import reach, replay
 
 GAIN = 1.0
+Boxed = namedtuple("Boxed", "box")
 
 
 class Weighted(Net):
@@ -147,7 +149,46 @@ def a_private_attribute_of_a_layer():
     return net, lambda v: setattr(net.fc, "_factor", v)
 
 
+def an_overridden_step():
+    def scaling(v):
+        return lambda self, x, y: Net.train_one_batch(self, x * v, y)
+
+    net = type("Child", (type("Parent", (Net,), {"train_one_batch": scaling(1.0)}),), {})()
+    return net, lambda v: setattr(type(net), "train_one_batch", scaling(v))
+
+
+def another_class():
+    net = weighted(lambda self: 1.0)
+    return net, lambda v: setattr(net, "__class__", type(weighted(lambda self: v)))
+
+
+def replaced_defaults():
+    def gain(self, v=1.0):
+        return v
+
+    return weighted(gain), lambda v: setattr(gain, "__defaults__", (v,))
+
+
+def added_later(find):
+    def case():
+        net = weighted(lambda self: getattr(find(self), "factor", 1.0))
+        return net, lambda v: setattr(find(net), "factor", v)
+
+    return case
+
+
+def beside_a_path():
+    return argparse.Namespace(folder=pathlib.Path("runs"), clock=time.time)
+
+
 READS = {
+    "overridden step": an_overridden_step,
+    "another class": another_class,
+    "replaced defaults": replaced_defaults,
+    "added to a parameter": added_later(lambda net: net.fc.W),
+    "added to a function": added_later(lambda net: type(net).gain),
+    "optional setting": field(beside_a_path, lambda h: getattr(h, "value", 1.0)),
+    "named tuple": held(lambda: Boxed([1.0]), lambda h: h.box[0], lambda h, v: h.box.insert(0, v)),
     "global": a_global,
     "closure": a_closure,
     "default": a_default,
@@ -193,6 +234,50 @@ def test_what_the_body_read_is_followed(case):
 
     (net,) = agree(scenario).models
     assert (bodies(net), len(programs(net))) == (1 + 3, 1)
+
+
+def test_a_patch_to_a_built_in_class_is_followed():
+    def scenario(run):
+        net, forward = run.compile(), layer.Linear.forward
+        run.train(net, 2)
+        with mock.patch.object(layer.Linear, "forward", lambda self, x: 2 * forward(self, x)):
+            run.train(net, 2)
+        run.train(net, 2)
+
+    agree(scenario)
+
+
+def test_a_function_that_a_library_calls_is_followed():
+    def scenario(run):
+        box = [1.0]
+        read = functools.singledispatch(lambda _: 0)
+        read.register(int, lambda _, box=box: box[0])
+        net = run.compile(weighted(lambda self: read(0)))
+        for box[0] in (0.25, 3.0):
+            run.train(net, 2)
+
+    agree(scenario)
+
+
+def test_a_draw_that_is_switched_off_is_replayed_until_it_is_switched_on():
+    def scenario(run):
+        np.random.seed(0)
+        net = run.compile(weighted(lambda self: np.random.beta(2, 2) if self.mixes else 1))
+        for net.mixes in (False, True):
+            for _ in range(3):
+                np.random.rand()
+                run.train(net, 1)
+
+    assert bodies(agree(scenario).models[0]) == 1 + 1 + 3
+
+
+def test_a_numpy_number_that_is_assigned_again_changes_nothing():
+    def scenario(run):
+        net = run.compile(weighted(lambda self: self.factor))
+        for net.factor in np.minimum([1, 2, 3, 4], 2.0):
+            run.train(net, 1)
+
+    assert bodies(agree(scenario).models[0]) == 1 + 2
 
 
 @pytest.mark.parametrize("wrap", [np.array, list], ids=["array", "list"])

@@ -69,8 +69,9 @@ class Guards:
         return members
 
     def keep_out(self, namespace: KeysView[str], names: Set[str]) -> None:
-        self._namespaces.append(namespace)
-        self._absent.append(names)
+        if names:
+            self._namespaces.append(namespace)
+            self._absent.append(names)
 
     def hold(self) -> bool:
         try:

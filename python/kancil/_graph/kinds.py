@@ -17,7 +17,7 @@ from functools import partial
 
 import numpy as np
 
-from kancil._graph.mentions import family
+from kancil._graph.mentions import Mentions, family
 from kancil.device import Device
 
 # Their functions give the same results from the same arguments, or only print and log.
@@ -32,13 +32,14 @@ _IMPURE_NAMES = frozenset(
     save savetxt savez savez_compressed""".split()  # noqa: SIM905
 )
 _HEAP_TYPE = 1 << 9
+_TUPLE_FIELD = type(vars(Mentions)["globals"])  # of any named tuple
 # Values that never change.
 FIXED = (
     *(numbers.Number, str, bytes, types.NoneType, range, slice, types.EllipsisType, re.Pattern),
     *(np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo, enum.Enum, logging.Logger, Device),
     *(types.GenericAlias, types.UnionType, types.WrapperDescriptorType, type(NotImplemented)),
     *(types.MethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
-    *(types.ClassMethodDescriptorType, operator.itemgetter, operator.attrgetter),
+    *(types.ClassMethodDescriptorType, operator.itemgetter, _TUPLE_FIELD),
 )
 MAPPINGS = dict, types.MappingProxyType
 CONTAINERS = list, tuple, set, frozenset, deque, MappingView, *MAPPINGS
@@ -72,6 +73,16 @@ def is_generator(value: object) -> bool:
     return any(
         kind.__name__ in _GENERATORS and kind.__module__.startswith(("random", "numpy.random"))
         for kind in type(value).__mro__
+    )
+
+
+def is_draw(value: object) -> bool:
+    """Whether it is a method such as `np.random.beta`, whose use shows in its generator's state."""
+    return (
+        isinstance(value, types.MethodType)
+        and is_generator(value.__self__)
+        and is_library_class(type(value.__self__))
+        and not value.__name__.endswith(("state", "seed"))
     )
 
 

@@ -45,7 +45,8 @@ class _Observer:
         key = id(frame.f_code), id(frame.f_globals)
         # Operators and initializers run in other scopes.
         if key not in self._seen and current.scope is self._scope:
-            if is_library(frame.f_globals.get("__name__")):
+            module = str(frame.f_globals.get("__name__"))
+            if is_library(module) or module.startswith("namedtuple_"):
                 self._seen[key] = frame.f_code
             elif not self._within_aside(frame):
                 self._seen[key] = frame.f_code

@@ -16,7 +16,7 @@ import sys
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -54,6 +54,7 @@ class _Namespace:
     live: Mapping[str, Any]
     foreign: bool  # a user's, and not a library's
     hidden: Callable[[str], bool] = lambda name: False  # from reflection
+    implied: Set[str] = frozenset()  # what Python or a library may read, unnamed by the user
     before: dict[str, Any] = field(init=False)
     waiting: set[str] = field(init=False)
 
@@ -68,6 +69,7 @@ class Reach:
         self.blind = False  # whether the body can reach something that no guard can see into
         self.slots: set[Slot] = set()
         self._names: set[str] = set()
+        self._optional: set[str] = set()
         self._reflects = False
         self._pending: list[object] = []
         self._visited: dict[int, object] = {}  # held, so that their ids stay theirs
@@ -95,8 +97,9 @@ class Reach:
     def enter(self, code: types.CodeType, variables: dict[str, Any]) -> None:
         """Guards what this code names, as it is about to run."""
         named = mentions.mentions(code)
-        if code not in self._functions and code not in self._defined:
-            self.blind |= bool(set(code.co_freevars) - {"__class__"})
+        # A function that was reached by an unseen way has unguarded defaults and free variables.
+        self.blind |= code not in self._functions and code not in self._defined
+        self._optional |= named.optional
         self._ran.add(code)
         self._defined.update(mentions.family(code))
         for function in self._functions.pop(code, ()):
@@ -122,13 +125,14 @@ class Reach:
             if not holder._used_unseen:
                 self.slots |= slots_within(holder)
         for namespace in self._namespaces:
-            keys, absent = namespace.live.keys(), self._names - namespace.before.keys()
+            keys, before = namespace.live.keys(), namespace.before.keys()
             if not namespace.foreign:
-                guards.ask(partial(keys.isdisjoint, absent), noted=True)
+                guards.ask(partial(keys.isdisjoint, self._names - before), noted=True)
+                guards.keep_out(keys, self._optional - before)
                 continue
-            guards.keep_out(keys, absent)
+            guards.keep_out(keys, (self._names | namespace.implied) - before)
             if self._reflects:
-                self.blind |= not all(map(namespace.hidden, keys - namespace.before.keys()))
+                self.blind |= not all(map(namespace.hidden, keys - before))
                 guards.keep_members(keys)
         # Seeding again leaves a generator as the last call did.
         drew = any(pickle.dumps(g) != old or "seed" in self._names for g, old in self._generators)
@@ -149,17 +153,17 @@ class Reach:
             self.guards.bindings.add(probe, value)
         self._pending.append(value)
 
-    def _bind_named(self, namespace: _Namespace, also: Iterable[str] = ()) -> None:
-        names = namespace.waiting & self._names | namespace.waiting.intersection(also)
+    def _bind_named(self, namespace: _Namespace) -> None:
+        names = namespace.waiting & self._names | namespace.waiting & namespace.implied
         if self._reflects and namespace.foreign:
             names.update(name for name in namespace.waiting if not namespace.hidden(name))
         namespace.waiting -= names
         for name in names:
             self._bind(partial(namespace.live.get, name, MISSING), namespace.before[name])
 
-    def _add_namespace(self, namespace: _Namespace, also: Iterable[str] = ()) -> None:
+    def _add_namespace(self, namespace: _Namespace) -> None:
         self._namespaces.append(namespace)
-        self._bind_named(namespace, also)
+        self._bind_named(namespace)
 
     def _open(self, function: Any) -> None:
         """Guards the free variables and defaults of a function whose code runs."""
@@ -173,7 +177,9 @@ class Reach:
                     partial(getattr, cell, "cell_contents"), cell.cell_contents, name in logs
                 )
         self.guards.bindings.add(partial(getattr, function, "__code__"), code)
-        self._pending += function.__defaults__, function.__kwdefaults__
+        for name in ("__defaults__", "__kwdefaults__"):
+            if defaults := getattr(function, name):
+                self._bind(partial(getattr, function, name), defaults)
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -189,6 +195,8 @@ class Reach:
             self._visit_module(value)
         elif isinstance(value, type):
             self._visit_class(value)
+        elif kinds.is_draw(value):
+            self._pending.append(value.__self__)
         elif parts := next((p for kind, p in kinds.PARTS.items() if isinstance(value, kind)), None):
             self._pending += [getattr(value, name) for name in parts]
         elif kinds.is_function(value):
@@ -214,18 +222,17 @@ class Reach:
     def _visit_class(self, kind: type) -> None:
         if kinds.is_library_class(kind):
             self.blind |= not kinds.is_pure(kind.__module__, kind.__name__)
+            if issubclass(kind, Watched):  # users set attributes and methods on these
+                self._add_namespace(_Namespace(vars(kind), False))
+                self._pending += kind.__bases__
             return
         self.blind |= kinds.hides_state(kind)
         bases = [base for base in kind.__mro__ if kinds.is_library_class(base)]
         # Python, or a base class, calls these without the user's code naming them.
-        implied = [
-            name
-            for name, member in vars(kind).items()
-            if (_is_special(name) and callable(member))
-            or (not _is_special(name) and any(name in vars(base) for base in bases))
-        ]
-        self._add_namespace(_Namespace(vars(kind), True, _is_special), implied)
-        self._pending += [base for base in kind.__bases__ if base not in bases]
+        implied = {name for base in bases for name in vars(base) if not _is_special(name)}
+        implied.update(n for n, member in vars(kind).items() if _is_special(n) and callable(member))
+        self._add_namespace(_Namespace(vars(kind), True, _is_special, implied | {"__call__"}))
+        self._pending += [b for b in kind.__bases__ if b not in bases or issubclass(b, Watched)]
 
     def _visit_function(self, function: Any) -> None:
         holder = getattr(function, "__self__", None)
@@ -233,18 +240,18 @@ class Reach:
             self._pending.append(holder)
             return
         module = getattr(function, "__globals__", {}).get("__name__", function.__module__)
+        wraps = hasattr(function, "__wrapped__")
+        if isinstance(function, types.FunctionType) and (wraps or not kinds.is_library(module)):
+            self._add_namespace(_Namespace(vars(function), False))
         if kinds.is_library(module):
             self.blind |= not kinds.is_pure(module, function.__name__)
             self._pending.append(getattr(function, "__wrapped__", None))
         elif not isinstance(function, types.FunctionType):
             self.blind = True
+        elif function.__code__ in self._ran:
+            self._open(function)
         else:
-            if vars(function):
-                self._add_namespace(_Namespace(vars(function), False))
-            if function.__code__ in self._ran:
-                self._open(function)
-            else:
-                self._functions[function.__code__].append(function)
+            self._functions[function.__code__].append(function)
 
     def _visit_instance(self, value: Any) -> None:
         mro = type(value).__mro__
@@ -259,7 +266,7 @@ class Reach:
                 kinds.is_pure(kind.__module__, "") for kind in filter(kinds.is_library_class, mro)
             )
         foreign = not kinds.is_library_class(mro[0])
-        if foreign:
+        if foreign or isinstance(value, Watched):
             self._pending.append(mro[0])
         for kind in mro:
             if vars(kind).get("__slots__") and not kind.__module__.startswith("kancil."):
@@ -276,7 +283,7 @@ class Reach:
         ours = {name for base in bases for name in kinds.own_names(base)}
         if not bases[0].__module__.startswith("kancil."):
             # Their methods are not observed, and may read any attribute that they name.
-            self._add_namespace(_Namespace(attributes, True), ours)
+            self._add_namespace(_Namespace(attributes, True, implied=ours))
             return
         namespace = _Namespace(attributes, foreign, lambda name: name[0] == "_" and name in ours)
         self._add_namespace(namespace)

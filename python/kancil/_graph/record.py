@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from kancil._graph.graph import Graph, Host, Node, Store
 from kancil._graph.reach import Reach
 from kancil._ir import Op, Slot, Specs, Value
 from kancil._mode import setting
+from kancil._watched import MISSING
 from kancil.device import Device
 
 T = TypeVar("T")
@@ -89,7 +90,8 @@ class Recording(Scope):
         self.committed_arguments: dict[Slot, Value] = {}  # those changed by then
         self._evaluates = evaluates
         self._token = object()
-        self._temporaries: weakref.WeakSet[Slot] = weakref.WeakSet()
+        # Not a WeakSet, whose callbacks would swallow a Ctrl-C.
+        self._temporaries: list[weakref.ref[Slot]] = []
         self._latest: dict[Slot, Value] = {}
         self._uncommitted: dict[Slot, None] = {}
         self._undo: list[tuple[object, str, object]] = []
@@ -144,6 +146,31 @@ class Recording(Scope):
             self.known.update(zip(outputs, results, strict=True))
         return self._append(Node(Host(call), list(xs), outputs, device))
 
+    def afresh(self, holder: object, function: HostFunction, supplied: Set[str]) -> HostFunction:
+        if not self.reach or self.reach.knows(holder):
+            return function
+        attributes, before = vars(holder), dict[str, Any]()
+        contents = [
+            (value, value.copy())
+            for value in attributes.values()
+            if type(value) in (list, dict, set) and not self.reach.knows(value)
+        ]
+
+        def call(values: Sequence[Value]) -> list[Value]:
+            for name, old in before.items():
+                attributes.pop(name, None) if old is MISSING else attributes.update({name: old})
+            for container, items in contents:
+                container.clear()
+                container.extend(items) if type(container) is list else container.update(items)
+            found = dict(attributes)
+            results = function(values)
+            for name, new in attributes.items():
+                if new is not (old := found.get(name, MISSING)) and name not in supplied:
+                    before.setdefault(name, old)
+            return results
+
+        return call
+
     def _evaluate(self, values: Sequence[Value]) -> list[Value]:
         wanted, chosen = set(values), []
         for node in reversed(self.graph.nodes):
@@ -163,7 +190,7 @@ class Recording(Scope):
 
     def new_slot(self, value: Value) -> Slot:
         slot = Slot(value, self._token)
-        self._temporaries.add(slot)
+        self._temporaries.append(weakref.ref(slot))
         return slot
 
     def read(self, slot: Slot, holder: object = None) -> Value:
@@ -261,9 +288,12 @@ class Recording(Scope):
 
     def escaped(self) -> list[Slot]:
         """The step's temporaries that something still holds, and that its run must compute."""
-        if self.reach and any(slot.value.array is None for slot in self._temporaries):
+        if self.reach and any(slot.value.array is None for slot in self._held()):
             gc.collect()
-        for slot in self._temporaries:
+        for slot in self._held():
             if slot.value in self.graph.sources:
                 self.graph.sources[slot.value] = slot
-        return [slot for slot in self._temporaries if slot.value.array is None]
+        return [slot for slot in self._held() if slot.value.array is None]
+
+    def _held(self) -> list[Slot]:
+        return [slot for reference in self._temporaries if (slot := reference())]

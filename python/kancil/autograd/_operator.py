@@ -75,7 +75,8 @@ class Operator(Creator):
 
         trained = [t for t in vars(self).values() if isinstance(t, Tensor) and _is_trained(t)]
         gaps = gaps_if_tracked(_HELD.format(title), *trained) if trained else {}
-        ys = current.scope.host(forward, [*inputs, *held.values()])
+        scope = current.scope
+        ys = scope.host(scope.afresh(self, forward, held.keys()), [*inputs, *held.values()])
         outputs = [Tensor._of(y) for y in ys]
         track(lambda: self._remember(inputs, ys), xs, outputs)
         return tuple(mark(y, gaps) for y in outputs)
