@@ -163,7 +163,7 @@ def late():
 def drifting(folder):
     """The error after each thing that rank 0 does alone, and none when all ranks do it."""
     errors = {}
-    for how in ("skips", "slows", "loads", "edits", "all load", "restores"):
+    for how in ("skips", "slows", "loads", "edits", "edits twice", "all load", "restores"):
         d = opt.DistOpt(opt.SGD(0.1, momentum=0.9))
         dev, rng = device.create_cpu_device(threads=1), np.random.default_rng(d.global_rank)
         net, path = Synchronized(False), Path(folder, f"{d.global_rank}.zip")
@@ -178,6 +178,9 @@ def drifting(folder):
             net.load_states(path)
         elif (how, d.global_rank) == ("edits", 1):
             net.conv.W.copy_from_numpy(tensor.to_numpy(net.conv.W) * 1.01)
+        elif (how, d.global_rank) == ("edits twice", 1):
+            for array in [tensor.to_numpy(net.conv.W) * 1.01] * 2:
+                net.conv.W.copy_from_numpy(array)
         elif (how, d.global_rank) == ("restores", 0):
             net.set_states({name: tensor.to_numpy(t) for name, t in net.get_states().items()})
         elif (how, d.global_rank) == ("slows", 0):
@@ -222,6 +225,9 @@ LOSSES = {
     "by hand": lambda net, out, y: squares(out) / max(out.shape[0], 1),
     # The mean of the ranks' sums is one process's sum over the number of ranks.
     "sum": lambda net, out, y: squares(out) * (0.01 * net.optimizer.world_size),
+    "weighed by hand": lambda net, out, y: (
+        entropy(net, out, y) * (out.shape[0] * net.optimizer.world_size / 8)
+    ),
 }
 UNCLEAR = {
     "root": lambda net, out, y: autograd.sqrt(squares(out) / out.shape[0]),
@@ -243,9 +249,8 @@ def split_unevenly(loss, use_graph, cuts):
 
 
 def uneven():
-    cuts = {name: (1, 6, 4, 6) + (0, 8) * (name != "sum") for name in LOSSES}
     return {
-        name: [split_unevenly(loss, use_graph, cuts[name]) for use_graph in (False, True)]
+        name: [split_unevenly(loss, use_graph, (1, 6, 4, 6, 0, 8)) for use_graph in (False, True)]
         for name, loss in LOSSES.items()
     }
 
@@ -259,6 +264,61 @@ def unclear():
         except RuntimeError as error:
             errors[f"{name} {use_graph}"] = str(error)
     return errors
+
+
+class Recurrent(model.Model):
+    """Carries a state for each of its samples. Only rank 0's body has to run at every call."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.cell, self.fc, self.how, self.calls = layer.Linear(5), layer.Linear(3), how, 0
+        self.optimizer = opt.DistOpt(opt.SGD(0.2, momentum=0.5, accumulate=2, params=self.cell))
+        self.other = opt.DistOpt(opt.SGD(0.1, accumulate=3, params=self.fc))
+        self.h = tensor.zeros((8 // self.optimizer.world_size, 5))
+        if how == "buffer":
+            self.register_buffer("h", self.h)
+
+    def forward(self, x):
+        return self.fc(autograd.tanh(self.cell(x) + self.h))
+
+    def train_one_batch(self, x, y):
+        self.optimizer(entropy(self, self.forward(x), y))
+        self.other(entropy(self, self.forward(x), y))
+        h = autograd.tanh(self.cell(x) + self.h).data
+        if self.how == "in place":
+            self.h.copy_data(h)
+        else:
+            self.h = h
+        if self.optimizer.global_rank == 0:
+            self.calls += 1
+
+
+def recurred(how, use_graph, path=None, loaders=()):
+    device.get_default_device().SetRandSeed(0)
+    net = Recurrent(how)
+    rank, size = net.optimizer.global_rank, net.optimizer.world_size
+    net.compile([tensor.zeros((8 // size, 4))], use_graph=use_graph)
+    if rank in loaders:
+        net.load_states(path)
+    for x in np.random.default_rng(0).normal(size=(7, 8, 4))[:, rank::size]:
+        net(tensor.from_numpy(x), tensor.from_numpy(x[:, :3].argmax(1)))
+    return net
+
+
+def carrying():
+    kinds = itertools.product(("in place", "assigned", "buffer"), (False, True))
+    return [recurred(*kind).get_params() for kind in kinds]
+
+
+def carrying_on(folder):
+    """From the start, from a checkpoint that all ranks load, and from one that rank 0 does."""
+    net, path = recurred("in place", True), Path(folder, "saved.zip")
+    if net.optimizer.global_rank == 0:
+        net.save_states(path)
+    net.optimizer.all_reduce(tensor.zeros((1,)))
+    net.optimizer.wait()
+    later = [recurred("in place", True, path, loaders) for loaders in ([0, 1], [0])]
+    return [each.get_states() for each in (net, *later)]
 
 
 def masks():

@@ -68,9 +68,10 @@ def test_ranks_stay_identical(tmp_path, count, function):
         assert_same(other, first)
 
 
-def test_two_updates_in_a_step_match_one_process(tmp_path):
-    first, second = results(2, "gans", tmp_path)
-    assert_same(first, arrays(job.gans()), 1e-5)
+@pytest.mark.parametrize("function", ["gans", "uneven", "carrying"])
+def test_two_updates_unequal_batches_and_carried_state_match_one_process(tmp_path, function):
+    first, second = results(2, function, tmp_path)
+    assert_same(first, arrays(getattr(job, function)()), 1e-5)
     assert_same(second, first)
 
 
@@ -78,14 +79,8 @@ def test_ranks_that_drift_apart_are_told(tmp_path):
     for rank in results(2, "drifting", tmp_path, tmp_path):
         assert "made 1 to 2 updates" in str(rank["/skips"])
         assert all("fc.b differs" in str(rank[name]) for name in ("/slows", "/loads"))
-        assert "conv.W differs" in str(rank["/edits"])
+        assert all("conv.W differs" in str(rank[name]) for name in ("/edits", "/edits twice"))
         assert rank["/all load"] == rank["/restores"] == ""
-
-
-def test_batches_of_unequal_size_give_what_one_process_would(tmp_path):
-    first, second = results(2, "uneven", tmp_path)
-    assert_same(first, arrays(job.uneven()), 1e-5)
-    assert_same(second, first)
 
 
 def test_unequal_batches_are_refused_where_the_loss_cannot_be_weighed(tmp_path):
@@ -100,8 +95,9 @@ def test_ranks_with_one_seed_draw_their_own_masks_and_the_same_weights(tmp_path)
         assert np.array_equal(first[name], second[name]) == ("common" in name), name
 
 
-def test_a_checkpoint_loaded_on_rank_0_alone_is_given_to_all(tmp_path):
-    for rank in results(2, "resumed", tmp_path, tmp_path):
+@pytest.mark.parametrize("function", ["resumed", "carrying_on"])
+def test_a_checkpoint_loaded_on_rank_0_alone_is_given_to_all(tmp_path, function):
+    for rank in results(2, function, tmp_path, tmp_path):
         by_all, by_first = ({k[2:]: v for k, v in rank.items() if k[1] == i} for i in "12")
         assert_same(by_first, by_all)
 

@@ -18,6 +18,7 @@ from kancil._tree import Names
 from kancil.layer import Layer
 from kancil.layer._base import wrap_method
 from kancil.layer._owner import Method, Written, served
+from kancil.layer._states import optional
 from kancil.opt import DistOpt
 from kancil.tensor import Tensor
 
@@ -108,6 +109,9 @@ class Model(Layer):
 
     def _unmade(self) -> int:
         return sum(layer._awaits_input() for layer in self._descendants())
+
+    def _carried(self, listed: Mapping[str, Tensor]) -> set[str]:
+        return optional(self, listed)
 
     def train_one_batch(self, *args: Any, **kwargs: Any) -> Any:
         """One training step: forward, the loss, and `self.optimizer(loss)`."""

@@ -15,6 +15,7 @@ from kancil._dispatch import download, immediately, upload
 from kancil._ir import Slot, Spec, Value
 from kancil._ops.create import filled
 from kancil._ranks import world
+from kancil._tree import home
 from kancil.opt._base import Optimizer
 from kancil.tensor import Tensor
 
@@ -74,6 +75,24 @@ def _compare_whole(parameters: Iterable[Tensor]) -> None:
         p.copy_from_numpy(first)
 
 
+def _from_first(arrays: Mapping[str, Any], what: str) -> dict[str, NDArray[Any]]:
+    """Rank 0's arrays, whose names and shapes the others do not know."""
+    job, file = world(), io.BytesIO()
+    np.savez(file, **arrays if job.rank == 0 else {})
+    size = job.from_first(np.array(file.tell()), f"the size of {what}")
+    data = np.resize(np.frombuffer(file.getbuffer(), np.uint8), size.item())
+    return dict(np.load(io.BytesIO(job.from_first(data, what).tobytes())))
+
+
+def _share_carried(model: Any) -> None:
+    """A fresh model lacks the states that only a call, or a checkpoint, makes so."""
+    states = model.get_states()
+    own = {name: download(states[name]._slot.value) for name in model._carried(states)}
+    first = _from_first(own, "the states that steps carry")
+    if first.keys() - states.keys():
+        model.set_states(first | states)
+
+
 def _share_state(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
     """If the optimizers differ, a checkpoint was loaded on rank 0 alone: all get what it held."""
     job, states = world(), optimizer.get_states()
@@ -84,17 +103,13 @@ def _share_state(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
     code = sum(zlib.crc32(array.tobytes()) for array in arrays.values())
     if not np.ptp(job.gather(np.array([code]), "the optimizer's checksum")):
         return
-    file = io.BytesIO()
-    np.savez(file, **arrays if job.rank == 0 else {})
-    size = job.from_first(np.array(file.tell()), "the size of the optimizer's state")
-    data = np.resize(np.frombuffer(file.getbuffer(), np.uint8), size.item())
-    data = job.from_first(data, "the optimizer's state")
+    arrays = _from_first(arrays, "the optimizer's state")
     for device in dict.fromkeys(p.device for p in parameters):
         random = job.from_first(download(device._random.value), "the random state")
         device._random.value = upload(random, device)
     if job.rank:
         first: dict[str, Any] = {k: {} for k, state in states.items() if isinstance(state, Mapping)}
-        for key, array in np.load(io.BytesIO(data.tobytes())).items():
+        for key, array in arrays.items():
             kind, nested, name = key.partition("/")
             if nested:
                 first.setdefault(kind, {})[name] = array
@@ -109,20 +124,34 @@ class _Keeper:
     def __init__(self) -> None:
         self._version: object = None
         self._parameters: list[Tensor] = []
-        self._values: list[int] = []  # by id, so that replaced ones are freed
+        self._values: list[Value] = []
         self._edited = False
+        self._layers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def _meet(self, model: Any) -> None:
+        """Once a layer has started, all but its parameters may follow the rank's own samples."""
+        if not self._optimizers:
+            _share_carried(model)
+        states = {name: t for name, t in model.get_states().items() if isinstance(t, Tensor)}
+        carried = model._carried(states)
+        share(
+            t
+            for name, t in states.items()
+            if t._is_parameter or not (name in carried or (home(t) or model) in self._layers)
+        )
+        self._layers.update(layer for layer in model._descendants() if not layer._awaits_input())
+        self._parameters = list(model.get_params().values())
+        self._version = None if model._unmade() else model._version
 
     def begin(self, model: Any, optimizer: Optimizer) -> None:
         pairs = zip(self._parameters, self._values, strict=True)
-        edits = sum(id(p._slot.value) != value for p, value in pairs)
-        if self._version != model._version:
-            share(model.get_states().values())
-            self._parameters = list(model.get_params().values())
-            self._version = None if model._unmade() else model._version
+        edits = sum(p._slot.value is not value for p, value in pairs)
+        own = [edits, optimizer.step_counter.item(), self._version != model._version]
+        counts, steps, changed = world().gather(np.array(own), "the edits before a step").T
+        if changed.any():
+            self._meet(model)
         self._note_values()
-        own = np.array([edits, optimizer.step_counter.item()], np.float64)
-        counts, steps = world().gather(own, "the edits before a step").T
         # Edits that all ranks make at every step, such as clipping weights, are left to `compare`.
         suspect = np.ptp(counts) or (counts.any() and not self._edited)
         self._edited = bool(counts.any())
@@ -137,7 +166,7 @@ class _Keeper:
         self._optimizers.add(optimizer)
 
     def _note_values(self) -> None:
-        self._values = [id(p._slot.value) for p in self._parameters]
+        self._values = [p._slot.value for p in self._parameters]
 
 
 _keepers: weakref.WeakKeyDictionary[Any, _Keeper] = weakref.WeakKeyDictionary()

@@ -115,13 +115,24 @@ def _unequal(reason: str) -> RuntimeError:
     )
 
 
+def _is_mean(counts: NDArray[Any], slopes: NDArray[Any], rows: NDArray[Any]) -> bool:
+    held = counts > 0
+    if not _alike((slopes * counts)[held]):
+        return False
+    if held.all() or not _alike(slopes[held]):
+        return True
+    # Only the empty ranks can tell. There a sum has its usual slope, or none if it is a mean times
+    # the batch size. A single sample's sum is its mean.
+    usual = np.allclose(slopes, slopes[held][0], 1e-4, 0) and min(counts.max(), rows.max()) > 1
+    return not usual and bool(slopes[~held].any())
+
+
 def _weight(term: _Term, counts: NDArray[Any], slopes: NDArray[Any], rows: NDArray[Any]) -> float:
     """From every rank's count, gradient for one counted value, and batch size."""
     if np.ptp(counts):
-        held = counts > 0
-        if _alike((slopes * counts)[held]):
+        if _is_mean(counts, slopes, rows):
             return float(counts[world().rank] / counts.mean())
-        if np.ptp(rows) and not _alike(slopes[held]):
+        if np.ptp(rows) and not _alike(slopes[counts > 0]):
             raise _unequal(f"the loss is no mean or sum of their {counts.tolist()} values")
     elif np.ptp(rows) and (term.op is None or term.past.pooled):
         raise _unequal("the loss hides how it reduces the batch")
