@@ -366,9 +366,10 @@ def test_to_onnx_stores_the_constants_of_an_imported_model(training):
         node("Shape", "x", "s"),
         node("Expand", "mean,s", "spread"),
         node("Div", "a,spread", "b"),
-        node("Neg", "b"),
+        node("Where", "mask,a,b", "c"),
+        node("Gather", "c,order", axis=1),
     ]
-    proto = model_of(nodes, [2, 3], mean=noise(3, seed=2))
+    proto = model_of(nodes, [2, 3], mean=noise(3, seed=2), mask=[True, False, True], order=[2, 1])
     x, other = T(noise(2, 3)), noise(2, 3, seed=1)
     again = sonnx.to_onnx([x], sonnx.SONNXModel(proto).forward(x))
     assert_close(runtime(again, other)[0], runtime(proto, other)[0])
