@@ -3,12 +3,14 @@
 import io
 import struct
 import sys
+import tracemalloc
 
+import imagecodecs
 import numpy as np
 import png
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, features
 
 from image_files import pattern, write_images
 from kancil import data
@@ -100,6 +102,20 @@ def test_a_tiff_gives_its_values(tmp_path, name, how):
 def test_a_ppm_keeps_its_depth(tmp_path, white):
     (tmp_path / "a.ppm").write_bytes(b"P6 10 10 %d\n" % white + RGB.astype(">u2").tobytes())
     assert_reads(tmp_path / "a.ppm", RGB / white * 255)
+
+
+@pytest.mark.skipif(not features.check("avif"), reason="this Pillow reads no AVIF")
+@pytest.mark.parametrize("bits", [10, 12])
+def test_an_avif_keeps_its_depth(tmp_path, bits):
+    path, white = tmp_path / "a.avif", 2**bits - 1
+    rgb, alpha = RGB & white, ALPHA & white
+    for values, expected in [
+        (GREY[..., 0], GREY),
+        (rgb, rgb),
+        (np.dstack([rgb, alpha]), rgb * (alpha / white) + (white - alpha)),
+    ]:
+        path.write_bytes(imagecodecs.avif_encode(values, level=100, bitspersample=bits))
+        assert_reads(path, expected / white * 255)
 
 
 def test_a_deep_image_is_resized_and_made_grey_as_its_8_bit_copy(tmp_path):
@@ -227,8 +243,33 @@ def test_a_tiff_that_lacks_a_part_is_not_filled_in(tmp_path, how):
         read(path)
 
 
+@pytest.mark.parametrize("side", [10, 700])
+def test_a_damaged_length_takes_no_memory(tmp_path, side):
+    pixels = pattern(0, 0, side, side)
+    content = imagecodecs.png_encode(pixels)
+    at = content.rindex(b"IDAT")
+    (tmp_path / "a.png").write_bytes(content[: at - 4] + b"\xff" + content[at - 3 :])
+    tracemalloc.start()
+    try:
+        found = data.read_image(tmp_path / "a.png", (3, side, side))
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+    assert (found == pixels.transpose(2, 0, 1)).all()
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_ordinary_images_need_only_pillow(tmp_path, monkeypatch):
+    for suffix in ("jpg", "png", "bmp", "gif", "webp"):
+        write_images(tmp_path, count=2, suffix=f".{suffix}")
+    tifffile.imwrite(tmp_path / "a" / "raw.NEF", RGB)
+    for library in ("tifffile", "imagecodecs"):
+        monkeypatch.setitem(sys.modules, library, None)
+    assert sum(len(labels) for x in data.load(tmp_path) for _, labels in data.Batches(x, 8)) == 30
+
+
 def test_a_missing_library_is_not_taken_for_a_bad_file(tmp_path, monkeypatch):
     tifffile.imwrite(tmp_path / "a.tif", RGB)
     monkeypatch.setitem(sys.modules, "tifffile", None)
-    with pytest.raises(ModuleNotFoundError, match=r"tifffile.*\[images\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"a\.tif: .*tifffile.*\[images\]"):
         read(tmp_path / "a.tif")

@@ -1,5 +1,6 @@
 """An image file as upright grey or RGB pixels from 0 to 255, at the depth that the file has."""
 
+import io
 import os
 import stat
 from contextlib import suppress
@@ -15,6 +16,7 @@ FilePath = str | os.PathLike[str]
 
 # Pillow knows others, but it narrows some of those, and reads some by running a program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "QOI", "PCX", "TGA")
+_MOST_READ_AT_ONCE = 1 << 20  # which spares a small file many system calls
 _ORIENTATION = 0x0112
 _UPRIGHT = {
     2: "FLIP_LEFT_RIGHT",
@@ -43,40 +45,68 @@ class Decoded(NamedTuple):
 
     def values(self) -> NDArray[Any]:
         """As (height, width, channels)."""
-        return np.dstack(self.layers) if len(self.layers) > 1 else np.atleast_3d(self.layers[0])
+        if len(self.layers) > 1:
+            return np.dstack(self.layers)
+        values = np.asarray(self.layers[0])
+        return values if values.ndim == 3 else values[..., None]
+
+
+class _Bounded(io.BufferedReader):
+    """`read` takes memory for all that it is asked for, and a damaged file may ask for any."""
+
+    def __init__(self, path: FilePath, size: int) -> None:
+        super().__init__(io.FileIO(path))
+        self._size = size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, self._size))
+
+
+def opened(path: FilePath) -> io.BytesIO | io.BufferedReader:
+    if not stat.S_ISREG((status := os.stat(path)).st_mode):
+        raise ValueError(f"{path}: is not a regular file")
+    if status.st_size > _MOST_READ_AT_ONCE:
+        return _Bounded(path, status.st_size)
+    with open(path, "rb", buffering=0) as file:
+        return io.BytesIO(file.read())
 
 
 def decode(path: FilePath, least_side: int | None = None, narrow: bool = False) -> Decoded:
     """A JPEG may be reduced, down to `least_side`. `narrow` is as in `Reading`."""
+    with opened(path) as file:
+        return decode_opened(file, path, least_side, narrow)
+
+
+def decode_opened(file: BinaryIO, path: FilePath, least_side: int | None, narrow: bool) -> Decoded:
     library = pillow()
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        raise ValueError(f"{path}: is not a regular file")
     suffix = os.path.splitext(os.fspath(path).rstrip())[1].lower()
     # TGA has no signature, so other files could pass for it.
     formats = [x for x in _FORMATS if x in library.OPEN and (x != "TGA" or suffix == ".tga")]
-    with open(path, "rb") as file:
-        try:
-            if not narrow and (tiff := _deep.read_tiff(file, suffix)):
-                return _upright(_layers(tiff[0]), tiff[1], min(tiff[0].values.shape[:2]))
-            image = library.open(file, formats=formats)
-            side = min(image.size)
-            _deep.check_size(image.width * image.height)
-            if least_side:
-                image.draft(None, (least_side, least_side))
-            if narrow:
-                image.load()
-                return _upright([_narrowed(image)], image.getexif().get(_ORIENTATION), side)
-            return _upright(_loaded(image, file), _orientation(image), side)
-        except library.DecompressionBombError:
-            problem = _deep.TOO_LARGE
-        except library.UnidentifiedImageError:
-            problem = f"is not an image in a known format ({', '.join(_FORMATS)})"
-        except _deep.Unsuitable as error:
-            problem = str(error)
-        except (MemoryError, ModuleNotFoundError):
-            raise
-        except Exception as error:  # decoders raise errors of every type
-            problem = f"cannot be decoded: {error}"
+    try:
+        if not narrow and (tiff := _deep.read_tiff(file, suffix)):
+            return _upright(_layers(tiff[0]), tiff[1], min(tiff[0].values.shape[:2]))
+        image = library.open(file, formats=formats)
+        side = min(image.size)
+        _deep.check_size(image.width * image.height)
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        if narrow:
+            image.load()
+            return _upright([_narrowed(image)], image.getexif().get(_ORIENTATION), side)
+        return _upright(_loaded(image, file), _orientation(image), side)
+    except library.DecompressionBombError:
+        problem = _deep.TOO_LARGE
+    except library.UnidentifiedImageError:
+        problem = f"is not an image in a known format ({', '.join(_FORMATS)})"
+    except _deep.Unsuitable as error:
+        problem = str(error)
+    # Neither is the file's fault, and skipping it would make the data depend on the machine.
+    except MemoryError:
+        raise MemoryError(f"{path}: there is too little memory to decode it") from None
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{path}: {error}", name=error.name) from None
+    except Exception as error:  # decoders raise errors of every type
+        problem = f"cannot be decoded: {error}"
     raise ValueError(f"{path}: {problem}")
 
 
@@ -105,8 +135,10 @@ def _loaded(image: Any, file: BinaryIO) -> list[Any]:
 
 def _orientation(image: Any) -> Any:
     """By EXIF alone, as viewers have it: XMP's copy is often stale. Damage there costs no image."""
+    if not (blocks := {k: v for k, v in image.info.items() if str(k).endswith("exif")}):
+        return None
     tags = pillow().Image()
-    tags.info = {key: value for key, value in image.info.items() if str(key).endswith("exif")}
+    tags.info = blocks
     with suppress(Exception):
         return tags.getexif().get(_ORIENTATION)
 

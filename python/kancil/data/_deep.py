@@ -1,6 +1,7 @@
 """The samples of the files that Pillow would narrow to 8 bits, or misread."""
 
 import math
+import re
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -16,9 +17,13 @@ RAW_SUFFIXES = (
     *(".srf", ".srw", ".x3f"),
 )
 
+_RAW = "is a camera's raw file: develop it into a TIFF, PNG or JPEG"
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
 _PREMULTIPLIED, _ALPHA = 1, 2
+# Of each picture in an AVIF: the third byte of its av1C box, and two flags in that.
+_AV1_FLAGS = re.compile(rb"av1C\x81.(.)", re.DOTALL)
+_HIGH_DEPTH, _TWELVE_BITS = 0x40, 0x20
 
 
 class Unsuitable(ValueError):
@@ -54,7 +59,9 @@ def of_pillow(image: Any) -> Samples:
 
 
 def read_beside(image: Any, file: BinaryIO) -> Samples | None:
-    """Of a PNG or PPM that Pillow has opened, unless Pillow itself reads it rightly."""
+    """Of a file that Pillow has opened, unless Pillow itself reads it rightly."""
+    if image.format == "AVIF":
+        return _read_avif(file)
     if image.format not in ("PNG", "PPM"):
         return None
     codec, _, offset, how = image.tile[0]
@@ -74,17 +81,33 @@ def read_beside(image: Any, file: BinaryIO) -> Samples | None:
     return None
 
 
+def _read_avif(file: BinaryIO) -> Samples | None:
+    file.seek(0)
+    content = file.read()
+    flags = [ord(x) for x in _AV1_FLAGS.findall(content)]
+    if not (whites := {4095 if x & _TWELVE_BITS else 1023 for x in flags if x & _HIGH_DEPTH}):
+        return None
+    if len(whites) > 1:
+        raise Unsuitable("has pictures of both 10 and 12 bits: save the main one alone")
+    values = np.atleast_3d(require("imagecodecs", "images").avif_decode(content, index=0))
+    white = 255 if values.dtype == np.uint8 else whites.pop()  # only its thumbnail may be deep
+    check_range(values, 0, white)
+    return Samples(values, white)
+
+
 def read_tiff(file: BinaryIO, suffix: str) -> tuple[Samples, Any] | None:
     """With its orientation. None is for what is no TIFF, and for palettes, inks and few bits."""
     start = file.read(10)
     file.seek(0)
     if not start.startswith(_TIFF_STARTS):
         return None
+    if suffix in RAW_SUFFIXES or start[8:] == b"CR":
+        raise Unsuitable(_RAW)
     require("imagecodecs", "images")  # most of tifffile's codecs
     with require("tifffile", "images").TiffFile(file) as tiff:
         page = tiff.pages[0]
-        if suffix in RAW_SUFFIXES or page.is_dng or start[8:] == b"CR":
-            raise Unsuitable("is a camera's raw file: develop it into a TIFF, PNG or JPEG")
+        if page.is_dng:
+            raise Unsuitable(_RAW)
         others = [*(page.pages or ()), *(tiff.pages[1:] if page.is_reduced else ())]
         if any(other.size > page.size for other in others) or (page.is_reduced and page.subifds):
             raise Unsuitable("starts with a preview, not with the image itself")

@@ -11,17 +11,19 @@ import numpy as np
 
 from kancil.data._batches import decoders, default_workers
 from kancil.data._dataset import Indices
-from kancil.data._decode import decode
+from kancil.data._decode import decode_opened, opened
 from kancil.data._images import ImageDataset
 from kancil.data._layout import Layout, Listing, class_name
-from kancil.data._levels import Levels
+from kancil.data._levels import Levels, bulk_reach, narrower_depth
 from kancil.data._source import Part, Reading, Source, digest, digest_of_values, listed
 from kancil.data._window import Shape
 
 _SMALLEST_SIDE, LARGEST_SIDE = 8, 224
 # A JPEG is surveyed coarsely, but with enough pixels to tell it from others.
 _SURVEY_SIDE = 28
-_CHUNK, _STRAYS_NAMED = 256, 5
+# A task for each small file would cost as much as decoding it.
+_TASKS, _MOST_IN_TASK = 32, 16
+_STRAYS_NAMED = 5
 
 _T = TypeVar("_T")
 
@@ -33,6 +35,7 @@ class _File(NamedTuple):
     deep: bool
     low: float
     high: float
+    bulk: float  # of a deep file, the `bulk_reach`
     of_values: int  # digests
     of_bytes: int
 
@@ -59,6 +62,7 @@ def read_folder(folder: Path, reading: Reading) -> Source:
     train, *held = (_part(part, classes, shape, reading.narrow) for part in found if part)
     if not reading.guess:
         _check_scales(folder, files, train, held)
+        _check_depths(folder, found)
     _warn_of_disputed(found[0])
     skipped = sum(len(x.strays) + sum(len(paths) for _, paths in x.classes) for x in listings)
     originals = _originals([found[0][name] for name in classes])
@@ -92,6 +96,20 @@ def _check_scales(folder: Path, files: Sequence[_File], train: Part, held: list[
         raise ValueError(
             f"{folder}: with white as 255, the training images are from {train.levels}, but the "
             f"held-out ones from {held[0].levels}: save all on one scale"
+        )
+
+
+def _check_depths(folder: Path, found: Sequence[_Classes]) -> None:
+    deep = [(name, x) for part in found for name, files in part.items() for x in files if x.deep]
+    if not deep:
+        return
+    ends = np.array([(x.low, x.high, x.bulk) for _, x in deep]).T
+    if mixed := narrower_depth(*ends, classes=np.array([name for name, _ in deep])):
+        bits, dim, bright = mixed
+        raise ValueError(
+            f"{folder}: some images, such as {deep[dim][1].path}, seem to have {bits} bits in 16, "
+            f"but others, such as {deep[bright][1].path}, go far past that: save all on one scale, "
+            "or if they are, as NumPy arrays"
         )
 
 
@@ -144,26 +162,32 @@ def _readable(listing: Listing, reading: Reading) -> _Classes:
 def _surveyed(paths: Sequence[str], narrow: bool) -> Iterator[_File | str]:
     from tqdm import tqdm
 
-    survey = partial(attempt, partial(_survey, narrow=narrow))
+    def survey(task: Sequence[str]) -> list[_File | str]:
+        return [attempt(partial(_survey, narrow=narrow), path) for path in task]
+
+    size = min(len(paths) // _TASKS + 1, _MOST_IN_TASK)
+    tasks = [paths[start : start + size] for start in range(0, len(paths), size)]
     with (
         decoders(default_workers()) as pool,
         tqdm(None, "Checking", len(paths), unit="img", leave=False, disable=None, delay=1) as bar,
     ):
-        for start in range(0, len(paths), _CHUNK):
-            chunk = paths[start : start + _CHUNK]
-            yield from pool.map(survey, chunk)
-            bar.update(len(chunk))
+        for start in range(0, len(tasks), _TASKS):
+            for results in pool.map(survey, tasks[start : start + _TASKS]):
+                yield from results
+                bar.update(len(results))
 
 
 def _survey(path: str, narrow: bool) -> _File:
     """Only decoding shows that a file is whole."""
-    image = decode(path, _SURVEY_SIDE, narrow)
-    values = image.values()
-    with open(path, "rb") as file:
+    with opened(path) as file:
+        image = decode_opened(file, path, _SURVEY_SIDE, narrow)
+        file.seek(0)
         of_bytes = digest(hashlib.file_digest(file, "sha256").digest())
+    values = image.values()
     low, high = float(values.min()), float(values.max())
+    bulk = bulk_reach(values) if image.deep else high
     of_values = of_bytes if narrow else digest_of_values(values)  # narrowing makes images equal
-    return _File(path, image.side, image.grey, image.deep, low, high, of_values, of_bytes)
+    return _File(path, image.side, image.grey, image.deep, low, high, bulk, of_values, of_bytes)
 
 
 def attempt(read: Callable[[str], _T], path: str) -> _T | str:

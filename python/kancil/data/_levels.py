@@ -12,6 +12,8 @@ _SET_RATIO = 1.5
 # The same for one image, and for one that shares a depth of more than 8 bits with the set.
 _IMAGE_RATIO, _DEEP_RATIO = 2, 4
 _NEGATIVE_SHARE = 0.1
+# What sensors give, in files of 16 bits, and how many times past that an image is of another depth.
+_DEPTHS, _DEPTH_RATIO = (8, 10, 12, 14), 2
 
 
 class Levels(NamedTuple):
@@ -86,6 +88,33 @@ class Levels(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.low:.4g} to {self.high:.4g}"
+
+
+def bulk_reach(values: NDArray[Any]) -> float:
+    """What one value in a hundred has, so that hot pixels do not count."""
+    sample = values.ravel()[:: values.size // 20_000 | 1]
+    rank = len(sample) - 1 - len(sample) // 100
+    return float(np.partition(sample, rank)[rank])
+
+
+def narrower_depth(
+    lows: NDArray[Any], highs: NDArray[Any], bulks: NDArray[Any], *, classes: NDArray[Any]
+) -> tuple[int, int, int] | None:
+    """A depth that some deep images fill, with one of those, and one of others far past it.
+
+    Exposures vary without a gap. And a class may well be dark, so it must fill the depth closely.
+    """
+    for bits in _DEPTHS:
+        white = 255 * (2**bits - 0.5) / 65535
+        dim, bright = (highs > 0) & (highs < white), bulks > _DEPTH_RATIO * white
+        fewer, between = min(dim.sum(), bright.sum()), ((highs >= white) & ~bright).sum()
+        if 10 * between >= fewer:
+            continue
+        share = 1 / 2 if np.isin(classes[bright], classes[dim]).any() else 7 / 8
+        top = highs[dim].max()
+        if top >= share * white and top - lows[dim].min() >= white / 4:
+            return bits, int((highs * dim).argmax()), int(bulks.argmax())
+    return None
 
 
 def _summary(lows: NDArray[Any], highs: NDArray[Any]) -> tuple[float, float, float, float, float]:
