@@ -39,11 +39,12 @@ def write_files(folder, images, labels, suffix=".png"):
 
 def test_16_bit_images_train_as_their_8_bit_copies_do(kancil):
     digits = data.load_digits()[1]
-    images, labels = digits.images[:150, 0].astype(np.uint16), digits.labels[:150]
+    images, labels = digits.images[:, 0].astype(np.uint16), digits.labels
     forms = {"copies": np.uint8(images * 15), "narrow": 200 + images * 11, "twelve": images * 255}
     results = {}
     for name, form in forms.items():
-        kancil("train", "--data", write_files(name, form, labels), "--epochs=3")
+        write_files(f"new-{name}", form[150:], labels[150:])
+        kancil("train", "--data", write_files(name, form[:150], labels), "--epochs=3")
         results[name] = json.loads(kancil("eval", f"runs/{name}", "--json")[0])["accuracy"]
         answers = json.loads(kancil("predict", f"runs/{name}", name, "--json")[0])
         assert np.mean([Path(x["path"]).parent.name == x["class"] for x in answers]) > 0.85
@@ -51,7 +52,7 @@ def test_16_bit_images_train_as_their_8_bit_copies_do(kancil):
     for run, other in [("copies", "twelve"), ("twelve", "copies"), ("narrow", "twelve")]:
         out, err = kancil("predict", f"runs/{run}", f"{other}/3", status=1)
         assert (out, "on the scale of the training images" in err) == ("", True)
-        assert "run's scale" in kancil("eval", f"runs/{run}", "--data", other, status=1)[1]
+        assert "run's scale" in kancil("eval", f"runs/{run}", f"--data=new-{other}", status=1)[1]
 
 
 def test_a_run_on_8_bits_takes_any_8_bit_image_and_full_16_bit_ones(kancil):
@@ -116,6 +117,58 @@ def test_eval_never_counts_a_training_image(kancil):
     assert "no image that the run held out" in kancil("eval", "r", status=1)[1]
 
 
+def test_a_few_training_images_are_known_in_any_type(kancil):
+    grey, new = X[..., 0], NEW[:6, ..., 0]
+    np.savez("d.npz", x=grey, y=Y, x_val=new, y_val=Y[:6])
+    kancil("train", "--data=d.npz", *QUICK)
+    mixed = np.concatenate([new, grey[:3]])
+    np.savez("whole.npz", x=np.float32(mixed), y=Y[:9])
+    np.savez("unit.npz", x=mixed / 255, y=Y[:9])
+    write_files("rgb", np.stack([mixed] * 3, -1), Y), write_files("deep", mixed * np.uint16(257), Y)
+    loss = evaluated(kancil)["loss"]
+    for name in ("whole.npz", "unit.npz", "rgb", "deep"):
+        result = evaluated(kancil, "--data", name)
+        assert (result["left_out"], result["loss"]) == (3, pytest.approx(loss, abs=1e-4))
+    np.savez("d.npz", x=grey / 255, y=Y, x_val=new / 255, y_val=Y[:6])
+    assert evaluated(kancil)["loss"] == pytest.approx(loss, abs=1e-4)
+    assert "other training data" in kancil("train", "--output=r", "--resume", status=1)[1]
+
+
+@pytest.mark.parametrize("side", [40, 24])
+def test_eval_knows_its_data_when_they_are_moved_and_encoded_anew(kancil, side):
+    def enlarged(images, side):
+        return [np.asarray(Image.fromarray(x).resize((side, side))) for x in images]
+
+    kancil("train", "--data", write_files("d", enlarged(X, 40), Y), "--image-size=8", *QUICK)
+    shutil.rmtree("d")
+    write_files("moved", enlarged(X, side), Y, ".jpg")
+    assert "seems to be the run's training data" in kancil("eval", "r", "--data=moved", status=1)[1]
+    write_files("others", enlarged(NEW, side), Y, ".jpg")
+    assert evaluated(kancil, "--data=others")["images"] == 60
+
+
+@pytest.mark.parametrize("bits", [8, 12, 14])
+@pytest.mark.parametrize("full", [Y == 0, np.arange(60) % 2 == 0], ids=["a class", "in each class"])
+def test_two_depths_in_one_folder_are_refused(tmp_path, bits, full):
+    white = np.where(full, 65535, 2**bits - 1)[:, None, None, None]
+    with pytest.raises(ValueError, match=f"seem to have {bits} bits in 16"):
+        data.load(write_files(tmp_path, np.uint16(X / 255 * white), Y, ".tif"))
+
+
+def test_dim_and_bright_images_of_one_depth_are_not_refused(tmp_path):
+    grey = np.stack([pattern(0, i)[..., 0] - 150 for i in range(60)]) / 100
+    hot = grey * 4095
+    hot[::4, 3, 3] = 65535
+    forms = {
+        "exposures": grey * np.geomspace(300, 65535, 60)[:, None, None],
+        "hot pixels": hot,
+        "a dark class": 100 + grey * np.where(Y, 40_000, 700)[:, None, None],
+        "blank frames": 900 + grey * np.where(np.arange(60) % 7, 40_000, 50)[:, None, None],
+    }
+    for name, form in forms.items():
+        assert sum(map(len, data.load(write_files(tmp_path / name, np.uint16(form), Y)))) == 60
+
+
 @pytest.mark.parametrize("kind", ["files", "arrays"])
 def test_copies_in_the_held_out_part_are_left_out_and_counted(kancil, kind):
     held, labels = [*NEW[:6], *X[:3]], Y[:9]
@@ -125,6 +178,9 @@ def test_copies_in_the_held_out_part_are_left_out_and_counted(kancil, kind):
     assert "60 training and 6 held-out" in out
     assert "copies of training images: 3 of 9" in err
     assert [evaluated(kancil)[key] for key in ("images", "left_out")] == [6, 3]
+    write_files("lossy/train", X // 4 * 4, Y)
+    write_files("lossy/val", np.stack(held) // 4 * 4, labels)
+    assert evaluated(kancil, "--data=lossy")["left_out"] == 3
 
 
 def test_held_out_arrays_cut_from_the_training_ones_are_not_trained_on(kancil):

@@ -146,7 +146,16 @@ def test_spellings_of_val_pair_up(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", ["x_val y_test", "x_val", "test_labels", "x_dev y_dev", "testX testY", "xval yval"]
+    "names",
+    [
+        "x_val y_test",
+        "x_val",
+        "test_labels",
+        "x_dev y_dev",
+        "testX testY",
+        "xval yval",
+        "x_te y_te",
+    ],
 )
 def test_held_out_arrays_that_do_not_pair_are_named(tmp_path, names):
     arrays = {"x": X, "y": Y, "values": Y, "interval": Y}

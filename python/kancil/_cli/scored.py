@@ -28,15 +28,17 @@ def choose(path: Path | None, args: argparse.Namespace, run: Trained) -> Scored:
     source = sources.read(path, how)
     if own := _is_own(source, run):
         train, offered = source.split(run.settings["held_out"])
-        seen, whole = seen or Seen(train.digests, offered.digests), False
+        seen, whole = seen or Seen.of(train, offered), False
     else:
         if how.guess:
             source = sources.read(path, how._replace(guess=False))
         seen = seen or _recovered(run)
         offered, whole = _offered(path, source, seen, run)
-    if seen is None and source.held is not None:
-        seen = Seen(source.train.digests, source.held.digests)
-    part = without_copies(offered, seen.trained_on) if seen else offered
+    trained_on = seen.trained_on if seen else np.zeros(0, np.int64)
+    overlaps = source.held is not None and np.isin(offered.digests, source.train.digests).any()
+    if overlaps and not own and (seen is None or seen.fills(source.train)):
+        trained_on = np.union1d(trained_on, source.train.digests)
+    part = without_copies(offered, trained_on)
     return Scored(source, own, part, whole, len(offered.images) - len(part.images))
 
 
@@ -57,7 +59,8 @@ def _offered(
         return source.train.only(held), False
     raise ValueError(
         f"{path} seems to be the run's training data, or to have changed since, and no image that "
-        "the run held out can be found there: give other images, or these as a part named val"
+        "the run held out can be found there: give other images or, if it trained on none of "
+        "these, give them as a part named val"
     )
 
 
@@ -66,7 +69,7 @@ def _recovered(run: Trained) -> Seen | None:
     with suppress(OSError, ValueError), warnings.catch_warnings(action="ignore"):
         source = sources.read(run.settings["data"], Reading(narrow=True, guess=True))
         if _is_own(source, run):
-            return Seen(*(part.digests for part in source.split(run.settings["held_out"])))
+            return Seen.of(*source.split(run.settings["held_out"]))
     return None
 
 

@@ -48,6 +48,8 @@ def checksum(source: Source, version: int) -> int:
             crc = _version_1_checksum(part.images, crc)
         else:
             crc = zlib.crc32(str(part.images.image_shape).encode(), crc)
+            if part.files is None:  # digests are the same on either scale
+                crc = zlib.crc32(np.array(part.levels[:5], "<f4").tobytes(), crc)
             crc = zlib.crc32((part.digests if part.files is None else part.files).tobytes(), crc)
         crc = zlib.crc32(part.images.labels.data, crc)
     return crc

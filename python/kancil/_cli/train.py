@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     train, held = source.resized(shape).split(args.held_out)
     if version > 1:  # a run's score stays of the same images
         train, held = sources.apart(source, train, held)
-    train_set, held_set, seen = train.images, held.images, Seen(train.digests, held.digests)
+    train_set, held_set, seen = train.images, held.images, Seen.of(train, held)
     recipe.complete(args, source, train_set, job.size)
     if len(train_set) < 2 * job.size:
         raise ValueError(f"{len(train_set)} training images are too few for {job.size} ranks")

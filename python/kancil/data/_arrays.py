@@ -24,8 +24,8 @@ MOST_CLASSES = 100_000
 _IMAGES, _LABELS = ("x", "images", "data"), ("y", "labels", "targets")
 _TRAIN, _HELD = ("train", ""), ("val", "valid", "validation", "test")
 _SEEMS_HELD = re.compile(
-    r"(?<![a-z])[xy]?(val(id(ation|ate)?)?|test(ing)?|dev|eval|h[eo]ld(out)?)"
-    r"([xy]|set|data|im[a-z]*|labels?)?(?![a-z])"
+    r"(?<![a-z])[xy]?(val(id(ation|ate)?)?|test(ing)?|dev|eval|h[eo]ld(out)?"
+    r"|(tst|te|vld|va)(?![a-z]))([xy]|set|data|im[a-z]*|labels?)?(?![a-z])"
 )
 _MOST_USUAL_CHANNELS = 4
 

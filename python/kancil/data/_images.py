@@ -12,7 +12,7 @@ from kancil.data._dataset import Dataset, Indices
 from kancil.data._decode import Decoded, FilePath, decode, pillow
 from kancil.data._window import CENTRE, Shape, Window, checked_shape
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
 
 
 def read_image(path: FilePath, image_shape: Sequence[int]) -> NDArray[Any]:
@@ -76,5 +76,5 @@ def fitted(image: Decoded, shape: Shape, window: Window = CENTRE) -> NDArray[Any
     layers = [x.resize((shape[2], shape[1]), pillow().Resampling.BILINEAR, box) for x in layers]
     values = image._replace(layers=layers).values()
     if values.shape[2] > shape[0]:
-        values = (values * _LUMA).sum(axis=2, keepdims=True)
+        values = (values * LUMA).sum(axis=2, keepdims=True)
     return np.broadcast_to(values.transpose(2, 0, 1), shape).copy()

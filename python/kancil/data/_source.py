@@ -125,8 +125,23 @@ def digest(content: Any) -> int:
 
 
 def digest_of_values(image: NDArray[Any]) -> int:
-    """`image` is (height, width, channels)."""
-    return digest(np.ascontiguousarray(image, np.uint8 if image.dtype == np.uint8 else "<f4"))
+    """`image` is (height, width, channels). Grey is the same as RGB, and bytes in any type."""
+    if image.shape[2] == 3 and all(
+        (x == x[..., :1]).all() for x in (image[len(image) // 2], image)
+    ):
+        image = image[..., :1]
+    if image.dtype != np.uint8:
+        image = _as_bytes(np.ascontiguousarray(image, "<f4"))
+    return digest(np.ascontiguousarray(image))
+
+
+def _as_bytes(image: NDArray[Any]) -> NDArray[Any]:
+    """If its values are exactly those of bytes, or of bytes / 255."""
+    if not (image.min() >= 0 and (high := image.max()) <= 255):
+        return image
+    scale = np.float32(255 if high <= 1 else 1)
+    whole = np.rint(image * scale)
+    return whole.astype(np.uint8) if (whole / scale == image).all() else image
 
 
 def listed(names: Sequence[str], most: int = 5) -> str:
