@@ -177,6 +177,15 @@ def added_later(find):
     return case
 
 
+def a_cached_object(size):
+    def case():
+        settings = functools.lru_cache(size)(Settings)
+        settings()
+        return weighted(lambda self: settings().value), lambda v: setattr(settings(), "value", v)
+
+    return case
+
+
 def beside_a_path():
     return argparse.Namespace(folder=pathlib.Path("runs"), clock=time.time)
 
@@ -184,6 +193,8 @@ def beside_a_path():
 READS = {
     "overridden step": an_overridden_step,
     "another class": another_class,
+    "cache": a_cached_object(None),
+    "bounded cache": a_cached_object(8),
     "replaced defaults": replaced_defaults,
     "added to a parameter": added_later(lambda net: net.fc.W),
     "added to a function": added_later(lambda net: type(net).gain),
@@ -436,6 +447,39 @@ def test_a_body_may_write_to_its_arguments():
             run.see([sizes, out, fresh])
 
     agree(scenario)
+
+
+def test_a_body_may_reorder_its_arguments():
+    class Swapping(Net):
+        def train_one_batch(self, xs, y):
+            xs.reverse()
+            return super().train_one_batch(xs[0], y)
+
+    def scenario(run):
+        net = run.compile(Swapping())
+        for _ in range(3):
+            x, y = run.batch()
+            xs = [x, run.batch()[0]]
+            run.see([net(xs, y), xs])
+
+    agree(scenario)
+
+
+@pytest.mark.parametrize("made", ["optimizer", "layer", "holder"])
+def test_what_a_body_makes_starts_afresh_at_each_call(made):
+    class Making(Net):
+        def train_one_batch(self, x, y):
+            if made == "layer":
+                x = layer.Conv2d(2, 1)(x).data
+            out = layer.Sequential(layer.Sigmoid(), self.fc)(self.features(x))
+            optimizer = opt.SGD(0.1, momentum=0.9) if made == "optimizer" else self.optimizer
+            optimizer(autograd.softmax_cross_entropy(out, y))
+            traced.append(1)
+            return out
+
+    traced = []
+    agree(lambda run: run.train(run.compile(Making()), 4))
+    assert len(traced) == 4 + (1 if made == "holder" else 4)
 
 
 def test_a_log_of_tensors_is_repeated():

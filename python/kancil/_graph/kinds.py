@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import gc
 import inspect
 import logging
 import numbers
@@ -14,6 +15,7 @@ import types
 from collections import deque
 from collections.abc import MappingView
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +34,7 @@ _IMPURE_NAMES = frozenset(
     save savetxt savez savez_compressed""".split()  # noqa: SIM905
 )
 _HEAP_TYPE = 1 << 9
+_LINK = "_lru_list_elem"
 _TUPLE_FIELD = type(vars(Mentions)["globals"])  # of any named tuple
 # Values that never change.
 FIXED = (
@@ -43,6 +46,7 @@ FIXED = (
 )
 MAPPINGS = dict, types.MappingProxyType
 CONTAINERS = list, tuple, set, frozenset, deque, MappingView, *MAPPINGS
+CACHE = type(functools.cache(len))
 # Holders of other functions, and where they keep them.
 PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -50,12 +54,22 @@ PARTS: dict[type, tuple[str, ...]] = {
     partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
-    type(functools.cache(len)): ("__wrapped__",),
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
 _GENERATORS = "Random", "RandomState", "Generator", "BitGenerator"
+
+
+def cached(function: Any) -> list[object]:
+    """What a `functools.lru_cache` holds, which only the collector is shown."""
+    return [
+        part
+        for part in gc.get_referents(function)
+        if part is not vars(function)
+        # A bounded cache's index holds only links, whose keys and results come separately.
+        and not (type(part) is dict and any(type(v).__name__ == _LINK for v in part.values()))
+    ]
 
 
 def is_function(value: object) -> bool:

@@ -43,6 +43,10 @@ def _contents(data: Any) -> object:
     return view.shape, view.dtype, view.tobytes()
 
 
+def _misses(cache: Any) -> object:
+    return cache.cache_info().misses
+
+
 def _is_special(name: str) -> bool:
     return name.startswith("__") or name == "_abc_impl"
 
@@ -108,7 +112,8 @@ class Reach:
             value = variables.get(name, MISSING)
             self._bind(partial(variables.get, name, MISSING), value, name in named.logs)
             if value is MISSING:
-                self._pending.append(getattr(builtins, name, None))
+                probe = partial(vars(builtins).get, name)
+                self._bind(probe, probe())
         self.blind |= not sys.modules.keys() >= named.modules
         if not named.attributes <= self._names or named.reflects > self._reflects:
             self._names |= named.attributes
@@ -195,6 +200,9 @@ class Reach:
             self._visit_module(value)
         elif isinstance(value, type):
             self._visit_class(value)
+        elif type(value) is kinds.CACHE:
+            self.guards.ask(partial(_misses, value))
+            self._pending += kinds.cached(value)
         elif kinds.is_draw(value):
             self._pending.append(value.__self__)
         elif parts := next((p for kind, p in kinds.PARTS.items() if isinstance(value, kind)), None):

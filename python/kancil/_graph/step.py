@@ -41,8 +41,14 @@ class Call:
             [(slot.value.memory().layout, slot.value.device) for slot in self.slots],
         )
 
-    def again(self) -> Call:
-        return Call(self.owner, self.body, self.training, self.args, self.kwargs)
+    def is_intact(self) -> bool:
+        """Whether the body has left its arguments as they came, but for their tensors' values."""
+        now = Call(self.owner, self.body, self.training, self.args, self.kwargs)
+        return (
+            now.key == self.key
+            and all(map(operator.is_, now.tensors, self.tensors))
+            and all(name[0] == "_" for t in self.tensors for name in vars(t))
+        )
 
 
 def _made(parameters: list[Edge | None] | None, call: Call, values: Iterator[Value]) -> Tensor:
@@ -130,8 +136,18 @@ class Step:
             lasting and name[0] != "_" and not same(old, vars(holder).get(name, MISSING))
             for (_, name), (holder, old, lasting) in self._assignments.items()
         )
-        labelled = any(name[0] != "_" for t in call.tensors for name in vars(t))
-        if scope.repeats or self._escaped or assigned or labelled or call.again().key != call.key:
+        # A layer or optimizer that the body makes would start afresh at the next call.
+        made = {
+            key: holder for (key, _), (holder, _, lasts) in self._assignments.items() if not lasts
+        }
+        stateful = any(
+            isinstance(t, Tensor)
+            and not scope.owns(t._slot)
+            and (t._is_parameter or t._slot in scope.writes)
+            for holder in made.values()
+            for t in vars(holder).values()
+        )
+        if scope.repeats or self._escaped or assigned or stateful or not call.is_intact():
             return False
         reach.add(*scope.tensors.values())
         sealed = reach.seal()
