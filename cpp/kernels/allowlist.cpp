@@ -10,6 +10,8 @@ constexpr int64_t kLongestMap[] = {1 << 16, 4096, 512};  // a side, for 1 to 3 s
 constexpr int64_t kMostTaps[] = {31, 11, 7};             // likewise; in groups, no more than in 2-D
 constexpr int64_t kLongestStride = 5, kLargestPatch = 32, kMostDilation = 32;
 constexpr int64_t kLongestSide = 1 << 20, kLongestBatchedSide = 1024;
+// oneDNN keeps one running sum, which drifts. The terms of a weight gradient mostly cancel.
+constexpr int64_t kLongestSum = 1 << 15, kLongestGradientSum = 1 << 18;
 
 // Whether the window moves along this axis as those of ordinary networks do.
 bool ordinary(const Conv& c, size_t axis) {
@@ -62,6 +64,7 @@ bool allowed(const Matmul& p) {
   const int64_t count = product(p.batch), longest = std::max({p.m, p.n, p.k});
   if (p.a_batch != p.b_batch || count > kLargestBatch) return false;
   if (longest > (count > 1 ? kLongestBatchedSide : kLongestSide)) return false;
+  if (p.k > (p.transposed_a ? kLongestGradientSum : kLongestSum)) return false;
   return count * std::max({p.m * p.k, p.k * p.n, p.m * p.n}) < 1 << 28;
 }
 

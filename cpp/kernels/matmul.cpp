@@ -39,9 +39,9 @@ Matmul::Matmul(const Problem& p)
   batch = a_batch = b_batch = {};
 }
 
-Kernel Matmul::kernel(std::string implementation, Type type) const {
+Kernel Matmul::kernel(std::string implementation) const {
   Kernel kernel{std::move(implementation), problem.inputs, problem.op.outputs};
-  for (size_t i : {0, 1}) kernel.inputs[i] = problem.inputs[i].with(type);
+  for (size_t i : {0, 1}) kernel.inputs[i] = problem.inputs[i].with(problem.device.compute_type);
   kernel.flops = 2.0 * product(batch) * m * n * k;
   return kernel;
 }

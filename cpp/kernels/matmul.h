@@ -11,8 +11,8 @@ namespace kancil {
 struct Matmul {
   explicit Matmul(const Problem& problem);
 
-  // The kernel for plain operands of this type.
-  Kernel kernel(std::string implementation, Type type) const;
+  // The kernel for plain operands in the device's precision.
+  Kernel kernel(std::string implementation) const;
 
   const Problem& problem;
   bool transposed_a, transposed_b, biased;
@@ -24,7 +24,7 @@ struct Matmul {
 // weights, which oneDNN lays out as it likes.
 std::optional<Kernel> onednn_packed_matmul(const Matmul& matmul);
 std::optional<Kernel> onednn_matmul(const Matmul& matmul);
-// Takes any problem, in float32 and with 64-bit offsets.
+// Takes any problem, with 64-bit offsets.
 Kernel general_matmul(const Matmul& matmul);
 
 }  // namespace kancil

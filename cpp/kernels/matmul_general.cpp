@@ -1,5 +1,6 @@
 // Kancil's own matrix product. A task owns a tile of the result and a share of the inner axis, and
 // works through it in blocks that fit in cache.
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -192,6 +193,17 @@ struct Plan {
   }
 };
 
+// The operand in float32: itself, or a copy at this offset in the scratch memory.
+const float* widened(const Call& call, size_t input, const Layout& layout, size_t copy) {
+  if (!layout.half()) return call.in(input);
+  const uint16_t* from = call.in<uint16_t>(input);
+  float* to = call.temporary(copy);
+  parallel_spans(layout.count(), [=](int64_t at, int64_t count) {
+    for (int64_t i = at; i < at + count; ++i) to[i] = std::bit_cast<float>(uint32_t{from[i]} << 16);
+  });
+  return to;
+}
+
 }  // namespace
 
 Kernel general_matmul(const Matmul& p) {
@@ -199,15 +211,19 @@ Kernel general_matmul(const Matmul& p) {
   const Plan plan(p, threads);
   const int64_t shares = plan.depths.parts, room = plan.scratch();
   const int64_t work = plan.rows.longest() * plan.columns.longest() * plan.depths.longest() / 8;
-  Kernel kernel = p.kernel("kancil:product", Type::f32);
+  Kernel kernel = p.kernel("kancil:product");
   kernel.tasks = plan.tasks();
   kernel.reserve(std::min(threads, kernel.tasks) > 1 ? threads * room : room);
   const size_t copies = kernel.reserve(shares > 1 ? shares * count : 0);
+  const Layout a = kernel.inputs[0], b = kernel.inputs[1];
+  const size_t wide_a = kernel.reserve(a.half() ? a.count() : 0);
+  const size_t wide_b = kernel.reserve(b.half() ? b.count() : 0);
   kernel.run = [=, biased = p.biased](const Call& call) {
+    const float* sides[] = {widened(call, 0, a, wide_a), widened(call, 1, b, wide_b)};
     float* sums = shares > 1 ? call.temporary(copies) : call.out(0);
     parallel_for(plan.tasks(), work + 64, [&](int64_t task, int thread) {
-      plan.run(task, call.in(plan.swapped), call.in(!plan.swapped), biased ? call.in(2) : nullptr,
-               sums, call.temporary(0) + thread * room);
+      plan.run(task, sides[plan.swapped], sides[!plan.swapped], biased ? call.in(2) : nullptr, sums,
+               call.temporary(0) + thread * room);
     });
     if (shares > 1) sum_parts(call.out(0), sums, shares, count);
   };

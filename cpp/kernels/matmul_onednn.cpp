@@ -33,7 +33,7 @@ std::optional<Kernel> onednn_packed_matmul(const Matmul& p) {
       Desc({p.m, p.n}, Type::f32, Tag::ab), primitive_attributes(), true);
   if (!allowed(descriptor)) return std::nullopt;
   const Desc b = descriptor.weights_desc();
-  Kernel kernel = p.kernel("", type);
+  Kernel kernel = p.kernel("");
   kernel.inputs[1] =
       Layout(p.problem.shape(1), p.problem.op.flag("transpose_b") ? b : b.permute_axes({1, 0}));
   return running(kernel, "inner_product", descriptor);
@@ -51,7 +51,7 @@ std::optional<Kernel> onednn_matmul(const Matmul& p) {
       p.biased ? Desc(bias, Type::f32, row_major_strides(bias)) : Desc(),
       matrices(count, p.m, p.n, Type::f32), primitive_attributes(), true);
   if (!allowed(descriptor)) return std::nullopt;
-  return running(p.kernel("", type), "matmul", descriptor);
+  return running(p.kernel(""), "matmul", descriptor);
 }
 
 }  // namespace kancil

@@ -54,7 +54,7 @@ def checked(x, W, precision, threads, biased=True, adds=False, bounds=(), **opti
         y = net(*placed(x), term)
     (ran,) = [step.implementation for step in profile.steps if step.kernel == "conv"]
     oracle.assert_close(np.asarray(y), expected(), oracle.TOLERANCE[precision], ran)
-    if ran.startswith("kancil") and "winograd" not in ran:
+    if "winograd" not in ran:
         x[(-1, -1, *(n // 2 for n in x.shape[2:]))] = np.nan
         spoiled = np.isnan(np.asarray(net(*placed(x), term)))
         assert np.array_equal(spoiled, np.isnan(expected().value)), ran

@@ -104,13 +104,13 @@ from kancil import device, layer, model, tensor
 class Net(model.Model):
     def __init__(self):
         super().__init__()
-        self.body = layer.Sequential(*(layer.Conv2d(20, 3, activation=name) for name in {}))
+        self.body = layer.Sequential(*(layer.Conv2d(24, 3, activation=name) for name in {}))
 
     def forward(self, x):
         return self.body(x)
 
 dev = device.create_cpu_device(kernels="onednn")
-net, x = Net(), tensor.random((2, 20, 30, 30), dev)
+net, x = Net(), tensor.random((2, 24, 30, 30), dev)
 net.compile([x], is_train=False, use_graph=True)
 net(x)
 np.float32("inf") * 0  # leaves the CPU's flag raised

@@ -79,7 +79,7 @@ def test_widened_products_in_all_directions(x, filters, threads, training):
 
 
 @pytest.mark.skipif(device.get_default_device().isa != "avx512", reason="vectors of 16")
-@pytest.mark.parametrize(("side", "used"), [(64, "kancil:tiled"), (8, "onednn:convolution")])
+@pytest.mark.parametrize(("side", "used"), [(64, "kancil:tiled"), (9, "onednn:convolution")])
 def test_the_general_kernel_is_not_chosen_to_multiply_padding(side, used, training):
     forward, *_ = checked((4, 192, side, side), (8, 192, 5, 5), 2, padding=4, dilation=2)
     assert forward.startswith(used)

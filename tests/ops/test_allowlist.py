@@ -9,7 +9,7 @@ from kancil._ir import Spec
 from kancil._ops.conv import ConvBackwardData, ConvBackwardWeights, convolution
 from kancil._ops.matmul import Matmul
 from ops.calls import KERNELS, Call, Input
-from ops.harness import Setting, check, get_device
+from ops.harness import Inference, Setting, check, get_device
 from ops.table import BY_NAME
 from oracle import assert_close
 
@@ -64,6 +64,13 @@ def test_very_long_product(rows):
         x = tensor.from_numpy(a)
         y = autograd.gemm(x, tensor.from_numpy(factors) * x, None, transB=1)
     assert_close(np.asarray(y), np.einsum("ij,ij", a, a, dtype=float) * factors.T, 1e-5)
+
+
+def test_packed_weights_do_not_make_a_long_sum_drift():
+    a, b = np.full((4, 2**17), 0.1, np.float32), np.ones((2**17, 16), np.float32)
+    W = tensor.from_numpy(b)
+    y = Inference(lambda x: x @ W)(tensor.from_numpy(a))
+    assert_close(np.asarray(y), a.astype(float) @ b, 1e-5)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -139,7 +146,10 @@ def test_ordinary_products_reach_onednn(op, a, b):
 )
 def test_own_product_over_several_blocks(m, k, n, turned, threads):
     """Broadcasting keeps it from oneDNN on every CPU."""
-    rng, setting = np.random.default_rng(0), Setting(threads=threads, hostile=True)
+    rng, setting = (
+        np.random.default_rng(0),
+        Setting(threads=threads, precision="float32", hostile=True),
+    )
     a, b, bias = rng.normal(size=(m, k)), rng.normal(size=(2, k, n)), rng.normal(size=n)
     stored = [x.swapaxes(-1, -2) if flag else x for x, flag in zip((a, b), turned, strict=True)]
     op, xs = Matmul(*map(bool, turned)), [setting.place(x) for x in (*stored, bias)]
