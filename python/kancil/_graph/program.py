@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from kancil import _core
@@ -179,7 +180,8 @@ class Program:
 
     def run(self, arguments: list[_core.Array], operands: Operands) -> list[Value]:
         externals = [*arguments, *self._constants(operands.early)]
-        with changing([slot.value for slot in operands.written]):
+        written = operands.written
+        with changing([slot.value for slot in written]) if written else nullcontext():
             externals += map(_ARRAY, map(_VALUE, operands.late))
             arrays = self.main.run(externals, operands.hosts)
         return [Value(*kind, array) for kind, array in zip(self._results, arrays, strict=True)]

@@ -31,12 +31,17 @@ class Call:
     def __init__(self, owner: Any, body: Any, training: bool, args: Any, kwargs: Any) -> None:
         self.owner, self.body, self.training = owner, body, training
         self.args, self.kwargs = args, kwargs
-        tree, self.tensors, self.plain = take_tensors((args, kwargs))
+        if not kwargs and len({id(t) for t in args if isinstance(t, Tensor)}) == len(args):
+            form: object = None  # the usual call, which needs no walk
+            self.tensors, self.plain = list(args), True
+        else:
+            tree, self.tensors, self.plain = take_tensors((args, kwargs))
+            form = signature(tree)
         self.slots = list(dict.fromkeys(t._slot for t in self.tensors))
         self.key = (
             training,
             current.gradients,
-            signature(tree),
+            form,
             [(self.slots.index(t._slot), t.requires_grad, t.stores_grad) for t in self.tensors],
             [(slot.value.memory().layout, slot.value.device) for slot in self.slots],
         )
