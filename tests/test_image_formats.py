@@ -116,6 +116,9 @@ def test_an_avif_keeps_its_depth(tmp_path, bits):
     ]:
         path.write_bytes(imagecodecs.avif_encode(values, level=100, bitspersample=bits))
         assert_reads(path, expected / white * 255)
+    path.write_bytes(imagecodecs.avif_encode(np.stack([rgb, rgb]), bitspersample=bits))
+    with pytest.raises(ValueError, match="several pictures of more than 8 bits"):
+        read(path)
 
 
 def test_a_deep_image_is_resized_and_made_grey_as_its_8_bit_copy(tmp_path):

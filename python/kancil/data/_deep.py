@@ -61,7 +61,7 @@ def of_pillow(image: Any) -> Samples:
 def read_beside(image: Any, file: BinaryIO) -> Samples | None:
     """Of a file that Pillow has opened, unless Pillow itself reads it rightly."""
     if image.format == "AVIF":
-        return _read_avif(file)
+        return _read_avif(file, image.n_frames)
     if image.format not in ("PNG", "PPM"):
         return None
     codec, _, offset, how = image.tile[0]
@@ -81,15 +81,15 @@ def read_beside(image: Any, file: BinaryIO) -> Samples | None:
     return None
 
 
-def _read_avif(file: BinaryIO) -> Samples | None:
+def _read_avif(file: BinaryIO, frames: int) -> Samples | None:
     file.seek(0)
     content = file.read()
     flags = [ord(x) for x in _AV1_FLAGS.findall(content)]
     if not (whites := {4095 if x & _TWELVE_BITS else 1023 for x in flags if x & _HIGH_DEPTH}):
         return None
-    if len(whites) > 1:
-        raise Unsuitable("has pictures of both 10 and 12 bits: save the main one alone")
-    values = np.atleast_3d(require("imagecodecs", "images").avif_decode(content, index=0))
+    if frames > 1 or len(whites) > 1:  # asked for one frame, imagecodecs writes past its array
+        raise Unsuitable("has several pictures of more than 8 bits: save one alone")
+    values = np.atleast_3d(require("imagecodecs", "images").avif_decode(content))
     white = 255 if values.dtype == np.uint8 else whites.pop()  # only its thumbnail may be deep
     check_range(values, 0, white)
     return Samples(values, white)
