@@ -19,7 +19,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from graph.twins import CLASSES, Net, Run, agree, bodies, programs
+from graph.twins import CLASSES, Doubling, Net, Run, agree, bodies, programs
 from kancil import autograd, layer, model, opt, tensor
 from kancil._graph import reach, replay
 
@@ -607,14 +607,19 @@ def test_profilers_and_debuggers_keep_working_and_change_nothing():
     assert bodies(net) == 1 + 1 and "line" in lines
 
 
-@pytest.mark.parametrize("case", ["dict", "reflection", "object"])
+class WithOperator(Net):
+    def features(self, x):
+        return Doubling()(super().features(x))[0]
+
+
+@pytest.mark.parametrize("case", ["dict", "reflection", "object", "operator"])
 def test_a_dropped_model_is_freed_without_the_cycle_collector(case):
     run = Run(True)
     gc.collect()
     gc.disable()
     try:
         empty = run.dev._native.pool_usage()[0]
-        net = run.compile(READS[case]()[0])
+        net = run.compile(WithOperator() if case == "operator" else READS[case]()[0])
         run.train(net, 2)
         run.predict(net)
         gone = weakref.ref(net)

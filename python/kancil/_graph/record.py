@@ -6,6 +6,7 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -45,6 +46,19 @@ class _Fenced(Scope):
     def write(self, slot: Slot, value: Value) -> None:
         self._refuse(slot, self._used)
         super().write(slot, value)
+
+
+@dataclass(eq=False)
+class _Callback:
+    """Not a closure, which would name itself, and so keep the model's tensors in a cycle."""
+
+    function: HostFunction
+    fence: _Fenced
+    ahead: dict[HostFunction, list[Value]]
+
+    def __call__(self, values: Sequence[Value]) -> list[Value]:
+        with setting("scope", self.fence):
+            return self.ahead.pop(self) if self in self.ahead else self.function(values)
 
 
 class _Refreshing(Scope):
@@ -130,18 +144,13 @@ class Recording(Scope):
         return self._append(Node.of(op, xs, device))
 
     def host(self, function: HostFunction, xs: Sequence[Value], ys: Specs = ()) -> list[Value]:
-        fence, ahead = _Fenced(self.used, set(self.writes)), self.ahead
-
-        def call(values: Sequence[Value]) -> list[Value]:
-            with setting("scope", fence):
-                return ahead.pop(call) if call in ahead else function(values)
-
+        call = _Callback(function, _Fenced(self.used, set(self.writes)), self.ahead)
         device = xs[0].device
         if ys:
             outputs = [Value(y, device) for y in ys]
         else:
             # Only running the code, on real inputs, can tell the shapes of its results.
-            results = ahead[call] = call(self._evaluate(xs))
+            results = self.ahead[call] = call(self._evaluate(xs))
             outputs = [Value(y.spec, device) for y in results]
             self.known.update(zip(outputs, results, strict=True))
         return self._append(Node(Host(call), list(xs), outputs, device))

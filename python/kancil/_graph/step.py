@@ -31,6 +31,7 @@ class Call:
     def __init__(self, owner: Any, body: Any, training: bool, args: Any, kwargs: Any) -> None:
         self.owner, self.body, self.training = owner, body, training
         self.args, self.kwargs = args, kwargs
+        self.tensors: list[Tensor]
         if not kwargs and len({id(t) for t in args if isinstance(t, Tensor)}) == len(args):
             form: object = None  # the usual call, which needs no walk
             self.tensors, self.plain = list(args), True
