@@ -408,3 +408,42 @@ def test_a_loop_of_ones_own_tells_a_trained_inner_models_names_from_the_outer_on
     sgd(autograd.softmax_cross_entropy(net.forward(x), y))
     assert net.fc.b.l1() == 0
     assert not np.array_equal(base.fc.W, before)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("start", [{}, {0: None}, [None]], ids=str)
+def test_state_that_starts_as_none_in_a_container_is_not_lost(run, tmp_path, reads, start):
+    class Boxed(layer.Layer):
+        def forward(self, x):
+            old = self.box[0] if self.box else None
+            if autograd.training:
+                self.box[0] = tensor.average(x, 0).data
+            return x + old if reads and old is not None else x
+
+    stage = Boxed()
+    stage.box = copy.copy(start)
+    net = run.compile(Student(stage))
+    run.train(net, 2)
+    with pytest.raises(ValueError, match=r"carries stage\.box\.0") if reads else nullcontext():
+        net.save_states(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    "name", ["_root", "_models", "_members", "_keys", "_tensors", "_changes", "_walk"]
+)
+def test_plain_private_names_are_the_users(run, tmp_path, name):
+    net, part = Net(), layer.Linear(2)
+    part(tensor.ones((1, 3)))
+    setattr(net, name, [part])
+    run.train(run.compile(net))
+    net.save_states(tmp_path / "a", optimizer=net.optimizer)
+    net.load_states(tmp_path / "a", optimizer=net.optimizer)
+    assert net.get_params()[f"{name}.0.W"] is part.W
+
+
+def test_a_function_in_a_layers_class_can_be_called_through_the_class():
+    class Helpers(layer.Layer):
+        def double(x=4):
+            return 2 * x
+
+    assert (Helpers.double(), Helpers.double(1), Helpers.double(x=3)) == (8, 2, 6)

@@ -377,3 +377,36 @@ def test_a_head_replaced_within_a_window_does_not_stop_a_save(run, tmp_path):
     run.train(net, 1)
     net.save_states(tmp_path / "a", optimizer=net.optimizer)
     assert net.optimizer.get_states()["moments"].keys() == net.get_params().keys()
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.01])
+def test_a_window_in_which_a_head_was_replaced_resumes_or_is_refused(run, tmp_path, clip_norm):
+    net, twin = (
+        run.compile(optimizer=opt.Adam(accumulate=3, clip_norm=clip_norm)) for _ in range(2)
+    )
+    run.train(net, 4)
+    net.fc = layer.Linear(3)
+    run.train(net, 1)
+    if clip_norm:
+        with pytest.raises(ValueError, match=r"replaced fc\..*after the next update"):
+            net.save_states(tmp_path / "a", optimizer=net.optimizer)
+        run.train(net, 1)
+    net.save_states(tmp_path / "a", optimizer=net.optimizer)
+    twin.load_states(tmp_path / "a", optimizer=twin.optimizer)
+    for batch in [run.batch() for _ in range(4)]:
+        net(*batch), twin(*batch)
+    assert bits(everything(twin)) == bits(everything(net))
+
+
+def test_plain_private_names_are_free_for_an_optimizer_of_ones_own():
+    class Own(opt.Optimizer):
+        def __init__(self):
+            super().__init__(0.5)
+            self._params, self._values, self._numbers = {}, [], 1
+
+        def apply(self, name, p, g):
+            p -= g * self.lr_value
+
+    p = tensor.Tensor(data=np.float32([1]), stores_grad=True)
+    Own()(p * 4)
+    assert p.item() == -1

@@ -66,18 +66,20 @@ def _optimizer(member: object) -> Any:
 
 
 class Tree(Watched):
+    """Users' subclasses share its private names, so those avoid plain words such as `_root`."""
+
     sep = "."
     _is_model = False
     _keeps_names = False  # an optimizer had it before any holder did, so names start from it
     _holders: tuple[weakref.ref[Self], ...] = ()
-    _keys: dict[int, str] = {}  # noqa: RUF012  # of its members, by id; replaced before a write
+    _member_keys: dict[int, str] = {}  # noqa: RUF012  # of its members, by id; replaced before a write
 
     def _replaced(self, name: str, old: object, new: object) -> None:
         super()._replaced(name, old, new)
         gone = [] if old is new else [member for _, member in flatten(name, old, self.sep)]
         for optimizer in filter(None, map(_optimizer, gone)):
             optimizer._retire()
-        if any(id(member) in self._keys for member in gone):
+        if any(id(member) in self._member_keys for member in gone):
             self._adopt()
         for key, member in flatten(name, new, self.sep):
             self._claim(key, member)
@@ -97,27 +99,29 @@ class Tree(Watched):
             if self._is_within(member):
                 return
             vars(member)["_holders"] = tuple(map(weakref.ref, [*holders, self]))
-        vars(self).setdefault("_keys", {}).setdefault(id(member), key)
+        vars(self).setdefault("_member_keys", {}).setdefault(id(member), key)
 
     def _members(self) -> Iterator[tuple[str, Watched | Tensor]]:
         # A member that is both an attribute and in a list goes by the attribute's name.
         attributes = sorted(vars(self).items(), key=lambda a: not isinstance(a[1], Tree | Tensor))
         for name, value in attributes:
-            if name not in ("_keys", "_holders"):
+            if name not in ("_member_keys", "_holders"):
                 yield from flatten(name, value, self.sep)
 
     def _adopt(self) -> dict[str, Any]:
         """Its layers and tensors by key. A list may have changed since it was assigned."""
         members: dict[int, tuple[str, Any]] = {}
-        for key, member in self._members():
+        for key, member in type(self)._members(self):  # an ensemble may have its own `_members`
             self._claim(key, member)
-            if isinstance(member, Tensor | Tree) and id(member) in self._keys:
+            if isinstance(member, Tensor | Tree) and id(member) in self._member_keys:
                 members.setdefault(id(member), (key, member))
-        vars(self)["_keys"] = {i: key for i, (key, _) in members.items()}
+        vars(self)["_member_keys"] = {i: key for i, (key, _) in members.items()}
         return dict(members.values())
 
     def _live_holders(self) -> list[Self]:
-        return [h for ref in self._holders if (h := ref()) is not None and id(self) in h._keys]
+        return [
+            h for ref in self._holders if (h := ref()) is not None and id(self) in h._member_keys
+        ]
 
     def _is_within(self, other: Tree) -> bool:
         return any(layer is other for layer in self._upward())
@@ -132,13 +136,13 @@ class Tree(Watched):
                 if past_models or not layer._is_model:
                     waiting += reversed(layer._live_holders())
 
-    def _models(self) -> list[Any]:
+    def _nearest_models(self) -> list[Any]:
         """The nearest Model on each way up, starting with its owner's."""
         layer = self
         # Each call of a layer asks, and most have one holder.
         while not layer._is_model:
             holder = layer._holders[0]() if len(layer._holders) == 1 else None
-            if holder is None or id(layer) not in holder._keys:
+            if holder is None or id(layer) not in holder._member_keys:
                 return (
                     [x for x in layer._upward(past_models=False) if x._is_model]
                     if layer._holders
@@ -147,24 +151,28 @@ class Tree(Watched):
             layer = holder
         return [layer]
 
-    def _root(self) -> Self:
+    def _naming_root(self) -> Self:
         holders = [] if self._keeps_names else self._live_holders()
-        return holders[0]._root() if holders else self
+        return holders[0]._naming_root() if holders else self
 
     def _prefix(self) -> str:
         """Its path and a dot: from the model that is running or listing, else from its root."""
         if current.names and (prefix := current.names.prefix(self)) is not None:
             return prefix  # type: ignore[no-any-return]
         holders = [] if self._keeps_names else self._live_holders()
-        return f"{holders[0]._prefix()}{holders[0]._keys[id(self)]}{self.sep}" if holders else ""
+        return (
+            f"{holders[0]._prefix()}{holders[0]._member_keys[id(self)]}{self.sep}"
+            if holders
+            else ""
+        )
 
     def _prefixes(self) -> Iterator[str]:
         """Its path and a dot from itself, and from each layer above it."""
         yield ""
         for holder in self._live_holders():
-            yield from (f"{p}{holder._keys[id(self)]}{self.sep}" for p in holder._prefixes())
+            yield from (f"{p}{holder._member_keys[id(self)]}{self.sep}" for p in holder._prefixes())
 
-    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Self, dict[str, Any]]]:
+    def _walk_layers(self, prefix: str = "") -> Iterator[tuple[str, Self, dict[str, Any]]]:
         """Itself and each layer below it once, with its prefix and its members."""
         seen, waiting = set(), [(prefix, self)]
         while waiting:
@@ -176,13 +184,13 @@ class Tree(Watched):
                 waiting += [(f"{prefix}{k}{layer.sep}", m) for k, m in reversed(below)]  # type: ignore[misc]
 
     def _descendants(self) -> Iterator[Self]:
-        return (layer for _, layer, _ in self._walk())
+        return (layer for _, layer, _ in self._walk_layers())
 
-    def _tensors(self, prefix: str = "") -> dict[str, Tensor]:
+    def _held_tensors(self, prefix: str = "") -> dict[str, Tensor]:
         """Every tensor that it or a layer below it holds, state or not, by path."""
         return {
             path + key: member
-            for path, _, members in self._walk(prefix)
+            for path, _, members in self._walk_layers(prefix)
             for key, member in members.items()
             if isinstance(member, Tensor)
         }
@@ -191,13 +199,17 @@ class Tree(Watched):
 def home(t: Tensor) -> Tree | None:
     """The layer that owns a tensor."""
     layer = t._home[0]() if t._home else None
-    return layer if layer is not None and id(t) in layer._keys else None
+    return layer if layer is not None and id(t) in layer._member_keys else None
 
 
 def all_names(t: Tensor) -> list[str]:
     """Its path from each layer above it."""
     layer = home(t)
-    return [] if layer is None else [prefix + layer._keys[id(t)] for prefix in layer._prefixes()]
+    return (
+        []
+        if layer is None
+        else [prefix + layer._member_keys[id(t)] for prefix in layer._prefixes()]
+    )
 
 
 class Names:
@@ -210,5 +222,7 @@ class Names:
 
     def prefix(self, layer: Tree) -> str | None:
         if id(layer) not in self._prefixes and layer._is_within(self.root):
-            self._prefixes = {id(x): (path, x) for path, x, _ in self.root._walk(self._start)}
+            self._prefixes = {
+                id(x): (path, x) for path, x, _ in self.root._walk_layers(self._start)
+            }
         return self._prefixes.get(id(layer), (None,))[0]

@@ -15,7 +15,7 @@ from kancil._mode import setting
 from kancil._tree import Names, Tree, flatten, home
 from kancil.layer import Layer
 from kancil.opt import Optimizer
-from kancil.opt._saving import SUMS, UPDATES
+from kancil.opt._saving import REACHED, SUMS, UPDATES
 from kancil.tensor import Tensor
 
 States = Mapping[str, Tensor]
@@ -42,8 +42,8 @@ def _places(net: Layer, optimizer: Any) -> dict[str, bool]:
     ledger = getattr(optimizer, "_ledger", None)
     return {
         prefix + key: getattr(member, "_ledger") is ledger  # noqa: B009
-        for prefix, layer, _ in net._walk()
-        for key, member in layer._members()
+        for prefix, layer, _ in net._walk_layers()
+        for key, member in type(layer)._members(layer)
         if not isinstance(member, Tree | Tensor) and hasattr(member, "_ledger")
     }
 
@@ -56,7 +56,6 @@ def _decoupled(optimizer: Any) -> bool | None:
 
 
 def _check_listed(optimizer: Any) -> None:
-    optimizer = getattr(optimizer, "opt", optimizer)
     if isinstance(optimizer, Optimizer) and type(optimizer).get_states is Optimizer.get_states:
         for name, value in vars(optimizer).items():
             held = [t for _, t in flatten(name, value, ".") if isinstance(t, Tensor)]
@@ -67,9 +66,21 @@ def _check_listed(optimizer: Any) -> None:
                 )
 
 
+def _check_window(optimizer: Any) -> None:
+    """The gradient gathered for a replaced layer counts in the next update's norm."""
+    if isinstance(optimizer, Optimizer) and optimizer.clip_norm is not None:
+        for entry in optimizer._ledger.discarded():
+            if REACHED in entry.states and entry.states[REACHED].item():
+                raise ValueError(
+                    f"save_states: clip_norm will count the gradient gathered for the replaced "
+                    f"{entry.name}, which a checkpoint would lack: save after the next update"
+                )
+
+
 def to_arrays(net: Layer, states: States, optimizer: Any) -> Arrays:
     """A number goes by its key, and a parameter's state by `kind/parameter`."""
-    _check_listed(optimizer)
+    _check_listed(inner := getattr(optimizer, "opt", optimizer))
+    _check_window(inner)
     with _keyed(optimizer, states):
         own = _own_states("save_states", optimizer)
     arrays: Arrays = {}
@@ -107,7 +118,7 @@ def _paths(layer: Tree, net: Tree) -> Iterator[str]:
     if layer is net:
         yield ""
     for holder in layer._live_holders() if layer is not net else ():
-        yield from (f"{p}{holder._keys[id(layer)]}{layer.sep}" for p in _paths(holder, net))
+        yield from (f"{p}{holder._member_keys[id(layer)]}{layer.sep}" for p in _paths(holder, net))
 
 
 def _by_name(net: Layer, states: States, labels: set[str]) -> tuple[dict[str, str], States]:

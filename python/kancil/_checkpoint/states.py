@@ -55,7 +55,7 @@ def load(net: Layer, path: FilePath, optimizer: Any) -> dict[str, Tensor]:
         arrays = files.read(path)
         saved = format.model_section(arrays)
         names = set(saved)
-        for prefix, layer, _ in list(net._walk()):
+        for prefix, layer, _ in list(net._walk_layers()):
             layer._expect(prefix, names)
             _make_buffers(layer, prefix, saved)
         states = made_states(op, net)
@@ -96,7 +96,7 @@ def _make_buffers(layer: Layer, prefix: str, saved: Arrays) -> None:
     for name in layer._buffers:
         old = vars(layer).get(name, False)
         if prefix + name in saved and (old is None or (isinstance(old, Tensor) and not old.size())):
-            device = next((t.device for t in layer._tensors().values()), get_default_device())
+            device = next((t.device for t in layer._held_tensors().values()), get_default_device())
             new = Tensor(device=device, data=saved[prefix + name], requires_grad=False)
             current.scope.assign(device._random, layer, name, new)
 

@@ -123,7 +123,7 @@ class Layer(Tree):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo), _holders=(), _keys={})
+        vars(twin).update(copy.deepcopy(vars(self), memo), _holders=(), _member_keys={})
         members = twin._adopt()
         twin._note_tensors({k: members.get(k) for k in self._first_tensors})
         for key, t in self._adopt().items():

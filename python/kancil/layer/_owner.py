@@ -14,6 +14,7 @@ from kancil._tree import Tree, slots_within
 
 Method = Callable[..., Any]
 
+_NOTHING = object()
 
 # What a call has written in place. It is state even if nobody declared it so.
 stepped: weakref.WeakSet[Slot] = weakref.WeakSet()
@@ -42,13 +43,17 @@ def _deciding(models: list[Any], caller: Any) -> Any:
 
 def _trains(layer: weakref.ref[Tree], caller: weakref.ref[Tree] | None) -> bool | None:
     alive = layer()
-    models = [] if alive is None else alive._models()
+    models = [] if alive is None else alive._nearest_models()
     return _deciding(models, None if caller is None else caller())._training if models else None
+
+
+def _needs_claim() -> bool:
+    return not (current.reader or is_training() or current.scope.records)
 
 
 def served(method: Method, layer: Tree, args: Any, kwargs: Any) -> Any:
     """Runs an outermost call. In eval mode, no other thread's update comes between its reads."""
-    if current.reader or is_training() or current.scope.records:
+    if not _needs_claim():
         return method(layer, *args, **kwargs)
     return serve(lambda: slots_within(layer), lambda: method(layer, *args, **kwargs))
 
@@ -65,9 +70,11 @@ def _outside_a_step(method: Method, layer: Any, args: Any, kwargs: Any) -> Any:
 
 def in_owners_mode(method: Method) -> Method:
     @functools.wraps(method)
-    def wrapper(self: Tree, /, *args: Any, **kwargs: Any) -> Any:
-        models = self._models()
-        if not models and current.owner is None:
+    def wrapper(self: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, Tree):  # a plain function, called through the class
+            return method(**kwargs) if self is _NOTHING else method(self, *args, **kwargs)
+        models = self._nearest_models()
+        if not models and current.owner is None and _needs_claim():
             return served(method, self, args, kwargs)
         if not models and isinstance(written := current.written, Written):
             written.visitors.append(self)

@@ -77,7 +77,7 @@ def collect(layer: Layer, method: str) -> dict[str, Tensor]:
 def undeclared(layer: Layer, states: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors in a tree that `states` leaves out, by path."""
     listed = {t._slot for t in states.values()}
-    tensors = layer._tensors("" if layer._is_model else layer._prefix())
+    tensors = layer._held_tensors("" if layer._is_model else layer._prefix())
     return {k: t for k, t in tensors.items() if t._slot not in listed and k not in states}
 
 
@@ -85,7 +85,7 @@ def optional(layer: Layer, states: Mapping[str, Tensor]) -> set[str]:
     """The states that are so only because a call has changed them. A fresh model lacks them."""
     unregistered = {
         id(t)
-        for _, x, members in layer._walk()
+        for _, x, members in layer._walk_layers()
         for key in members.keys() - x._buffers
         if isinstance(t := members[key], Tensor) and not t._is_parameter and has_changed(x, key, t)
     }
@@ -101,7 +101,7 @@ def _check_names(op: str, layer: Layer, targets: Mapping[str, Tensor], given: An
     missing = [name for name in targets if name not in given]
     if missing:
         # A subclass's own set_states may have taken out what its get_states adds.
-        held = {id(t) for t in layer._tensors().values()}
+        held = {id(t) for t in layer._held_tensors().values()}
         spared = optional(layer, targets)
         missing = [name for name in missing if id(targets[name]) in held and name not in spared]
     visited = {name.rpartition(layer.sep)[0] for name in targets if name in given}
@@ -110,7 +110,7 @@ def _check_names(op: str, layer: Layer, targets: Mapping[str, Tensor], given: An
             raise KeyError(f"{op}: {name} is missing, though others of its layer are given")
     if unknown := [name for name in given if name not in targets]:
         # A layer may be handed all its owner's states, and a whole model a checkpoint's aux states.
-        outer = layer if layer._is_model else layer._root()
+        outer = layer if layer._is_model else layer._naming_root()
         with setting("names", None):
             known = outer.get_states()
         aux = layer._is_model and not missing

@@ -26,7 +26,7 @@ _switches = itertools.count(1)
 
 
 def _is_frozen(net: Model) -> bool:
-    parameters = [t for t in net._tensors().values() if t._is_parameter]
+    parameters = [t for t in net._held_tensors().values() if t._is_parameter]
     return bool(parameters) and not any(p.stores_grad for p in parameters)
 
 
@@ -47,7 +47,9 @@ def _in_own_mode(method: Method) -> Method:
             setting("caller_trains", passes),
             setting("model", self),
             setting("owner", self),
-            setting("names", Names(self._root()) if outermost or own_step else current.names),
+            setting(
+                "names", Names(self._naming_root()) if outermost or own_step else current.names
+            ),
         ):
             if current.dry_run or not outermost:
                 return method(self, *args, **kwargs)
@@ -77,7 +79,7 @@ class Model(Layer):
     _switched = 0  # when `train` or `eval` last set its mode, among all models
     _passes_gradients = False  # in eval mode too, since `compile` found it frozen there
     _replayer: Replayer | None = None
-    _changes: Changes | None = None
+    _call_changes: Changes | None = None
     optimizer: Any = None
     sequential = False
 

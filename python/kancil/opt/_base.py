@@ -118,10 +118,10 @@ class Optimizer(Watched):
     ) -> None:
         if dtype_code(type(self).__name__, dtype) != float32:
             raise TypeError(f"{type(self).__name__}: dtype must be float32")
-        self._params: Selection | None = None
+        self._selection: Selection | None = None
         self._holder: Callable[[], Tree | None] = type(None)
         self._ledger = Ledger(type(self).__name__, (UPDATES, REACHED))
-        self._numbers, self._matcher = Numbers(), Matcher()
+        self._setting_tensors, self._matcher = Numbers(), Matcher()
         # For a step being recorded: the REACHED flags that it has written.
         self._flags: tuple[Callable[[], object], dict[Entry, bool]] = (type(None), {})
         with immediately():
@@ -139,13 +139,13 @@ class Optimizer(Watched):
     @property
     def params(self) -> list[Any] | None:
         """The layers and tensors that it keeps to, or None. It can be assigned."""
-        return None if self._params is None else self._params.items()
+        return None if self._selection is None else self._selection.items()
 
     @params.setter
     def params(self, params: Params | None) -> None:
-        self._params = None if params is None else Selection(type(self).__name__, params)
-        if self._params is not None and (holder := self._holder()) is not None:
-            self._params.held_by(holder)
+        self._selection = None if params is None else Selection(type(self).__name__, params)
+        if self._selection is not None and (holder := self._holder()) is not None:
+            self._selection.held_by(holder)
         self._ledger.retire()
 
     @property
@@ -199,14 +199,14 @@ class Optimizer(Watched):
 
     def _held_by(self, holder: Tree) -> None:
         vars(self)["_holder"] = weakref.ref(holder)
-        if self._params is not None:
-            self._params.held_by(holder)
+        if self._selection is not None:
+            self._selection.held_by(holder)
 
     def _retire(self) -> None:
         """Its model has let go of it, so another optimizer may take its parameters."""
         self._ledger.retire()
 
-    def _values(self) -> dict[Key, float]:
+    def _plain_settings(self) -> dict[Key, float]:
         """The settings that are plain numbers."""
         own = vars(self)
         values: dict[Key, float] = {
@@ -229,12 +229,12 @@ class Optimizer(Watched):
             [type(own.get(name)) is Constant or own.get(name) for name in self._limits],
             self.clip_norm is None,
             [(glob, *group) for glob, group in self._groups.items()],
-            self._baked and self._values(),
+            self._baked and self._plain_settings(),
         )
 
     def _send(self) -> None:
-        if (stamp := Changes.stamp) is not self._numbers.stamp and not self._baked:
-            self._numbers.send(self._values(), stamp)
+        if (stamp := Changes.stamp) is not self._setting_tensors.stamp and not self._baked:
+            self._setting_tensors.send(self._plain_settings(), stamp)
 
     def _guard(self) -> tuple[Any, ...]:
         """`_form`, worked out again only after a change."""
@@ -250,15 +250,15 @@ class Optimizer(Watched):
     def _prepare(self, device: Device) -> None:
         self._watch()
         current.scope.refresh(self._send)
-        self._numbers.move(device)
+        self._setting_tensors.move(device)
         with immediately():
             for counter in (self.step_counter, self._step_rest, self._calls):
                 counter.to_device(device)
 
     def _number(self, key: Key) -> Tensor:
         if self._baked:
-            return tensor.from_numpy([float(self._values()[key])], self.step_counter.device)
-        return self._numbers[key]
+            return tensor.from_numpy([float(self._plain_settings()[key])], self.step_counter.device)
+        return self._setting_tensors[key]
 
     def _setting(self, name: str) -> Tensor:
         schedule = getattr(self, name)
@@ -293,7 +293,7 @@ class Optimizer(Watched):
     backward_and_update = __call__
 
     def _owns(self, p: Tensor) -> bool:
-        return self._params is None or p in self._params
+        return self._selection is None or p in self._selection
 
     def _backward(self, loss: Tensor, dy: float | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         return backward_to(loss, dy, False, self._owns)
@@ -304,7 +304,7 @@ class Optimizer(Watched):
 
     def _meet(self, params: Sequence[Tensor], chosen: bool, name: str | None = None) -> list[Entry]:
         self._watch()
-        keys = {} if self._params is None else self._params.keys
+        keys = {} if self._selection is None else self._selection.keys
         with setting("names", current.names or self._names_outside_a_step(params)):
             entries = [self._ledger.meet(p, chosen, keys.get(p._slot, name)) for p in params]
             for entry in entries if self._groups else ():
@@ -317,20 +317,20 @@ class Optimizer(Watched):
         if all(p._slot in known and known[p._slot].used for p in params):
             return None
         layers = [layer for layer in (self._holder(), *map(home, params)) if layer is not None]
-        roots = [layer._root() for layer in layers]
+        roots = [layer._naming_root() for layer in layers]
         held = Counter(id(above) for layer in layers for above in layer._upward())
         return Names(max(roots, key=lambda root: held[id(root)])) if roots else None
 
     def _verify(self, entries: list[Entry]) -> None:
-        self._matcher.verify(type(self).__name__, self._groups, entries, self._params)
+        self._matcher.verify(type(self).__name__, self._groups, entries, self._selection)
         self._ledger.verify(entries)
 
     def call(self, loss: Tensor) -> None:
         """Backward, then `apply` for each parameter."""
-        if self._params is not None:
-            self._params.forget()
+        if self._selection is not None:
+            self._selection.forget()
         pairs = [(p, g) for p, g in self._gradients(loss) if self._owns(p)]
-        entries = self._meet([p for p, _ in pairs], self._params is not None)
+        entries = self._meet([p for p, _ in pairs], self._selection is not None)
         self._verify(entries)
         _note_updated(entries)
         self._descend([(entry, g) for entry, (_, g) in zip(entries, pairs, strict=True)])
@@ -373,8 +373,8 @@ class Optimizer(Watched):
         self._watch()
         applied = list(self._applied)
         current.scope.assign(self._calls._slot, self, "_applied", {})
-        if self._params is not None:
-            self._params.forget()
+        if self._selection is not None:
+            self._selection.forget()
         self._verify(applied)
         with transaction(commit_nested=False):
             if self._gathers:

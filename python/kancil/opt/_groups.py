@@ -58,8 +58,10 @@ class Matcher:
         if (layer := home(entry.parameter)) is None:
             return
         running: Tree | None = current.names and current.names.root
-        root = running if running is not None and layer._is_within(running) else layer._root()
-        for _, below, members in root._walk():
+        root = (
+            running if running is not None and layer._is_within(running) else layer._naming_root()
+        )
+        for _, below, members in root._walk_layers():
             if below._awaits_input():  # type: ignore[attr-defined]
                 self._unmade.update(below._prefixes())
             for t in members.values():

@@ -41,7 +41,7 @@ class Entry:
         """Whether another parameter or layer has taken its place."""
         root, layer = None if self.root is None else self.root(), home(self.parameter)
         return root is not None and (
-            layer is None or not (layer._is_within(root) or layer._models())
+            layer is None or not (layer._is_within(root) or layer._nearest_models())
         )
 
 
@@ -120,7 +120,7 @@ class Ledger:
                 self._take_waiting(entry)
             entry.used = True
         if layer is not None:
-            root = layer._root()
+            root = layer._naming_root()
             entry.root, root._keeps_names = weakref.ref(root), True
         for other, theirs in rivals:
             theirs.claimed = None
@@ -179,8 +179,12 @@ class Ledger:
     def _current(self) -> list[Entry]:
         for root in {id(e.root): e.root() for e in self.entries.values() if e.root}.values():
             if root is not None:
-                root._tensors()  # notices what has left a list
+                root._held_tensors()  # notices what has left a list
         return [e for e in self.entries.values() if (e.used or e.states) and not e.is_discarded()]
+
+    def discarded(self) -> list[Entry]:
+        current = set(self._current())
+        return [entry for entry in self.entries.values() if entry not in current]
 
     def _numbered(self, entries: list[Entry]) -> tuple[dict[Label, Entry], Counter[str]]:
         """Labels for the entries that `keys` does not name."""

@@ -91,7 +91,7 @@ def restore(optimizer: Optimizer, states: Mapping[str, Any], own_listing: bool) 
     with immediately():
         found = _by_parameter(given, step, calls, UPDATES in kinds)
         matched, waiting, counts = ledger.match(found, step, steps(optimizer))
-    if (selection := optimizer._params) is not None:
+    if (selection := optimizer._selection) is not None:
         selection.forget()
         foreign = [e.name for e, loaded in matched if loaded and e.parameter not in selection]
         names = {x for p in selection.tensors() for x in (p.name, *all_names(p))} | {"Dummy"}
