@@ -410,3 +410,21 @@ def test_plain_private_names_are_free_for_an_optimizer_of_ones_own():
     p = tensor.Tensor(data=np.float32([1]), stores_grad=True)
     Own()(p * 4)
     assert p.item() == -1
+
+
+@pytest.mark.parametrize("part", [None, "fc"])
+def test_assigning_the_same_params_needs_no_new_recording(part, capsys):
+    class Talking(Net):
+        def train_one_batch(self, x, y):
+            print(end=".")
+            return super().train_one_batch(x, y)
+
+    run = Run(True)
+    net = run.compile(Talking())
+    for _ in range(5):
+        net.optimizer.params = part and getattr(net, part)
+        run.train(net, 1)
+    assert capsys.readouterr().out == "."
+    net.optimizer.params, before = net.conv, np.array(net.fc.W)
+    run.train(net, 1)
+    assert np.array_equal(net.fc.W, before)

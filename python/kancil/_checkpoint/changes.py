@@ -98,7 +98,8 @@ class Changes:
             raise ValueError(
                 f"{op}: the model's step changes {len(shapes)} tensors that it does not hold, of "
                 f"shapes {shapes[:4]}, and a checkpoint would lack them. Keep each layer in an "
-                "attribute, or in a list or dict there, and give other tensors to register_buffer"
+                "attribute, or in a list or dict there, and give other tensors to register_buffer "
+                "or in aux_states"
             )
 
 

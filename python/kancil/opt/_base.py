@@ -143,9 +143,13 @@ class Optimizer(Watched):
 
     @params.setter
     def params(self, params: Params | None) -> None:
-        self._selection = None if params is None else Selection(type(self).__name__, params)
-        if self._selection is not None and (holder := self._holder()) is not None:
-            self._selection.held_by(holder)
+        new = None if params is None else Selection(type(self).__name__, params)
+        if (new and new.identity()) == (self._selection and self._selection.identity()):
+            return
+        if new is not None and (holder := self._holder()) is not None:
+            new.held_by(holder)
+        self._selection = new
+        self._changed("params")
         self._ledger.retire()
 
     @property
@@ -163,6 +167,8 @@ class Optimizer(Watched):
 
     def __setattr__(self, name: str, value: Any) -> None:
         op = type(self).__name__
+        if name == "params":  # its setter knows whether that is a change
+            return object.__setattr__(self, name, value)
         if name == "accumulate":
             value = _checks.integer(op, name, value)
             if value != vars(self).get(name, value):

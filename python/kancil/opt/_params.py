@@ -53,6 +53,9 @@ class Selection:
         alive = [item() if isinstance(item, weakref.ref) else item for item in self._items]
         return [item for item in alive if item is not None]
 
+    def identity(self) -> tuple[list[int], list[str]]:
+        return [*map(id, self.items())], self._keys
+
     def held_by(self, holder: Tree) -> None:
         """A layer that holds the optimizer must not be kept alive by it."""
         self._items = [
