@@ -232,6 +232,8 @@ def _why_stray(entry: Entry) -> str:
 
 def _text(name: str) -> str:
     """macOS stores an accent apart from its letter, and an old archive's names are not UTF-8."""
+    if name.isascii():
+        return name
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 

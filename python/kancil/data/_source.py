@@ -126,9 +126,8 @@ def digest(content: Any) -> int:
 
 def digest_of_values(image: NDArray[Any]) -> int:
     """`image` is (height, width, channels). Grey is the same as RGB, and bytes in any type."""
-    if image.shape[2] == 3 and all(
-        (x == x[..., :1]).all() for x in (image[len(image) // 2], image)
-    ):
+    centre = image[len(image) // 2, image.shape[1] // 2].tolist()  # which settles most
+    if centre == centre[:1] * 3 and (image == image[..., :1]).all():
         image = image[..., :1]
     if image.dtype != np.uint8:
         image = _as_bytes(np.ascontiguousarray(image, "<f4"))
