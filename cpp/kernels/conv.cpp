@@ -5,21 +5,6 @@
 namespace kancil {
 namespace {
 
-// The taps of all the windows of one map, without those that fall in the padding around it.
-double taps_inside(const Sliding& s) {
-  double all = 1;
-  for (size_t i = 0; i < s.rank(); ++i) {
-    const auto windows_before = [&](int64_t cell) {
-      return std::min(ceil_div(std::max<int64_t>(cell, 0), s.stride[i]), s.out[i]);
-    };
-    double taps = 0;
-    for (int64_t k = 0, first = s.before[i]; k < s.kernel[i]; ++k, first -= s.dilation[i])
-      taps += windows_before(first + s.in[i]) - windows_before(first);
-    all *= taps;
-  }
-  return all;
-}
-
 // oneDNN's time, in that of one multiply-add on one channel: it computes on whole vectors of the
 // result's channels, and on the padded channels of its operands.
 double library_cost(const Conv& c, const Kernel& kernel) {
@@ -32,7 +17,7 @@ double library_cost(const Conv& c, const Kernel& kernel) {
       padding * c.groups * (data ? round_up(in, vector) * out : in * round_up(out, vector));
   // Not bf16_speed(): the general kernel stores float32, so winning more often would cost memory.
   const double speed = c.device.compute_type == Type::bf16 ? 1.6 : 0.8;
-  return c.batch * taps_inside(c.window) * filters / speed;
+  return c.batch * c.window.taps_inside() * filters / speed;
 }
 
 bool insists_on_onednn(const Problem& p) { return p.device.onednn_only || p.op.flag("onednn"); }

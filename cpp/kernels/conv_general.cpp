@@ -8,6 +8,7 @@ namespace {
 using simd::Run;
 constexpr int64_t kRows = 96, kColumns = 256;  // positions and (tap, channel) pairs in a tile
 constexpr int64_t kTile = kRows * (kColumns + 16);
+constexpr int64_t kLongestGap = 7;  // of rows that cost less to multiply than to skip
 constexpr size_t kMostAxes = 10;
 
 const simd::ProductLoops& loops() { return simd::loops<simd::ProductLoops>(); }
@@ -42,6 +43,7 @@ struct Tiling {
   Shape steps;                // of the image's spatial axes
   Shape shifts, tap_offsets;  // each tap's distance from its window's start: per axis, and in all
   std::vector<Columns> columns;
+  bool sparse;  // it pays to look for rows that are all padding
 
   Tiling(const Conv& c, bool mirrored)
       : s(c.window),
@@ -57,6 +59,7 @@ struct Tiling {
       for (size_t i = 0; i < s.rank(); ++i) s.before[i] = s.reach(i) - 1 - s.before[i];
     }
     positions = product(s.out);
+    sparse = in >= 32 && s.taps_inside() < 0.7 * taps * positions;
     steps = row_major_strides(s.in);
     for (int64_t& step : steps) step *= groups * in;
     for (int64_t tap = 0; tap < taps; ++tap)
@@ -79,6 +82,36 @@ struct Tiling {
   }
 
   int64_t first(const Columns& part) const { return part.tap * in + part.channel; }
+
+  bool in_padding(const int64_t* start, int64_t tap) const {
+    bool padding = false;
+    for (size_t i = 0; i < s.rank(); ++i)
+      padding |= static_cast<uint64_t>(start[i] + shifts[tap * s.rank() + i]) >= uint64_t(s.in[i]);
+    return padding;
+  }
+
+  bool only_padding(int64_t row, const Columns& part) const {
+    const size_t rank = s.rank();
+    int64_t start[kMostAxes];
+    for (size_t i = rank; i-- > 0; row /= s.out[i])
+      start[i] = row % s.out[i] * s.stride[i] - s.before[i];
+    for (int64_t tap = part.tap; tap < part.tap + part.taps; ++tap)
+      if (!in_padding(start, tap)) return false;
+    return true;
+  }
+
+  // Calls body(row, rows) on stretches of these rows. It may leave out those that are all padding.
+  template <class Body>
+  void each_stretch(int64_t row, int64_t end, const Columns& part, Body body) const {
+    if (!sparse) return body(row, end - row);
+    for (; row < end; ++row) {
+      if (only_padding(row, part)) continue;
+      const int64_t first = row;
+      for (int64_t next = row + 1; next < end && next <= row + kLongestGap + 1; ++next)
+        if (!only_padding(next, part)) row = next;
+      body(first, row + 1 - first);
+    }
+  }
 
   // Calls move(tile row, first window's start in the image, windows) over the rows of a tile.
   // Rows count positions through the whole batch.
@@ -107,13 +140,8 @@ struct Tiling {
         move(tile, image + base, {count, part.pitch(), step, runs, runs + part.runs.size()});
       } else {
         Run runs[kColumns], *end = runs;
-        for (int64_t tap = part.tap; tap < part.tap + part.taps; ++tap) {
-          bool padding = false;
-          for (size_t i = 0; i < rank; ++i)
-            padding |=
-                static_cast<uint64_t>(start[i] + shifts[tap * rank + i]) >= uint64_t(s.in[i]);
-          end = append(runs, end, {base + tap_offsets[tap], part.channels, padding});
-        }
+        for (int64_t tap = part.tap; tap < part.tap + part.taps; ++tap)
+          end = append(runs, end, {base + tap_offsets[tap], part.channels, in_padding(start, tap)});
         move(tile, image, {count, part.pitch(), step, runs, end});
       }
       at[last] += count - 1;
@@ -133,11 +161,14 @@ void to_map(const Tiling& t, const Call& call, const float* w, const float* bias
           *y = call.out(0) + row * stride + group * t.out;
     for (int64_t r = 0; bias && r < rows; ++r)
       std::copy_n(bias + group * t.out, t.out, y + r * stride);
-    for (const Columns& part : t.columns) {
-      t.each_window(tile, call.in(0), row, rows, group, part, loops().gather);
-      loops().multiply({tile, w + (group * t.taps * t.in + t.first(part)) * t.out, y, rows, t.out,
-                        part.width(), part.pitch(), 1, t.out, stride, bias || t.first(part) > 0});
-    }
+    for (int64_t r = 0; !bias && t.sparse && r < rows; ++r) std::fill_n(y + r * stride, t.out, 0.f);
+    for (const Columns& part : t.columns)
+      t.each_stretch(row, row + rows, part, [&](int64_t at, int64_t count) {
+        t.each_window(tile, call.in(0), at, count, group, part, loops().gather);
+        loops().multiply({tile, w + (group * t.taps * t.in + t.first(part)) * t.out,
+                          y + (at - row) * stride, count, t.out, part.width(), part.pitch(), 1,
+                          t.out, stride, bias || t.sparse || t.first(part) > 0});
+      });
   });
 }
 
@@ -157,13 +188,13 @@ void to_image(const Tiling& t, const Call& call, const float* w, const float* bi
     const int64_t end = t.batch * (share + 1) / shares * t.positions;
     float* tile = call.temporary(0) + thread * kTile;
     for (int64_t row = t.batch * share / shares * t.positions; row < end; row += kRows)
-      for (const Columns& part : t.columns) {
-        const int64_t rows = std::min(kRows, end - row);
-        loops().multiply({call.in(0) + row * stride + group * t.out,
-                          w + group * t.out * depth + t.first(part), tile, rows, part.width(),
-                          t.out, stride, 1, depth, part.pitch(), false});
-        t.each_window(tile, image, row, rows, group, part, loops().scatter);
-      }
+      for (const Columns& part : t.columns)
+        t.each_stretch(row, std::min(row + kRows, end), part, [&](int64_t at, int64_t count) {
+          loops().multiply({call.in(0) + at * stride + group * t.out,
+                            w + group * t.out * depth + t.first(part), tile, count, part.width(),
+                            t.out, stride, 1, depth, part.pitch(), false});
+          t.each_window(tile, image, at, count, group, part, loops().scatter);
+        });
   });
 }
 
@@ -178,13 +209,17 @@ void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int6
     const int64_t group = task / parts % t.groups, share = task / parts / t.groups;
     const int64_t begin = total * share / shares, end = total * (share + 1) / shares;
     float* tile = call.temporary(0) + thread * kTile;
-    for (int64_t row = begin; row < end; row += kRows) {
-      const int64_t rows = std::min(kRows, end - row);
-      t.each_window(tile, call.in(image), row, rows, group, part, loops().gather);
-      loops().multiply({call.in(1 - image) + row * stride + group * t.out, tile,
-                        sums + (share * stride + group * t.out) * depth + t.first(part), t.out,
-                        part.width(), rows, 1, stride, part.pitch(), depth, row > begin});
-    }
+    float* block = sums + (share * stride + group * t.out) * depth + t.first(part);
+    bool started = false;
+    for (int64_t row = begin; row < end; row += kRows)
+      t.each_stretch(row, std::min(row + kRows, end), part, [&](int64_t at, int64_t count) {
+        t.each_window(tile, call.in(image), at, count, group, part, loops().gather);
+        loops().multiply({call.in(1 - image) + at * stride + group * t.out, tile, block, t.out,
+                          part.width(), count, 1, stride, part.pitch(), depth, started});
+        started = true;
+      });
+    for (int64_t r = 0; !started && r < t.out; ++r)
+      std::fill_n(block + r * depth, part.width(), 0.f);
   });
   if (shares > 1) sum_parts(dw, sums, shares, stride * depth);
 }

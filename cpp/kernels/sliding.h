@@ -16,6 +16,21 @@ struct Sliding {
     return (out[axis] - 1) * stride[axis] + reach(axis) - in[axis] - before[axis];
   }
 
+  // The taps of all the windows of one map, without those that fall in the padding around it.
+  double taps_inside() const {
+    double all = 1;
+    for (size_t i = 0; i < rank(); ++i) {
+      const auto windows_before = [&](int64_t cell) {
+        return std::min(ceil_div(std::max<int64_t>(cell, 0), stride[i]), out[i]);
+      };
+      double taps = 0;
+      for (int64_t k = 0, first = before[i]; k < kernel[i]; ++k, first -= dilation[i])
+        taps += windows_before(first + in[i]) - windows_before(first);
+      all *= taps;
+    }
+    return all;
+  }
+
   // Adds leading axes of length 1.
   Sliding widened(size_t to_rank) const {
     Sliding wide = *this;

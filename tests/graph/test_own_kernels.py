@@ -85,6 +85,27 @@ def test_the_general_kernel_is_not_chosen_to_multiply_padding(side, used, traini
     assert forward.startswith(used)
 
 
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    ("x", "W", "options"),
+    [
+        ((2, 260, 17, 15), (40, 260, 3, 3), {"dilation": 12, "padding": 12}),
+        ((3, 40, 9, 9), (136, 40, 3, 3), {"dilation": 36, "padding": 36}),
+        ((2, 136, 5, 6), (33, 136, 3, 3), {"dilation": 9, "padding": 9}),
+        ((2, 96, 21, 7), (6, 48, 3, 2), {"stride": 2, "padding": ((40, 0), (1, 19)), "group": 2}),
+        ((2, 130, 3), (32, 130, 1), {"padding": 120}),
+        ((2, 64, 1, 7, 7), (32, 64, 3, 3, 3), {"padding": 1}),
+    ],
+    ids=str,
+)
+def test_windows_that_are_mostly_padding(x, W, options, biased, threads, training):
+    """The general kernel skips their rows, and must still fill every result."""
+    call = Call((Input(x), Input(W), *[Input(W[:1])] * biased), options)
+    steps = check(BY_NAME["conv"], call, Setting("onednn", threads=threads, hostile=True))
+    assert implementations(steps) == ["kancil:tiled"] * 3
+
+
 @needs_avx2
 def test_winograd_keeps_its_bound_over_many_channels(training):
     ran = checked((8, 5000, 4, 4), (32, 5000, 5, 5), 1, padding=2)
