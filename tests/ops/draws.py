@@ -45,7 +45,8 @@ def axis_of(draw, shape):
 @functools.cache
 def up_to(bound):
     """Long lengths, as many in each octave, and often at or beside a power of two."""
-    octaves = st.integers(5, bound.bit_length() - 1).map(lambda bits: 2**bits)
+    top = bound.bit_length() - 1
+    octaves = st.integers(min(5, top), top).map(lambda bits: 2**bits)
     return octaves.flatmap(lambda n: st.sampled_from([n, n - 1, n + 1]) | st.integers(n // 2, n))
 
 
