@@ -119,6 +119,11 @@ class Op:
 
     kernel: ClassVar[str]
 
+    @property
+    def label(self) -> str:
+        """What `Model.explain` calls it."""
+        return self.kernel
+
     def infer(self, xs: Specs) -> Specs:
         """Checks the inputs and describes the outputs."""
         raise NotImplementedError

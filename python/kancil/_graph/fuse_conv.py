@@ -57,7 +57,7 @@ def _fuse(edit: Rewriter, node: Node, op: Conv) -> None:
         if has_kernel(fused, inputs, node):
             absorbed.append(reader)
             op, y = fused, reader.outputs[0]
-    edit.replace(node, absorbed, *before, Node(op, inputs, [y], node.device))
+    edit.fuse(node, absorbed, *before, Node(op, inputs, [y], node.device))
 
 
 def _after_norm(edit: Rewriter, x: Value, w: Value) -> Node | None:
@@ -88,7 +88,7 @@ def fuse_gradients(graph: Graph, chains: bool) -> None:
         both = replace(op.turned(ConvBackward, x.shape), sliced=conv is not None)
         if has_kernel(both, inputs, first):
             outputs = second.outputs + first.outputs
-            edit.replace(first, [second], Node(both, inputs, outputs, first.device))
+            edit.fuse(first, [second], Node(both, inputs, outputs, first.device))
             if conv and isinstance(conv.op, Conv):
                 edit.replace(conv, [], replace(conv, op=replace(conv.op, sliced=True)))
     edit.finish()

@@ -43,7 +43,7 @@ def _fuse_forward(edit: Rewriter, node: Node, op: Norm, masks: Masks) -> None:
                 masks[gradient, kept] = node, statistics[-1]
                 op = replace(op, masks=True, gate=(gradient.a, gradient.b))
     if absorbed:
-        edit.replace(node, absorbed, *unfused, Node(op, inputs, [y, *statistics], node.device))
+        edit.fuse(node, absorbed, *unfused, Node(op, inputs, [y, *statistics], node.device))
 
 
 def _fuse_backward(edit: Rewriter, node: Node, op: NormBackward, masks: Masks) -> None:
@@ -71,7 +71,7 @@ def _fuse_backward(edit: Rewriter, node: Node, op: NormBackward, masks: Masks) -
         [*node.outputs, *[g] * shared],
         node.device,
     )
-    edit.replace(chain[0], [node, *chain[1:]], fused)
+    edit.fuse(chain[0], [node, *chain[1:]], fused)
 
 
 def _grouping(norm: Node) -> int:

@@ -24,7 +24,7 @@ def fuse_sums(graph: Graph) -> None:
         op, inputs = replace(node.op, accumulates=True), [*node.inputs, other]
         if has_kernel(op, inputs, node):
             outputs = [*total.outputs, *node.outputs[1:]]
-            edit.replace(node, [total], Node(op, inputs, outputs, node.device))
+            edit.fuse(node, [total], Node(op, inputs, outputs, node.device))
     edit.finish()
 
 

@@ -31,6 +31,11 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     device: Device
+    work: tuple[str, ...] = ()  # the traced ops that it stands for, if a pass has made it
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.work or (self.op.label if isinstance(self.op, Op) else "Python",)
 
     @classmethod
     def of(cls, op: Op, inputs: Sequence[Value], device: Device) -> Node:

@@ -44,6 +44,7 @@ class Step:
     inputs: list[Block]
     outputs: list[Block]
     host: Node | None = None
+    work: tuple[str, ...] = ()  # as a Node's
 
 
 @dataclass
@@ -155,7 +156,7 @@ class _Lowering:
         outputs = inputs[:1] if kernel.is_view else [Block(layout) for layout in kernel.outputs]
         if not kernel.is_view:
             host = node if isinstance(node.op, Host) else None
-            self.emit(Step(name, kernel, node.device, inputs, outputs, host))
+            self.emit(Step(name, kernel, node.device, inputs, outputs, host, node.labels))
         for y, layout, block in zip(node.outputs, kernel.outputs, outputs, strict=True):
             self.define(y, Form(layout, block))
 

@@ -156,7 +156,7 @@ class Program:
         early, late = sources_of(hoisted), sources_of(steps)
         changed = [slot for slot, block in late.items() if block in written]
         self._numbers = [[numbers[slot] for slot in part] for part in (early, late, changed)]
-        self._early = Bound(
+        self.early = Bound(
             device, hoisted, [*early.values()], (), [Form(b.layout, b) for b in derived]
         )
         externals = [*lowered.arguments, *derived, *late.values()]
@@ -174,7 +174,7 @@ class Program:
             values = list(map(_VALUE, slots))
             stamp = values, list(map(_VERSION, values))
             if stamp != made_from:
-                derived = self._early.run(list(map(_ARRAY, values)))
+                derived = self.early.run(list(map(_ARRAY, values)))
             self._derived = now, slots, stamp, derived
         return derived
 

@@ -30,6 +30,7 @@ def _recompute(edit: Rewriter, node: Node, op: Norm) -> None:
         return
     inputs = node.inputs if op.frozen else node.inputs + node.outputs[1:3]
     again = Node.of(replace(op, frozen=True, masks=False), inputs, node.device)
+    again.work = tuple(f"{label} again" for label in node.labels)
     gradient = replace(back, inputs=[again.outputs[0] if v is y else v for v in back.inputs])
     edit.replace(back, [], again, gradient)
 

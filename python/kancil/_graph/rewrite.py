@@ -75,6 +75,12 @@ class Rewriter:
         self._replacements.update(dict.fromkeys(absorbed, ()))
         self._replacements[at] = new
 
+    def fuse(self, at: Node, absorbed: Sequence[Node], *new: Node) -> None:
+        """As `replace`, where the last new node does the work of all the old ones."""
+        old = sorted({at, *absorbed}, key=self._order.__getitem__)
+        new[-1].work = tuple(label for node in old for label in node.labels)
+        self.replace(at, absorbed, *new)
+
     def finish(self) -> None:
         nodes = self._graph.nodes
         self._graph.nodes = [new for node in nodes for new in self._replacements.get(node, [node])]

@@ -39,6 +39,11 @@ class Unary(Op):
     b: float = 0.0
     closed: bool = False  # whether a clip's gradient passes at its bounds too
 
+    @property
+    def label(self) -> str:
+        name = "relu" if (self.function, self.a, self.b) == ("clip", 0, math.inf) else self.function
+        return self.kernel.replace("unary", name)
+
     def infer(self, xs: Specs) -> Specs:
         _checks.floats("relu or clip" if self.function == "clip" else self.function, xs)
         return xs[:1]
@@ -81,6 +86,10 @@ class Binary(Op):
 
     kernel = "binary"
     function: str
+
+    @property
+    def label(self) -> str:
+        return self.function
 
     def closed_on_integers(self) -> bool:
         return self.function in _ON_INTEGERS
@@ -167,6 +176,7 @@ class Expand(Op):
     """Broadcasts to `shape`. It takes its input twice, being the function that picks the left."""
 
     kernel = "binary"
+    label = "expand"
     shape: Shape
     function: str = "left"
 

@@ -11,6 +11,7 @@ from kancil._checkpoint import changes, singa_zip, states
 from kancil._checkpoint.changes import Changes
 from kancil._checkpoint.files import FilePath
 from kancil._dispatch import Transaction, transaction
+from kancil._graph.explain import explain
 from kancil._graph.replay import Replayer
 from kancil._graph.step import Call
 from kancil._mode import Mode, current, saves_gradients, setting
@@ -203,6 +204,15 @@ class Model(Layer):
             net._switched = 0
         for net, switched in frozen:
             net._training, net._switched, net._passes_gradients = False, switched, True
+
+    def explain(self) -> str:
+        """The last recorded step: its kernels in order, the ops that each does, and its memory."""
+        if self._replayer is None or not self._replayer.recorded:
+            raise RuntimeError(
+                "explain: no step has been recorded; compile with use_graph=True, "
+                "and call the model"
+            )
+        return explain(self._replayer.recorded[0])
 
     def save_states(
         self, fpath: FilePath, aux_states: Mapping[str, Any] | None = None, *, optimizer: Any = None

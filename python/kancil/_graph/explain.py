@@ -1,0 +1,27 @@
+"""A recorded step as text."""
+
+from __future__ import annotations
+
+import itertools
+
+from kancil._graph import lower
+from kancil._graph.step import Step
+
+
+def _row(number: int, step: lower.Step) -> tuple[str, ...]:
+    result = next(iter(step.kernel.outputs), None)
+    made = f"{result.shape} {result.name}" if result else ""
+    return str(number), step.kernel.implementation, made, " + ".join(step.work or [step.name])
+
+
+def explain(step: Step) -> str:
+    main, early = step.program.main, step.program.early
+    rows = [("", "Kernel", "First result", "Ops"), *map(_row, itertools.count(1), main.steps)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += ["", f"Kernels: {len(main.steps)}. Arena: {main.arena:,} bytes."]
+    if early.steps:
+        lines.append(f"Kernels that run only when the weights change: {len(early.steps)}.")
+    if step.guards is None:
+        lines.append("The body is traced at each call.")
+    return "\n".join(lines)
