@@ -67,7 +67,7 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
     UNARY("sigmoid", sigmoid(x), (dy * y * (1 - y))),
     UNARY("tanh", tanh(x), (dy * (1 - y * y))),
     UNARY("softplus", softplus(x), (dy * sigmoid(x))),
-    UNARY("swish", finite_below(x) / (1 + exp(-x)),
+    UNARY("swish", finite_below(x) / one_plus_exp(-x),
           (dy * sigmoid(x) * (1 + finite(x) * (1 - sigmoid(x))))),
     UNARY("hardswish", ((x < -3 ? Vec{} : x) * clip(x * (1 / 6.f) + 0.5f, Vec{}, splat(1))),
           x <= -3  ? Vec{}
@@ -125,7 +125,11 @@ template <auto kValue>
       with_type(rows.half, [&]<class T>(T) {
         const int64_t height = rows.rows, count = rows.count;
         T* out = static_cast<T*>(rows.out);
-        for (int64_t row = 0; row < height; ++row, out += count)
+        int64_t row = 0;
+        // A row is often one block of channels.
+        for (; count == W && row < height; ++row, out += W)
+          store(out, kValue(left(row, 0, W), right(row, 0, W)));
+        for (; row < height; ++row, out += count)
           each_vector(count, [=](int64_t i, int n) {
             store(out + i, kValue(left(row, i, n), right(row, i, n)), n);
           });

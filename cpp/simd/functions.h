@@ -21,7 +21,7 @@ KANCIL_INLINE Vec with_sign_of(Vec size, Vec x) { return Vec(Ints(size) | (Ints(
 KANCIL_INLINE Vec sign(Vec x) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x; }
 
 // For a product with a factor that vanishes at infinity, where the product's limit is 0.
-KANCIL_INLINE Vec finite_below(Vec x) { return x < -__FLT_MAX__ ? splat(-__FLT_MAX__) : x; }
+KANCIL_INLINE Vec finite_below(Vec x) { return at_least(x, splat(-__FLT_MAX__)); }
 KANCIL_INLINE Vec finite(Vec x) { return clip(x, splat(-__FLT_MAX__), splat(__FLT_MAX__)); }
 
 // A bound for `inside`. An infinite one becomes NaN, which shuts out not even infinity.
@@ -83,7 +83,13 @@ KANCIL_INLINE Vec log(Vec x) {
   return x > 0 ? (x < kInf ? result : x) : x == 0 ? splat(-kInf) : splat(__builtin_nanf(""));
 }
 
-KANCIL_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
+// The 1 hides a result too small to be normal, and 2^128 is infinity, so neither needs care.
+KANCIL_INLINE Vec one_plus_exp(Vec x) {
+  const auto [power, excess] = split_exp(clip(x, splat(-87.f), splat(89.f)));
+  return (1 + excess) * Vec((power + 127) << 23) + 1;
+}
+
+KANCIL_INLINE Vec sigmoid(Vec x) { return 1 / one_plus_exp(-x); }
 
 // log(1 + exp(-|x|)).
 KANCIL_INLINE Vec softplus_tail(Vec x) {

@@ -54,6 +54,9 @@ KANCIL_INLINE void stream(Half* p, Vec v) {
   _mm256_stream_si256(reinterpret_cast<__m256i*>(p), __m256i(_mm512_cvtneps_pbh(v)));
 }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm512_maskz_sqrt_ps(0xffff, v); }
+// With the operands in this order, a NaN in v comes through.
+KANCIL_INLINE Vec at_least(Vec v, Vec low) { return _mm512_maskz_max_ps(0xffff, low, v); }
+KANCIL_INLINE Vec at_most(Vec v, Vec high) { return _mm512_maskz_min_ps(0xffff, high, v); }
 // One bit per lane: whether it is NaN or strictly between the bounds.
 KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
   return _mm512_mask_cmp_ps_mask(_mm512_cmp_ps_mask(v, low, _CMP_NLE_UQ), v, high, _CMP_NGE_UQ);
@@ -75,6 +78,8 @@ KANCIL_INLINE void store(float* p, Vec v, int n = W) {
 }
 KANCIL_INLINE void stream(float* p, Vec v) { _mm256_stream_ps(p, v); }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm256_sqrt_ps(v); }
+KANCIL_INLINE Vec at_least(Vec v, Vec low) { return _mm256_max_ps(low, v); }
+KANCIL_INLINE Vec at_most(Vec v, Vec high) { return _mm256_min_ps(high, v); }
 KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
   return _mm256_movemask_ps(
       _mm256_and_ps(_mm256_cmp_ps(v, low, _CMP_NLE_UQ), _mm256_cmp_ps(v, high, _CMP_NGE_UQ)));
@@ -91,6 +96,8 @@ KANCIL_INLINE void store(float* p, Vec v, int n = W) {
 }
 KANCIL_INLINE void stream(float* p, Vec v) { _mm_stream_ps(p, v); }
 KANCIL_INLINE Vec sqrt(Vec v) { return _mm_sqrt_ps(v); }
+KANCIL_INLINE Vec at_least(Vec v, Vec low) { return _mm_max_ps(low, v); }
+KANCIL_INLINE Vec at_most(Vec v, Vec high) { return _mm_min_ps(high, v); }
 KANCIL_INLINE uint16_t inside(Vec v, Vec low, Vec high) {
   return _mm_movemask_ps(_mm_and_ps(_mm_cmpnle_ps(v, low), _mm_cmpnge_ps(v, high)));
 }
@@ -192,11 +199,7 @@ KANCIL_INLINE float total(Vec v) {
   return fold(v, [](Vec a, Vec b) { return a + b; });
 }
 
-// Unlike min and max instructions, these comparisons let NaN through.
-KANCIL_INLINE Vec clip(Vec v, Vec low, Vec high) {
-  v = v < low ? low : v;
-  return v > high ? high : v;
-}
+KANCIL_INLINE Vec clip(Vec v, Vec low, Vec high) { return at_most(at_least(v, low), high); }
 
 }  // namespace
 }  // namespace kancil::simd
