@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from graph.twins import without
 from kancil import _debug, autograd, layer, model, tensor
 from kancil.autograd._elementwise import relu6
 from kancil.tensor._combine import combine
@@ -119,14 +120,15 @@ def test_a_recorded_clip_breaks_ties_as_an_eager_one(name):
     values = np.random.default_rng(0).integers(-2, 8, (2, 8, 4, 4)).astype(np.float32)
     values[0, 0, 0, 0] = INF
     x, results = tensor.from_numpy(values), []
-    for use_graph in (False, True):
+    for use_graph, off in (False, None), (True, None), (True, "expressions"):
         net = Clipped((FUSED | UNFUSED)[name])
         net.compile([x], use_graph=use_graph)
-        net(x)
+        with without(off):
+            net(x)
         with _debug.trace() as steps:
             results.append(net(x))
-    for eager, recorded in zip(*results, strict=True):
-        assert_array_equal(np.array(recorded), np.array(eager))
+        for eager, recorded in zip(results[0], results[-1], strict=True):
+            assert_array_equal(np.array(recorded), np.array(eager))
     kernels = [step.kernel for step in steps]
     assert kernels.count("norm") == 1
     assert kernels.count("unary_backward") == (name in UNFUSED or name == "two clips")

@@ -4,8 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "kernels/kernel.h"
-#include "kernels/odometer.h"
+#include "kernels/broadcast.h"
 
 namespace kancil {
 namespace {
@@ -33,20 +32,6 @@ Kernel unary(const Problem& p) {
     layout.clear_padding(call.out(0));
   };
   return {"kancil:" + name, {p.inputs.size(), layout}, {layout}, run, {{0, gradient}}};
-}
-
-// An operand's layout and steps along the result's physical axes.
-std::pair<Layout, Shape> broadcast(const Layout& operand, const Shape& result, Format format) {
-  Shape shape = operand.shape(), extents;
-  shape.insert(shape.begin(), result.size() - shape.size(), 1);
-  const bool blocked = format != Format::plain && shape[1] == result[1];
-  const std::vector<Axis> axes = physical_axes(result, format);
-  for (const Axis& axis : axes)
-    extents.push_back(shape[axis.logical] == result[axis.logical] ? axis.extent : 1);
-  Shape steps = row_major_strides(extents);
-  for (size_t i = 0; i < axes.size(); ++i) steps[i] *= extents[i] > 1;
-  const Layout aligned(shape, operand.type(), blocked ? format : Format::plain);
-  return {Layout(operand.shape(), aligned.desc()), steps};
 }
 
 // False if some element has no result.
@@ -148,20 +133,6 @@ RowsLoop binary_loop(const Problem& p, const std::string& name) {
   return [loop](const simd::BinaryRows& rows) { return loop(rows), true; };
 }
 
-// The result follows a full-size operand, one that is not plain if there is a choice. It is
-// bfloat16 only if all those are.
-Layout binary_result(const Problem& p) {
-  std::optional<Layout> chosen;
-  bool half = true;
-  for (const Layout& operand : p.inputs) {
-    if (operand.shape() != p.result()) continue;
-    half &= operand.half();
-    if (!chosen || chosen->plain()) chosen = operand;
-  }
-  if (!chosen) return p.op.outputs[0];
-  return half || !chosen->half() ? *chosen : chosen->with(Type::f32);
-}
-
 Kernel binary(const Problem& given) {
   Problem p = given;
   const bool integers = std::ranges::any_of(p.inputs, is_integer);
@@ -173,58 +144,21 @@ Kernel binary(const Problem& given) {
 
   const auto full = [&](size_t i) { return p.shape(i) == p.result(); };
   const bool keeps_zeros = full(0) && full(1) && (name == "add" || name == "sub" || name == "mul");
-  const bool flat = (full(0) || p.inputs[0].count() == 1) && (full(1) || p.inputs[1].count() == 1);
-  Layout result = integers ? p.op.outputs[0] : binary_result(p);
+  const bool flat = Broadcast::is_flat(p.inputs, p.result());
+  Layout result = integers ? p.op.outputs[0] : Broadcast::followed(p.inputs, p.op.outputs[0]);
   if (!keeps_zeros) result = flat ? workable(result) : unpacked(result);
 
-  Kernel kernel{"kancil:" + name, {}, {result}};
+  const Broadcast broadcast(p.inputs, result);
+  Kernel kernel{"kancil:" + name, broadcast.layouts, {result}};
   const char* fault = integers ? integer_fault(name, p.op.name == "exact") : nullptr;
   kernel.fallible = fault;
-  Odometer<2> outer;
-  if (flat) {
-    for (size_t i : {0, 1}) {
-      const Layout& x = p.inputs[i];
-      if (!full(i))
-        kernel.inputs.emplace_back(x.shape(), x.type());
-      else
-        kernel.inputs.push_back(result.format() ? result.with(x.type()) : result);
-    }
-    outer.push(result.stored(), {full(0), full(1)});
-  } else {
-    const Format format = *result.format();
-    const auto [left, left_steps] = broadcast(p.inputs[0], p.result(), format);
-    const auto [right, right_steps] = broadcast(p.inputs[1], p.result(), format);
-    kernel.inputs = {left, right};
-    size_t i = 0;
-    for (const Axis& axis : physical_axes(p.result(), format)) {
-      outer.push(axis.extent, {left_steps[i], right_steps[i]});
-      ++i;
-    }
-  }
-  for (size_t i : {1, 0})
-    if (kernel.inputs[i] == result)
-      kernel.may_overwrite.emplace(kernel.may_overwrite.begin(), 0, i);
-
-  // A task is several short rows, or part of a long one.
-  const auto columns = outer.pop(), rows = outer.pop();
-  const int64_t width = std::min<int64_t>(columns.extent, 8192), height = 8192 / width;
-  const int64_t across = ceil_div(columns.extent, width), down = ceil_div(rows.extent, height);
-  const std::array<bool, 2> half = {kernel.inputs[0].half(), kernel.inputs[1].half()};
+  for (size_t i : {0, 1})
+    if (kernel.inputs[i] == result) kernel.may_overwrite.emplace_back(0, i);
   kernel.run = [=](const Call& call) {
-    const int64_t tasks = outer.count() * down * across;
     std::atomic<bool> failed = false;
-    parallel_for(tasks, ceil_div(result.stored(), tasks), [&](int64_t task, int) {
-      const int64_t index = task / across / down;
-      const int64_t row = task / across % down * height, column = task % across * width;
-      const auto offsets = outer.at(index);
-      const auto operand = [&](size_t i) -> simd::Operand {
-        const int64_t at = offsets[i] + row * rows.steps[i] + column * columns.steps[i];
-        return {advance(call.in(i), at, half[i]), rows.steps[i], columns.steps[i] != 0, half[i]};
-      };
-      const int64_t at = (index * rows.extent + row) * columns.extent + column;
-      if (!loop({operand(0), operand(1), advance(call.out(0), at, result.half()),
-                 std::min(height, rows.extent - row), std::min(width, columns.extent - column),
-                 result.half()}))
+    broadcast.all(call.inputs, INT64_MAX, [&](const Broadcast::Tile& tile) {
+      if (!loop({tile.operands[0], tile.operands[1], advance(call.out(0), tile.at, result.half()),
+                 tile.rows, tile.count, result.half()}))
         failed = true;
     });
     if (failed) fail(name, ": ", fault);

@@ -1,10 +1,12 @@
-// Batch, instance and group normalization, optionally fused with a residual sum and a clip.
+// Batch, instance and group normalization, optionally fused with a residual sum and a clip, or with
+// any expression.
 // The passes over the data sum in float32 over short pieces; the pieces combine in double.
 #include "kernels/norm.h"
 
 #include <cmath>
 
 #include "kernels/chain.h"
+#include "kernels/expression.h"
 #include "kernels/norm_grid.h"
 
 namespace kancil {
@@ -65,6 +67,24 @@ struct Pass {
     }
   }
 
+  // Applies the coefficients to a piece of x, a tile at a time, and stores the expression of that.
+  void through_expression(const Call& call, const Task& t, void* output) const {
+    constexpr int64_t kTile = Expression::kTile;
+    alignas(64) float normalized[kTile];
+    const simd::NormPiece& whole = t.piece;
+    for (int64_t plane = 0; plane < whole.planes; ++plane)
+      for (int64_t done = 0, count; done < whole.length; done += count) {
+        const int64_t at = whole.offset + plane * whole.step + done, column = done % whole.width;
+        count = std::min({whole.length - done, kTile,
+                          std::max(kTile / whole.width, int64_t{1}) * whole.width - column});
+        loops().apply(
+            {0, 1, 0, count, whole.width, whole.lanes, false, whole.next},
+            {call.in(0) + at, nullptr, normalized, nullptr, -INFINITY, INFINITY, 0, 0, false},
+            call.temporary(tables) + t.table + column);
+        fused->apply(call, normalized, at, count, output);
+      }
+  }
+
   // Where the statistics of the unit's first channel are.
   int64_t first_statistic(const Unit& u) const {
     return (u.sample * grid.channels + u.channel) / grid.group;
@@ -75,13 +95,15 @@ struct Pass {
   bool frozen;
   int64_t span;
   size_t sums, tables, totals;
+  std::optional<Fused> fused = {};
 };
 
 // (x, scale, bias, [mean, variance if frozen], [residual]) to (y, [mean, variance], [mask]).
+// With an expression, its operands take the residual's place, and the gains and biases the mask's.
 struct Forward : Pass {
   Layout layout;
   float low, high, gate_low, gate_high;
-  bool adds, masks, applies;
+  bool adds, masks, applies, keeps_affine;
 
   // Leaves each channel's mean and variance in the first two rows of totals.
   void measure(const Call& call, const Unit& u, double* mean) const {
@@ -127,7 +149,12 @@ struct Forward : Pass {
     set_row(call, u, 0, [&](int64_t c) { return mean[c]; });
     set_row(call, u, 1, [&](int64_t c) { return gain[c]; });
     // The bias makes up for rounding the mean to float32.
-    set_row(call, u, 2, [&](int64_t c) { return bias[c] - (mean[c] - float(mean[c])) * gain[c]; });
+    const auto shift = [&](int64_t c) { return bias[c] - (mean[c] - float(mean[c])) * gain[c]; };
+    set_row(call, u, 2, shift);
+    if (!keeps_affine) return;
+    float* affine = call.out(frozen ? 1 : 3) + 2 * u.sample * grid.channels + u.channel;
+    for (int64_t c = 0; c < u.channels; ++c)
+      affine[c] = gain[c], affine[grid.channels + c] = shift(c);
   }
 
   void operator()(const Call& call, const Slice* slice = nullptr) const {
@@ -142,18 +169,22 @@ struct Forward : Pass {
         [&](const Unit& u) { set_coefficients(call, u); },
         [&](const Task& t) {
           if (!applies) return;
+          if (fused) return through_expression(call, t, call.out(0));
           loops().apply(t.piece,
                         {call.in(0), residual, call.out(0), mask ? mask + t.word : nullptr, low,
                          high, gate_low, gate_high, streams},
                         call.temporary(tables) + t.table);
         });
-    if (applies && (low > 0 || high < 0)) layout.clear_padding(call.out(0));
+    if (applies && (fused || low > 0 || high < 0)) layout.clear_padding(call.out(0));
   }
 };
 
 // (x, dy, scale, mean, variance, [mask], [dy2], [addend]) to (dx, dscale, dbias, [g]).
+// With an expression, the gains and biases take dy's place, and its operands the mask's.
 struct Backward : Pass {
+  Layout layout;
   bool masks, adds, keeps, accumulates;
+  size_t last_input;
   size_t parts;  // each sample's dscale, then each sample's dbias
 
   void set_coefficients(const Call& call, const Unit& u) const {
@@ -197,7 +228,7 @@ struct Backward : Pass {
 
   void operator()(const Call& call, const Slice* slice = nullptr) const {
     // A sum of two gradients is made once, and waits in dx if nobody else wants it.
-    void* g = keeps ? call.out(3) : adds ? call.out(0) : nullptr;
+    void* g = keeps ? call.out(3) : adds || fused ? call.out(0) : nullptr;
     const auto mask = [&](const Task& t) {
       return masks ? call.in<uint16_t>(5) + t.word : nullptr;
     };
@@ -207,11 +238,17 @@ struct Backward : Pass {
           const float* mean = call.in(3) + first_statistic(u);
           set_row(call, u, 0,
                   [&](int64_t c) { return mean[grid.group == 1 ? c : c / grid.group]; });
+          for (int k = 0; fused && k < 2; ++k) {
+            const float* affine = call.in(1) + (2 * u.sample + k) * grid.channels + u.channel;
+            set_row(call, u, k + 1, [&](int64_t c) { return affine[c]; });
+          }
         },
         [&](const Task& t) {
+          if (fused) through_expression(call, t, g);
           loops().gradient_sums(
               t.piece,
-              {call.in(0), call.in(1), adds ? call.in(5 + masks) : nullptr, mask(t), g, nullptr},
+              {call.in(0), fused ? g : call.in(1), adds ? call.in(5 + masks) : nullptr, mask(t),
+               fused ? nullptr : g, nullptr},
               call.temporary(tables) + t.table, call.temporary(sums) + t.sums);
         },
         [&](const Unit& u) { set_coefficients(call, u); },
@@ -219,9 +256,10 @@ struct Backward : Pass {
           loops().gradient(
               t.piece,
               {frozen ? nullptr : call.in(0), g ? g : call.in(1), nullptr, g ? nullptr : mask(t),
-               nullptr, call.out(0), accumulates ? call.in(5 + masks + adds) : nullptr},
+               nullptr, call.out(0), accumulates ? call.in(last_input) : nullptr},
               call.temporary(tables) + t.table);
         });
+    if (fused) layout.clear_padding(call.out(0));
     for (int k = 0; grid.samples > 1 && k < 2; ++k)
       sum_parts(call.out(k + 1), call.temporary(parts) + k * grid.samples * grid.channels,
                 grid.samples, grid.channels);
@@ -233,8 +271,8 @@ bool on_onednn(const Problem& p) {
          p.inputs[0].bytes() <= INT32_MAX;
 }
 
-Layout data_layout(const Problem& p) {
-  const Layout& x = p.inputs[0];
+Layout data_layout(const Problem& p, bool fused) {
+  const Layout x = fused ? p.inputs[0].with(Type::f32) : p.inputs[0];
   return x.shape().size() == 2 ? Layout(x.shape(), x.type()) : unpacked(x);
 }
 
@@ -245,27 +283,30 @@ Layout mask_layout(const NormGrid& grid) {
 // Under batch statistics, each unit is a block of channels.
 template <class Pass>
 void offer_slices(const Problem& p, const Pass& pass, Kernel& kernel) {
-  if (p.op.number("groups") > 0) return;
+  if (p.op.number("groups") > 0 || (pass.fused && pass.layout.padded())) return;
   kernel.slices = slices_of(kernel.inputs[0], p.device.threads);
   kernel.run_slice = [pass](const Call& call, Slice slice) { pass(call, &slice); };
 }
 
 Kernel norm(const Problem& p) {
-  const Layout x = data_layout(p);
+  const bool fused = !p.op.text("epilogue").empty();
+  const Layout x = data_layout(p, fused);
   const bool frozen = p.op.flag("frozen"), library = on_onednn(p);
   Kernel kernel{"kancil:norm", p.inputs, p.op.outputs};
   kernel.inputs[0] = kernel.outputs[0] = x;
   const Kernel apply = library ? onednn_batch_norm(p, x) : Kernel();
   kernel.scratch = apply.scratch;
-  const Forward forward{{p, x, kernel},
-                        x,
-                        float(p.op.number("low")),
-                        float(p.op.number("high")),
-                        float(p.op.numbers("gate")[0]),
-                        float(p.op.numbers("gate")[1]),
-                        p.op.flag("adds"),
-                        p.op.flag("masks"),
-                        !library};
+  Forward forward{{p, x, kernel},
+                  x,
+                  float(p.op.number("low")),
+                  float(p.op.number("high")),
+                  float(p.op.numbers("gate")[0]),
+                  float(p.op.numbers("gate")[1]),
+                  p.op.flag("adds"),
+                  p.op.flag("masks"),
+                  !library,
+                  p.op.flag("keeps_affine")};
+  if (fused) forward.fused.emplace(p, "epilogue", frozen ? 5 : 3, p.inputs.size(), x, kernel);
   if (forward.adds) kernel.inputs.back() = x;
   if (forward.masks) kernel.outputs.back() = mask_layout(forward.grid);
   kernel.may_overwrite = {{0, 0}};
@@ -286,22 +327,35 @@ Kernel norm(const Problem& p) {
 }
 
 Kernel norm_backward(const Problem& p) {
-  const Layout x = data_layout(p);
-  const bool accumulates = p.op.flag("accumulates");
+  const bool fused = !p.op.text("prologue").empty(), accumulates = p.op.flag("accumulates");
+  const Layout x = data_layout(p, fused);
   if (on_onednn(p) && accumulates) fail<Unsupported>("norm: oneDNN cannot add to the gradient");
   if (on_onednn(p)) return onednn_batch_norm_backward(p, x);
   Kernel kernel{"kancil:norm", p.inputs, p.op.outputs};
-  kernel.inputs[0] = kernel.inputs[1] = kernel.outputs[0] = x;
-  Backward backward{{p, x, kernel},    p.op.flag("masks"),
-                    p.op.flag("adds"), p.op.flag("keeps_gradient"),
-                    accumulates,       0};
+  kernel.inputs[0] = kernel.outputs[0] = x;
+  Backward backward{{p, x, kernel},
+                    x,
+                    p.op.flag("masks"),
+                    p.op.flag("adds"),
+                    p.op.flag("keeps_gradient"),
+                    accumulates,
+                    p.inputs.size() - 1,
+                    0};
   backward.parts = kernel.reserve(2 * backward.grid.samples * backward.grid.channels);
   std::fill(kernel.inputs.begin() + 5 + backward.masks, kernel.inputs.end(), x);
   if (backward.keeps) kernel.outputs.back() = x;
   // Writing over what was just read saves fetching the lines that would be written.
-  kernel.may_overwrite = {{0, 1}};
-  if (!backward.adds) kernel.may_overwrite.emplace_back(0, 0);
-  if (backward.keeps) kernel.may_overwrite = {{0, 0}, {3, 1}};
+  if (fused) {
+    const size_t end = p.inputs.size() - accumulates;
+    backward.fused.emplace(p, "prologue", 5, end, x, kernel);
+    for (size_t i = 5; i < end; ++i)
+      if (kernel.inputs[i] == x) kernel.may_overwrite.emplace_back(0, i);
+  } else {
+    kernel.inputs[1] = x;
+    kernel.may_overwrite = {{0, 1}};
+    if (!backward.adds) kernel.may_overwrite.emplace_back(0, 0);
+    if (backward.keeps) kernel.may_overwrite = {{0, 0}, {3, 1}};
+  }
   kernel.tasks = backward.grid.tasks();
   kernel.run = backward;
   offer_slices(p, backward, kernel);

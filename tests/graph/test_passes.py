@@ -51,7 +51,7 @@ MAPS = (4, 16, 5, 5)
 )
 def test_a_norm_takes_in_the_sum_and_the_activation_both_ways(norm, high):
     fused = kernels(Residual(norm, high), shape=MAPS)
-    apart = kernels(Residual(norm, high), "fusion", shape=MAPS)
+    apart = kernels(Residual(norm, high), "fusion", "expressions", shape=MAPS)
     assert fused["norm"] == fused["norm_backward"] == 2
     assert (apart["unary"], apart["unary_backward"]) == (2, 2)
     assert (fused["unary"], fused["unary_backward"]) == (0, 0)

@@ -82,7 +82,9 @@ def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
     device = links[0].device
     kernel = _core.chain(device._native, wiring, len(inputs), len(outputs), overwrites)
     work = tuple(label for link in links for label in link.work)
-    return [Step("+".join(link.name for link in links), kernel, device, inputs, outputs, None, work)]
+    return [
+        Step("+".join(link.name for link in links), kernel, device, inputs, outputs, None, work)
+    ]
 
 
 def chain_steps(steps: Sequence[Step], results: Collection[Block]) -> list[Step]:

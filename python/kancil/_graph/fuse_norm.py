@@ -14,7 +14,7 @@ from kancil._ops.norm import Norm, NormBackward
 Masks = dict[tuple[Op, Value], tuple[Node, Value]]
 
 
-def _is_ours(node: Node) -> bool:
+def is_ours(node: Node) -> bool:
     assert isinstance(node.op, Norm | NormBackward)
     on_onednn = node.op.groups == 0 and (node.op.onednn or node.device.kernels == "onednn")
     return not on_onednn and node.inputs[0].spec.size > 0
@@ -84,12 +84,12 @@ def fuse_norms(graph: Graph) -> None:
     before = graph.nodes
     edit = Rewriter(graph)
     for node in graph.nodes:
-        if isinstance(node.op, Norm) and _is_ours(node):
+        if isinstance(node.op, Norm) and is_ours(node) and not node.op.epilogue:
             _fuse_forward(edit, node, node.op, masks)
     edit.finish()
     edit = Rewriter(graph)
     for node in graph.nodes:
-        if isinstance(node.op, NormBackward) and _is_ours(node):
+        if isinstance(node.op, NormBackward) and is_ours(node) and not node.op.prologue:
             _fuse_backward(edit, node, node.op, masks)
     edit.finish()
     if any(isinstance(node.op, Unary) and node.op.closed for node in before):

@@ -5,6 +5,7 @@ from __future__ import annotations
 PASSES = (
     "dead_nodes",
     "fusion",
+    "expressions",
     "recompute",
     "chains",
     "inference",

@@ -12,6 +12,7 @@ from kancil import _core
 from kancil._dispatch import HostFunction, changing, plain_layout, profiles
 from kancil._graph import memory, options
 from kancil._graph.chains import chain_steps
+from kancil._graph.expressions import fuse_around_norms, fuse_runs
 from kancil._graph.fuse_conv import fuse_convolutions, fuse_gradients
 from kancil._graph.fuse_norm import fuse_norms
 from kancil._graph.fuse_sums import fuse_sums
@@ -131,11 +132,15 @@ class Program:
             drop_dead_nodes(graph)
         if inference and options.enabled("inference"):
             fuse_convolutions(graph)
+        if options.enabled("expressions"):
+            fuse_around_norms(graph)
         if options.enabled("fusion"):
             fuse_norms(graph)
             pool_before_clipping(graph)
             fuse_gradients(graph, options.enabled("chains"))
             fuse_sums(graph)
+        if options.enabled("expressions"):
+            fuse_runs(graph)
         if options.enabled("recompute"):
             recompute_norms(graph)
         lowered = lower(graph, arguments)

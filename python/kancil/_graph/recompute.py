@@ -39,6 +39,6 @@ def recompute_norms(graph: Graph) -> None:
     """A batch norm's input is kept for its own gradient, so its output need not be kept too."""
     edit = Rewriter(graph)
     for node in graph.nodes:
-        if isinstance(node.op, Norm) and not node.op.groups and not node.op.adds:
+        if isinstance(node.op, Norm) and not (node.op.groups or node.op.adds or node.op.epilogue):
             _recompute(edit, node, node.op)
     edit.finish()

@@ -15,6 +15,9 @@ class Norm(Op):
 
     When `frozen`, the statistics are inputs instead. Fusion can make it add a last input, clip
     the result to [low, high], and give a mask of where the gradient passes the clip.
+
+    Or it can give it an `epilogue`, an expression of the further inputs and, last, the normalized
+    value. `keeps_affine` adds an output from which the gradient's kernel gets that value again.
     """
 
     kernel = "norm"
@@ -27,13 +30,17 @@ class Norm(Op):
     low: float = -math.inf
     high: float = math.inf
     gate: tuple[float, float] = (-math.inf, math.inf)  # the open interval that the mask marks
+    epilogue: str = ""
+    keeps_affine: bool = False
     momentum: float = 0.1  # of a frozen one's statistics, which only export reads
 
     def infer(self, xs: Specs) -> Specs:
         batch, channels = xs[0].shape[:2]
         statistics = Spec((batch, self.groups) if self.groups else (channels,))
         # The kernel decides the mask's real size.
-        return xs[0], *[statistics] * (0 if self.frozen else 2), *[Spec((1,), int32)] * self.masks
+        extras = [Spec((1,), int32)] * self.masks
+        extras += [Spec((batch if self.groups else 1, 2, channels))] * self.keeps_affine
+        return xs[0], *[statistics] * (0 if self.frozen else 2), *extras
 
     def keeps(self) -> Kept:
         return ((0, 1, 3, 4), ()) if self.frozen else ((0, 1), (1, 2))
@@ -49,6 +56,9 @@ class NormBackward(Op):
 
     Fusion can add two inputs, a mask and a second dy, and an output: mask * (dy + second dy).
     It can also add a last input, on which dx `accumulates`.
+
+    With a `prologue`, dy is that expression of the further inputs and, last, the normalized value.
+    The forward kernel's affine output then takes dy's place among the inputs.
     """
 
     kernel = "norm_backward"
@@ -60,6 +70,7 @@ class NormBackward(Op):
     adds: bool = False
     keeps_gradient: bool = False
     accumulates: bool = False
+    prologue: str = ""
 
     def infer(self, xs: Specs) -> Specs:
         return xs[0], xs[2], xs[2], *[xs[0]] * self.keeps_gradient

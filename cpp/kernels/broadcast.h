@@ -1,0 +1,66 @@
+// Walks a tensor's memory a tile at a time, with operands that broadcast to it.
+#pragma once
+
+#include "kernels/kernel.h"
+#include "kernels/odometer.h"
+#include "simd/elementwise.h"
+
+namespace kancil {
+
+class Broadcast {
+ public:
+  static constexpr size_t kMostOperands = 8;
+
+  // `rows` dense rows of `count`, from element `at` of the result.
+  struct Tile {
+    int64_t at, rows, count;
+    std::array<simd::Operand, kMostOperands> operands;
+  };
+
+  // Whether each operand has the result's shape, or one element. If not, the result needs a Format.
+  static bool is_flat(const std::vector<Layout>& operands, const Shape& result);
+  // That of a full-size operand, one that is not plain if there is a choice. It is bfloat16 only if
+  // all those are.
+  static Layout followed(const std::vector<Layout>& operands, const Layout& plain);
+
+  Broadcast(const std::vector<Layout>& operands, const Layout& result);
+
+  // Calls body(tile) for tiles of at most `most` elements, which cover the result's [begin, end).
+  template <class Body>
+  void each(void* const* data, int64_t begin, int64_t end, int64_t most, Body body) const {
+    for (Tile tile{begin, 0, 0, {}}; tile.at < end; tile.at += tile.rows * tile.count) {
+      const int64_t line = tile.at / columns_.extent, column = tile.at % columns_.extent;
+      const int64_t row = line % rows_.extent, room = std::min(most, end - tile.at);
+      tile.count = std::min(room, columns_.extent - column);
+      tile.rows =
+          tile.count < columns_.extent ? 1 : std::min(room / tile.count, rows_.extent - row);
+      const auto offsets = outer_.at(line / rows_.extent);
+      for (size_t i = 0; i < layouts.size(); ++i) {
+        const int64_t at = offsets[i] + row * rows_.steps[i] + column * columns_.steps[i];
+        tile.operands[i] = {advance(data[i], at, half_[i]), rows_.steps[i], columns_.steps[i] != 0,
+                            half_[i]};
+      }
+      body(tile);
+    }
+  }
+
+  // The same for all of the result, on all threads.
+  template <class Body>
+  void all(void* const* data, int64_t most, Body body) const {
+    // A task is several short rows, or part of a long one.
+    const int64_t size = columns_.extent < 8192 ? 8192 / columns_.extent * columns_.extent : 8192;
+    parallel_for(ceil_div(stored_, size), std::min(size, stored_), [&](int64_t task, int) {
+      each(data, task * size, std::min((task + 1) * size, stored_), most, body);
+    });
+  }
+
+  std::vector<Layout> layouts;  // that the operands must have
+
+ private:
+  Odometer<kMostOperands> outer_;
+  Odometer<kMostOperands>::Wheel rows_, columns_;
+  std::array<bool, kMostOperands> half_{};
+  int64_t stored_;
+};
+
+}  // namespace kancil

@@ -1,0 +1,188 @@
+"""Runs of pointwise ops, fused alone and around norms, against eager mode and float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graph.test_memory import bindings, check_arena
+from graph.twins import Net, Run, agree, arrays, assert_same, programs
+from kancil import autograd, layer, model, tensor
+from kancil._debug import arranged
+
+pytestmark = pytest.mark.sweep
+
+# Each takes a framework's functions, and two tensors.
+FUNCTIONS = {
+    "add": lambda f, a, b: a + b,
+    "sub": lambda f, a, b: b - a,
+    "mul": lambda f, a, b: a * b,
+    "div": lambda f, a, b: a / (2 + f.tanh(b)),
+    "scale": lambda f, a, b: 0.5 - a * 1.5,
+    "square": lambda f, a, b: f.tanh(a) ** 2,
+    "gate": lambda f, a, b: a * f.sigmoid(b),
+    "own swish": lambda f, a, b: a * f.sigmoid(a),
+    "softplus": lambda f, a, b: f.softplus(a),
+    "gelu": lambda f, a, b: f.gelu(a),
+    "elu": lambda f, a, b: f.elu(a),
+    "view": lambda f, a, b: a.reshape(-1).reshape(a.shape) + b,
+    "excite": lambda f, a, b: a * f.sigmoid(pooled(f, a)),
+}
+NORMS = "none", "batch", "batch", "frozen", "instance", "group"
+SHAPES = (3, 16, 5, 4), (2, 6, 3, 7), (2, 32, 41, 37), (5, 1100, 2, 2), (4, 18, 1, 9)
+
+
+def pooled(f, a):
+    return autograd.reduce_mean(a, (2, 3)) if f is autograd else a.mean((2, 3), keepdim=True)
+
+
+def normalized(f, kind, x, scale, bias):
+    if kind == "none":
+        return x
+    if kind in ("instance", "group"):
+        return f.group_norm(x, 2 if kind == "group" else x.shape[1], scale, bias)
+    frozen = kind == "frozen"
+    if f is autograd:
+        mean, variance = tensor.zeros_like(scale), tensor.zeros_like(scale) + 1
+        return f.batch_norm(x, scale, bias, mean, variance, frozen=frozen)
+    mean, variance = bias.detach() * 0, bias.detach() * 0 + 1
+    return f.batch_norm(x, mean, variance, scale, bias, training=not frozen)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A statement's operands count back through the results so far, and then the other inputs."""
+
+    shape: tuple
+    layouts: tuple
+    norm: str
+    statements: list
+    returns_early: bool
+    threads: int
+
+    def inputs(self):
+        n, c, h, w = self.shape
+        shapes = self.shape, (c,), (c,), (1, 1, 1, w), (c, 1, 1), (n, c, 1, 1), (1,), self.shape
+        rng = np.random.default_rng(h)
+        return [rng.standard_normal(s, np.float32) for s in (*shapes, self.shape)]
+
+    def forward(self, f, x, scale, bias, *others):
+        made = [normalized(f, self.norm, x, scale, bias)]
+        for name, left, right in self.statements:
+            either = [*others, *made]
+            made.append(FUNCTIONS[name](f, made[~left % len(made)], either[~right % len(either)]))
+        return [made[-1], made[len(made) // 2]][: 1 + self.returns_early]
+
+    def in_kancil(self, use_graph):
+        class Step(model.Model):
+            def train_one_batch(_, *xs):
+                ys = self.forward(autograd, *xs[:-1])
+                return ys, autograd.grad(ys[0], xs[:-1], xs[-1])
+
+        dev, net = Run(threads=self.threads).dev, Step()
+        net.graph(use_graph)
+        xs = [tensor.from_numpy(x, dev) for x in self.inputs()]
+        for i, name in zip((0, -2, -1), self.layouts, strict=True):
+            xs[i] = arranged(xs[i], name)
+        return arrays(net(*xs))
+
+    def in_float64(self, torch):
+        *xs, dy = (torch.from_numpy(x).double().requires_grad_() for x in self.inputs())
+        ys = self.forward(torch.nn.functional, *xs)
+        dxs = torch.autograd.grad(ys[0], xs, dy, materialize_grads=True)
+        return arrays([[t.detach().numpy().astype(np.float32) for t in ts] for ts in (ys, dxs)])
+
+
+layouts = st.sampled_from(["preferred", "preferred", "plain", "channels_last", "blocked16"])
+back = st.sampled_from([0, 0, 0, 1, 2, 3, 4, 5, 6, 7])
+cases = st.builds(
+    Case,
+    shape=st.sampled_from(SHAPES),
+    layouts=st.tuples(layouts, layouts, layouts),
+    norm=st.sampled_from(NORMS),
+    statements=st.lists(
+        st.tuples(st.sampled_from(list(FUNCTIONS)), st.sampled_from([0, 0, 0, 1]), back),
+        min_size=1,
+        max_size=7,
+    ),
+    returns_early=st.sampled_from([False, False, False, True]),
+    threads=st.sampled_from([1, 3, 16]),
+)
+
+
+@settings(max_examples=150)
+@given(cases)
+def test_a_generated_expression_gives_what_eager_mode_does(case):
+    with bindings() as seen:
+        recorded = case.in_kancil(True)
+    assert_same(recorded, case.in_kancil(False), 1e-5)
+    for plan in seen:
+        check_arena(*plan)
+
+
+@settings(max_examples=60)
+@given(cases)
+def test_a_generated_expression_gives_what_float64_does(case):
+    assert_same(case.in_kancil(True), case.in_float64(pytest.importorskip("torch")), 1e-4)
+
+
+class Excited(Net):
+    """An EfficientNet block."""
+
+    def __init__(self, activation, width=32):
+        super().__init__()
+        self.activation = activation
+        self.widen, self.mix = (
+            layer.Conv2d(width, 1),
+            layer.Conv2d(width, 3, padding=1, group=width),
+        )
+        self.norms = [layer.BatchNorm2d(), layer.BatchNorm2d()]
+        self.squeeze, self.excite = layer.Conv2d(4, 1), layer.Conv2d(width, 1)
+
+    def features(self, x):
+        for conv, norm in zip((self.widen, self.mix), self.norms, strict=True):
+            x = self.activation(norm(conv(x)))
+        gate = self.excite(autograd.tanh(self.squeeze(autograd.reduce_mean(x, (2, 3)))))
+        return super().features(x * autograd.sigmoid(gate))
+
+
+@pytest.mark.parametrize("width", [32, 20])
+@pytest.mark.parametrize(
+    "activation", [autograd.swish, lambda x: x * autograd.sigmoid(x)], ids=["built in", "own"]
+)
+def test_an_activation_costs_no_kernel_of_its_own(activation, width):
+    (net,) = agree(lambda run: run.train(run.compile(Excited(activation, width)))).models
+    (program,) = programs(net)
+    wide = [
+        step.work
+        for step in program.main.steps
+        if step.name in ("unary", "unary_backward", "binary", "expression")
+        and step.kernel.outputs[0].shape == (4, width, 5, 5)
+    ]
+    assert wide == [("mul",), ("mul",)]  # the gate's product, and the one for its gradient
+
+
+def test_a_large_mean_costs_the_recomputed_value_no_accuracy():
+    class Offset(Case):
+        def inputs(self):
+            x, *rest = super().inputs()
+            return [x + 1e5, *rest]
+
+    case = Offset(SHAPES[0], ("preferred",) * 3, "batch", [("own swish", 0, 0)], False, 1)
+    assert_same(case.in_kancil(True), case.in_kancil(False), 1e-6)
+
+
+def test_explain_tells_what_was_fused_and_recomputed():
+    run = Run(True)
+    net = run.compile(Excited(autograd.swish))
+    with pytest.raises(RuntimeError, match="no step has been recorded"):
+        net.explain()
+    run.train(net, 1)
+    text, (program,) = net.explain(), programs(net)
+    assert "norm + swish" in text and "norm again + swish_backward + norm_backward" in text
+    assert f"Kernels: {len(program.main.steps)}. Arena: {program.main.arena:,} bytes." in text
+    assert len(text.splitlines()) == len(program.main.steps) + 3
+    run.predict(net, 1)
+    assert "only when the weights change" in net.explain()
