@@ -186,3 +186,46 @@ def test_explain_tells_what_was_fused_and_recomputed():
     assert len(text.splitlines()) == len(program.main.steps) + 3
     run.predict(net, 1)
     assert "only when the weights change" in net.explain()
+
+
+def test_a_frozen_norm_is_not_paired_with_the_gradient_of_an_earlier_call():
+    class Twice(Net):
+        def train_one_batch(self, x, y):
+            x, seen = self.conv(x), []
+            scale, bias = self.bn.scale, self.bn.bias
+            statistics = tensor.zeros_like(scale), tensor.zeros_like(scale) + 1
+            for activation in autograd.relu, autograd.tanh:
+                out = activation(autograd.batch_norm(x, scale, bias, *statistics, frozen=True))
+                seen += autograd.reduce_sum(out), autograd.grad(out, [scale], x)
+            return seen
+
+    agree(lambda run: run.train(run.compile(Twice())))
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_work_on_weights_alone_stays_out_of_the_expressions_of_inference(normalizes):
+    class Positions(Net):
+        def features(self, x):
+            x = autograd.group_norm(x, 1, self.gain, self.gain) if normalizes else x
+            return super().features(autograd.tanh(x + autograd.sin(self.angles * 3)))
+
+    def scenario(run):
+        net = Positions()
+        net.angles, net.gain = run.normal(4, 2, 5, 5), run.normal(2)
+        run.predict(run.compile(net))
+
+    (program,) = programs(*agree(scenario).models)
+    assert ("mul", "sin") in [step.work for step in program.early.steps]
+    assert any(step.work[-2:] == ("add", "tanh") for step in program.main.steps)
+
+
+def test_a_run_does_not_wait_past_the_update_of_a_weight_that_it_reads():
+    class Drifting(Net):
+        def train_one_batch(self, x, y):
+            before = self.fc.W * 2
+            super().train_one_batch(x, y)
+            return before - self.fc.W
+
+    (program,) = programs(*agree(lambda run: run.train(run.compile(Drifting()))).models)
+    copied = [step.kernel.outputs[0].shape for step in program.main.steps if step.name == "copy"]
+    assert (100, 3) not in copied

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kancil._graph.fuse_norm import is_ours
-from kancil._graph.graph import Graph, Node
+from kancil._graph.graph import Graph, Node, Store
 from kancil._graph.rewrite import Rewriter
-from kancil._ir import Spec, Value, float32
+from kancil._ir import Op, Spec, Value, float32
 from kancil._ops.elementwise import ADD, Binary, Expand, Unary
 from kancil._ops.expression import MOST_OPERANDS, MOST_TERMS, Pointwise, Term, text
 from kancil._ops.norm import Norm, NormBackward
@@ -31,28 +31,44 @@ def _operands(run: Run) -> list[Value]:
     return list(dict.fromkeys(x for node in run for x in node.inputs if x not in made))
 
 
-def _runs(graph: Graph) -> dict[Node, Run]:
+def _constants(graph: Graph) -> set[Value]:
+    """What follows from the weights alone."""
+    stored = {node.op.slot for node in graph.nodes if isinstance(node.op, Store)}
+    constants = {value for value, slot in graph.sources.items() if slot not in stored}
+    for node in graph.nodes:
+        if isinstance(node.op, Op) and node.inputs and constants.issuperset(node.inputs):
+            constants.update(node.outputs)
+    return constants
+
+
+def _runs(graph: Graph, hoists: bool) -> dict[Node, Run]:
     """Each pointwise node's run. A run can wait for its last node, since nothing outside it reads
-    its results before that.
+    its results before that. With `hoists`, work on the weights alone has runs of its own.
     """
     runs: dict[Node, Run] = {}
     growing: dict[Value, Run] = {}
     order = {node: i for i, node in enumerate(graph.nodes)}
+    constants = _constants(graph) if hoists else set()
+
+    def kind(node: Node) -> object:
+        return node.outputs[0].spec, node.device, node.outputs[0] in constants
+
     for node in graph.nodes:
-        run = [node]
+        if not isinstance(node.op, Op):  # it may change what a waiting run would read
+            growing.clear()
+        run, pointwise = [node], _is_pointwise(node)
         for earlier in {id(r): r for x in node.inputs if (r := growing.get(x))}.values():
             joined = sorted(earlier + run, key=order.__getitem__)
             if (
-                _is_pointwise(node)
-                and (earlier[0].outputs[0].spec, earlier[0].device)
-                == (node.outputs[0].spec, node.device)
+                pointwise
+                and kind(earlier[0]) == kind(node)
                 and len(joined) <= MOST_TERMS
                 and len(_operands(joined)) <= MOST_OPERANDS
             ):
                 run = joined
             for member in earlier:
                 del growing[member.outputs[0]]
-        if _is_pointwise(node):
+        if pointwise:
             runs.update(dict.fromkeys(run, run))
             growing.update((member.outputs[0], run) for member in run)
     return runs
@@ -99,22 +115,30 @@ def _is_compiled(run: Run) -> bool:
     return not rest or (len(rest) == 1 and getattr(rest[0].op, "function", "") == "clip")
 
 
-def _around_norm(edit: Rewriter, runs: dict[Node, Run], node: Node, op: Norm) -> None:
+def _norms(graph: Graph) -> dict[Node, Node | None]:
+    """Each of our norms, with the first node after it that takes its gradient."""
+    norms: dict[Node, Node | None] = {}
+    waiting: dict[tuple[Value, ...], Node] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Norm) and is_ours(node):
+            x, scale, _, *frozen = node.inputs
+            norms[node], waiting[x, scale, *frozen, *node.outputs[1:]] = None, node
+        elif isinstance(node.op, NormBackward) and is_ours(node):
+            x, _, *parameters = node.inputs
+            if norm := waiting.pop((x, *parameters), None):
+                norms[norm] = node
+    return norms
+
+
+def _around_norm(edit: Rewriter, runs: dict[Node, Run], node: Node, back: Node | None) -> None:
     """The normalized tensor is never stored: its gradient's kernel computes it again."""
+    op = node.op
+    assert isinstance(op, Norm)
     x, (normalized, *statistics) = node.inputs[0], node.outputs
     first = edit.readers[normalized][0] if edit.readers[normalized] else None
     after = runs.get(first, []) if first else []
     if not after or after[0].outputs[0].spec != x.spec or _is_compiled(after):
         return
-    own = statistics or node.inputs[3:]
-    back = next(
-        (
-            reader
-            for reader in edit.readers[own[0]]
-            if reader and isinstance(reader.op, NormBackward) and reader.inputs[0] is x
-        ),
-        None,
-    )
     before = runs.get(edit.producers.get(back.inputs[1], node), []) if back else []
     again = _needed(_from_the_norm_alone(after, normalized), before)
     inside = after + before
@@ -126,7 +150,7 @@ def _around_norm(edit: Rewriter, runs: dict[Node, Run], node: Node, op: Norm) ->
     y = after[-1].outputs[0]
     if (
         before is after
-        or not all(map(edit.is_free, [*inside, back or node]))
+        or not all(map(edit.is_free, inside))
         or any(reader not in inside for reader in edit.readers[normalized])
         or {*_results(edit, after, inside), *kept} != {y}
         or max(len(forward), len(backward)) > _MOST_NORM_OPERANDS
@@ -151,17 +175,16 @@ def _around_norm(edit: Rewriter, runs: dict[Node, Run], node: Node, op: Norm) ->
     edit.fuse(node, after, Node(op, [*node.inputs, *forward], outputs, node.device))
 
 
-def fuse_around_norms(graph: Graph) -> None:
-    edit, runs = Rewriter(graph), _runs(graph)
-    for node in graph.nodes:
-        if isinstance(node.op, Norm) and is_ours(node):
-            _around_norm(edit, runs, node, node.op)
+def fuse_around_norms(graph: Graph, hoists: bool) -> None:
+    edit, runs = Rewriter(graph), _runs(graph, hoists)
+    for node, back in _norms(graph).items():
+        _around_norm(edit, runs, node, back)
     edit.finish()
 
 
-def fuse_runs(graph: Graph) -> None:
+def fuse_runs(graph: Graph, hoists: bool) -> None:
     edit = Rewriter(graph)
-    for node, run in _runs(graph).items():
+    for node, run in _runs(graph, hoists).items():
         if node is run[-1] and len(run) > 1 and (results := _results(edit, run, run)):
             operands = _operands(run)
             op = Pointwise(_expression(run, operands, results), results[0].shape, len(results))

@@ -128,25 +128,26 @@ class Program:
         self, graph: Graph, arguments: list[_core.Layout], device: Device, inference: bool
     ) -> None:
         numbers = {slot: i for i, slot in enumerate(graph.slots())}
+        hoists = inference and options.enabled("constants")
         if options.enabled("dead_nodes"):
             drop_dead_nodes(graph)
         if inference and options.enabled("inference"):
             fuse_convolutions(graph)
         if options.enabled("expressions"):
-            fuse_around_norms(graph)
+            fuse_around_norms(graph, hoists)
         if options.enabled("fusion"):
             fuse_norms(graph)
             pool_before_clipping(graph)
             fuse_gradients(graph, options.enabled("chains"))
             fuse_sums(graph)
         if options.enabled("expressions"):
-            fuse_runs(graph)
+            fuse_runs(graph, hoists)
         if options.enabled("recompute"):
             recompute_norms(graph)
         lowered = lower(graph, arguments)
         steps, written = lowered.steps, lowered.written
         hoisted = []
-        if inference and options.enabled("constants"):
+        if hoists:
             kept = written | {form.block for form in lowered.results}
             hoisted = _split_constants(steps, set(lowered.sources.values()) - written, kept)
         if options.enabled("chains"):

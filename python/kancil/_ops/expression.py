@@ -23,7 +23,7 @@ class Term(NamedTuple):
     def __str__(self) -> str:
         """As cpp/kernels/expression.h describes."""
         op = self.op
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", under="ignore"):
             constants = np.array((op.a, op.b) if isinstance(op, Unary) else (0, 0), np.float32)
         name = op.function + "'" * isinstance(op, UnaryBackward)
         numbers = *constants.view(np.uint32), *(*self.arguments, -1)[:2], self.output
