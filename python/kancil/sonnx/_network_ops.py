@@ -36,9 +36,15 @@ def _filters(n: Call) -> Tensor:
     return w
 
 
+def _bias(n: Call) -> Tensor | None:
+    """PyTorch writes a missing one as an expanded zero, which no step need expand again."""
+    b = n.given(2)
+    return n.constant(b.copy()) if isinstance(b, np.ndarray) and 0 in b.strides else n.optional(2)
+
+
 def _conv(n: Call) -> Tensor:
     group = n.get("group", 1)
-    return autograd.conv(n.tensor(), _filters(n), n.optional(2), group=group, **_window(n))
+    return autograd.conv(n.tensor(), _filters(n), _bias(n), group=group, **_window(n))
 
 
 def _conv_transpose(n: Call) -> Tensor:
@@ -55,7 +61,7 @@ def _conv_transpose(n: Call) -> Tensor:
             extra[i], total = extra[i] + max(-total, 0), max(total, 0)
             window["padding"].append(((total + lower) // 2, (total + 1 - lower) // 2))
     group = n.get("group", 1)
-    return autograd.conv_transpose(x, w, n.optional(2), output_padding=extra, group=group, **window)
+    return autograd.conv_transpose(x, w, _bias(n), output_padding=extra, group=group, **window)
 
 
 def _col2im(n: Call) -> Tensor:
