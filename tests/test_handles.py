@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kancil import autograd, handles, tensor
+from kancil import autograd, device, handles, tensor
 from ops import draws, window_draws
 from ops.calls import LAYOUTS, widened
 from ops.harness import place, run_python
@@ -303,6 +303,10 @@ net(x, y)
 """
 
 
+# Below AVX2, oneDNN has only its GEMM for a convolution's gradients, and is never given that.
+HAS_GRADIENTS = device.get_default_device().isa != "baseline"
+
+
 def executed_primitives(script):
     """How often oneDNN itself reports each kind of primitive and direction."""
     log = run_python(script, ONEDNN_VERBOSE="1")
@@ -313,8 +317,8 @@ def test_handles_execute_onednn_primitives():
     counts = executed_primitives(BY_HAND)
     for kind in ("convolution", "batch_normalization"):
         assert counts[kind, "forward_training"] + counts[kind, "forward_inference"] == 1, counts
-    assert counts["convolution", "backward_data"] == 1, counts
-    assert counts["convolution", "backward_weights"] == 1, counts
+    assert counts["convolution", "backward_data"] == HAS_GRADIENTS, counts
+    assert counts["convolution", "backward_weights"] == HAS_GRADIENTS, counts
     assert counts["batch_normalization", "backward"] == 1, counts
 
 
@@ -323,8 +327,8 @@ def test_a_model_on_onednn_kernels_executes_onednn_primitives(use_graph):
     """ResNet-18 has 20 convolutions, each with a batch norm; the first needs no input gradient."""
     counts = executed_primitives(BY_A_MODEL.format(use_graph))
     assert counts["convolution", "forward_training"] >= 20, counts
-    assert counts["convolution", "backward_data"] == 19, counts
-    assert counts["convolution", "backward_weights"] == 20, counts
+    assert counts["convolution", "backward_data"] == 19 * HAS_GRADIENTS, counts
+    assert counts["convolution", "backward_weights"] == 20 * HAS_GRADIENTS, counts
     assert counts["batch_normalization", "backward"] == 20, counts
 
 
