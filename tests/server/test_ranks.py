@@ -9,6 +9,8 @@ import pytest
 
 from graph.twins import arrays, assert_same
 from kancil import opt
+from kancil._server import processes as host
+from kancil._server.launch import Launch
 from server import job
 from server.processes import environment, mpiexec, python, run
 
@@ -117,6 +119,16 @@ def test_a_rank_that_fails_before_it_joins_ends_the_job(tmp_path, how):
     done = mpiexec(2, "-m", "server.job", "failing_early", tmp_path, how)
     assert done.returncode != 0
     assert "no data" in done.stderr
+
+
+@pytest.mark.parametrize("exits", [True, False])
+def test_a_rank_with_empty_maps_counts_as_joining_only_if_it_lives_on(monkeypatch, exits):
+    files = {(0, "comm"): "hydra_pmi_proxy", (1, "maps"): "/mpi4py/MPI.so", (2, "maps"): ""}
+    seen = iter([[[1], [2]]] * 3)
+    monkeypatch.setattr(host, "launcher", lambda job: 0)
+    monkeypatch.setattr(host, "_read", lambda pid, name: files[pid, name])
+    monkeypatch.setattr(host, "_families", lambda job: next(seen, [[1]] if exits else [[1], [2]]))
+    assert host.await_neighbours(Launch(2, 0, 2)) is not exits
 
 
 SLURM = {

@@ -114,14 +114,17 @@ def await_neighbours(job: Launch) -> bool:
     """
     if job.local_size == 1 or "pmi_proxy" not in _read(launcher(job), "comm"):
         return True
-    deadline = time.monotonic() + 2 * _SECONDS_TO_APPEAR
+    deadline, doubted = time.monotonic() + 2 * _SECONDS_TO_APPEAR, 0.0
     while True:
         families = _families(job)
         if len(families) >= job.local_size:
             deadline = 0
-            maps = ([_read(pid, "maps") for pid in family] for family in families)
-            # A process whose maps cannot be read gets the benefit of the doubt.
-            if all(any("/mpi4py/MPI" in text or not text for text in texts) for texts in maps):
+            maps = [[_read(pid, "maps") for pid in family] for family in families]
+            unloaded = [texts for texts in maps if not any("/mpi4py/MPI" in t for t in texts)]
+            # Maps that cannot be read get the benefit of the doubt, but not at once, since those
+            # of a process that is exiting are empty too.
+            doubted = doubted + _PAUSE if all("" in texts for texts in unloaded) else 0
+            if not unloaded or doubted > _SECONDS_TO_APPEAR:
                 return True
         elif time.monotonic() > deadline:
             return False
