@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from graph.twins import Net, Run, agree, arrays, assert_same, everything
+from graph.twins import ByHand, Net, Run, agree, arrays, assert_same, everything
 from kancil import autograd, opt, tensor
 
 pytestmark = pytest.mark.usefixtures("training")
@@ -213,15 +213,6 @@ def test_another_period_starts_a_whole_new_round(calls):
 @pytest.mark.parametrize("kind", ["sgd", "adam", "rmsprop", "adagrad", "adamw"])
 @pytest.mark.parametrize("use_graph", [False, True])
 def test_a_hand_written_loop_equals_a_call(kind, use_graph):
-    class ByHand(Net):
-        def train_one_batch(self, x, y):
-            out = self.forward(x)
-            loss = autograd.softmax_cross_entropy(out, y)
-            for p, g in autograd.backward(loss):
-                self.optimizer.apply(p.name, p, g)
-            self.optimizer.step()
-            return out, loss
-
     runs = Run(), Run(use_graph)
     for run, net in zip(runs, (Net(), ByHand()), strict=True):
         run.train(run.compile(net, KINDS[kind]()), 5)

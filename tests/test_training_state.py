@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from checkpoints import bits
-from graph.twins import Net, Run, assert_same, everything
+from graph.twins import ByHand, Net, Run, assert_same, everything
 from kancil import autograd, layer, model, opt, tensor
 
 pytestmark = pytest.mark.usefixtures("training")
@@ -156,16 +156,6 @@ def test_a_swap_that_loading_cannot_see_stops_the_first_update(run, tmp_path, fr
             wrong.set_states(saved.get_states())
     with pytest.raises(ValueError, match=r"loaded is for \['g\..*updates \['d\."):
         loose[0](autograd.reduce_sum(twin.d(run.normal(4, 2))))
-
-
-class ByHand(Net):
-    def train_one_batch(self, x, y):
-        out = self.forward(x)
-        loss = autograd.softmax_cross_entropy(out, y)
-        for p, g in autograd.backward(loss):
-            self.optimizer.apply(p.name, p, g)
-        self.optimizer.step()
-        return out, loss
 
 
 class Plain(opt.Optimizer):

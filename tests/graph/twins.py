@@ -39,6 +39,16 @@ class Net(model.Model):
         return out, loss
 
 
+class ByHand(Net):
+    def train_one_batch(self, x, y):
+        out = self.forward(x)
+        loss = autograd.softmax_cross_entropy(out, y)
+        for p, g in autograd.backward(loss):
+            self.optimizer.apply(p.name, p, g)
+        self.optimizer.step()
+        return out, loss
+
+
 def bodies(net):
     return BODIES.count(id(net))
 
