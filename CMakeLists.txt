@@ -30,7 +30,7 @@ if(KANCIL_SANITIZE)
 endif()
 include_directories(cpp)
 
-file(GLOB sources CONFIGURE_DEPENDS cpp/core/*.cpp cpp/kernels/*.cpp cpp/runtime/*.cpp
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/core/*.cpp cpp/kernels/*.cpp cpp/runtime/*.cpp
      cpp/bindings/*.cpp)
 pybind11_add_module(_core ${sources})
 target_link_libraries(_core PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)

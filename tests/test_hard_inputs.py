@@ -150,7 +150,8 @@ def test_channel_padding_that_passes_32_bit_offsets(kernels, request):
 
 HUGE_KERNEL = """
 import numpy as np
-from kancil import _debug, autograd, device, tensor
+from kancil import _debug
+from kancil import autograd, device, tensor
 
 dev = device.create_cpu_device(threads={0.threads}, kernels={0.kernels!r})
 def conv(*arrays):

@@ -189,7 +189,8 @@ def test_a_recorded_step_is_as_close_to_float32_as_an_eager_one(plan):
 
 EMULATED = """
 import json, warnings
-from kancil import _debug, autograd, device, tensor
+from kancil import _debug
+from kancil import autograd, device, tensor
 
 def kernels(dev):
     x, W = tensor.ones((2, 16, 8, 8), dev), tensor.ones((16, 16, 3, 3), dev)

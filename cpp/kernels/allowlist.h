@@ -2,8 +2,8 @@
 // given only those that the sweeps in tests/ops reach. Widen the sweeps before a bound here.
 #pragma once
 
-#include "kernels/conv.h"
-#include "kernels/matmul.h"
+#include "kernels/conv/conv.h"
+#include "kernels/product/matmul.h"
 
 namespace kancil {
 

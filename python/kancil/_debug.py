@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kancil import _core, profiler
-from kancil._ir import float32
+from kancil._engine.ir import float32
 from kancil.tensor import Tensor
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 
 from graph.networks import plans
 from graph.twins import agree, without
-from kancil._graph.options import PASSES
+from kancil._graph.passes.options import PASSES
 
 
 @pytest.mark.sweep

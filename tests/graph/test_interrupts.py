@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from graph.twins import Run, assert_same, everything
-from kancil import _dispatch, autograd, profiler
-from kancil._mode import current
+from kancil import autograd, profiler
+from kancil._engine import dispatch
+from kancil._engine.mode import current
 
 
 def interrupted(action, at):
@@ -31,7 +32,7 @@ def interrupted(action, at):
 
 
 def assert_at_rest():
-    assert current.scope is _dispatch.IMMEDIATE and sys.gettrace() is TRACER
+    assert current.scope is dispatch.IMMEDIATE and sys.gettrace() is TRACER
     assert (current.training, current.gradients, current.profiles) == (None, None, ())
     assert not current.reader
 

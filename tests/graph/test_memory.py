@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from graph.networks import plans
 from graph.twins import Run, play, programs, without
 from kancil import _core, models
-from kancil._graph import memory
+from kancil._graph.passes import memory
 from kancil._graph.program import Bound
 
 ARENA = 0

@@ -5,8 +5,8 @@ import pytest
 
 from graph.twins import Net, Run, agree, programs
 from kancil import _core, autograd, device, layer, model, profiler, tensor
-from kancil._dispatch import describe, plain_layout
-from kancil._ir import Spec
+from kancil._engine.dispatch import describe, plain_layout
+from kancil._engine.ir import Spec
 from kancil._ops.conv import Conv, ConvBackwardData, ConvBackwardWeights
 from kancil._ops.norm import Norm
 from ops.calls import Call, Input

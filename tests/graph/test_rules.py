@@ -8,7 +8,7 @@ import pytest
 
 from graph.twins import Doubling, Net, Run, agree, arrays, assert_same, bodies, programs, without
 from kancil import _debug, autograd, device, layer, model, opt, tensor
-from kancil._graph.options import PASSES
+from kancil._graph.passes.options import PASSES
 from kancil._graph.replay import CAPACITY
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from graph.twins import Doubling, agree, without
 from kancil import autograd, model, opt, tensor
-from kancil._graph.options import PASSES
+from kancil._graph.passes.options import PASSES
 
 SHAPE = (2, 3, 3, 3)
 

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from kancil import autograd, device, layer, model, opt, tensor
-from kancil._graph import options
+from kancil._graph.passes import options
 
 CLASSES = 3
 BODIES = []  # the id of each Net, whenever its body runs

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from kancil import _core, autograd, tensor
-from kancil._dispatch import describe, plain_layout, run
-from kancil._ir import Spec
+from kancil._engine.dispatch import describe, plain_layout, run
+from kancil._engine.ir import Spec
 from kancil._ops.conv import ConvBackwardData, ConvBackwardWeights, convolution
 from kancil._ops.matmul import Matmul
 from ops.calls import KERNELS, Call, Input

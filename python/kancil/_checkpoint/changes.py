@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kancil._dispatch import IMMEDIATE
-from kancil._ir import Slot
-from kancil._mode import current
-from kancil._tree import Tree, flatten
+from kancil._engine.dispatch import IMMEDIATE
+from kancil._engine.ir import Slot
+from kancil._engine.mode import current
+from kancil._engine.tree import Tree, flatten
 from kancil.layer import Layer
 from kancil.layer._owner import Written, stepped
 from kancil.layer._states import has_changed, undeclared

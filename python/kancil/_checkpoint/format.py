@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kancil._dispatch import MEMORY
+from kancil._engine.dispatch import MEMORY
 
 Arrays = dict[str, NDArray[Any]]
 

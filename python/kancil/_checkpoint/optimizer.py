@@ -11,8 +11,8 @@ import numpy as np
 from kancil import _core
 from kancil._checkpoint import format
 from kancil._checkpoint.format import OPTIMIZER, Arrays
-from kancil._mode import setting
-from kancil._tree import Names, Tree, flatten, home
+from kancil._engine.mode import setting
+from kancil._engine.tree import Names, Tree, flatten, home
 from kancil.layer import Layer
 from kancil.opt import Optimizer
 from kancil.opt._saving import REACHED, SUMS, UPDATES

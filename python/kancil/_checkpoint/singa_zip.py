@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from kancil._checkpoint import format
 from kancil._checkpoint.format import AUX, OPTIMIZER, RANDOM, Arrays
-from kancil._ir import float32, int32
+from kancil._engine.ir import float32, int32
 
 TENSORS, ATTRIBUTES, TRAINING = "tensor_dict.npz", "states_attr.json", "training.npz"
 MODEL_STATE, AUX_STATE = 0, 1

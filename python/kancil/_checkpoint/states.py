@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from kancil import _checks
 from kancil._checkpoint import changes, files, format
 from kancil._checkpoint import optimizer as optimizer_state
 from kancil._checkpoint.files import FilePath
 from kancil._checkpoint.format import AUX, OPTIMIZER, RANDOM, Arrays
-from kancil._dispatch import transaction, upload
-from kancil._ir import int32
-from kancil._mode import current
+from kancil._engine import checks
+from kancil._engine.dispatch import transaction, upload
+from kancil._engine.ir import int32
+from kancil._engine.mode import current
 from kancil.device import Device, get_default_device
 from kancil.layer import Layer
 from kancil.layer._owner import stepped
@@ -117,7 +117,7 @@ def check_match(states: Mapping[str, Any], saved: Arrays) -> None:
         "of another shape": [
             f"{name} {array.shape} for the model's {state.shape}"
             for name, state, array in shared
-            if not _checks.alike(array.shape, state.shape)
+            if not checks.alike(array.shape, state.shape)
         ],
         "of another dtype": [
             f"{name} {array.dtype} for the model's {'int32' if state.dtype == int32 else 'float32'}"

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kancil import _checks, data
+from kancil import data
+from kancil._engine import checks
 from kancil.data._levels import Levels
 from kancil.data._source import Part
 from kancil.data._window import MOST_SIDE
@@ -52,11 +53,11 @@ class Preprocessing(NamedTuple):
     def from_json(cls, saved: Any) -> "Preprocessing":
         if not isinstance(saved, dict) or not saved.keys() >= set(cls._fields[:-1]):
             raise ValueError(f"must be an object with {', '.join(cls._fields[:-1])}")
-        shape = _checks.integers("shape", "each size", saved["shape"], 1, MOST_SIDE)
+        shape = checks.integers("shape", "each size", saved["shape"], 1, MOST_SIDE)
         if len(shape) != 3:
             raise ValueError(f"shape must be [channels, height, width], not {list(shape)}")
         scale = saved["pixel_scale"]
-        scale = None if scale is None else _checks.real("pixel_scale", "it", scale, 1e-30)
+        scale = None if scale is None else checks.real("pixel_scale", "it", scale, 1e-30)
         return cls(
             shape,
             scale,
@@ -134,11 +135,11 @@ def _levels(saved: Any, scale: float | None) -> Levels:
     names = [name for name in Levels._fields if name != "scale"]
     if not isinstance(saved, dict) or not saved.keys() >= set(names):
         raise ValueError(f"levels must be an object with {', '.join(names)}")
-    numbers: dict[str, Any] = {x: _checks.real("levels", x, saved[x]) for x in names[:-2]}
+    numbers: dict[str, Any] = {x: checks.real("levels", x, saved[x]) for x in names[:-2]}
     return Levels(**numbers, scale=scale, exact=bool(saved["exact"]), deep=bool(saved["deep"]))
 
 
 def _per_channel(name: str, values: Any, channels: int, low: float) -> tuple[float, ...]:
     if not isinstance(values, list) or len(values) != channels:
         raise ValueError(f"{name} must be a list with a number for each channel, not {values!r}")
-    return tuple(_checks.real(name, "each value", value, low) for value in values)
+    return tuple(checks.real(name, "each value", value, low) for value in values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from kancil._graph import lower
+from kancil._graph.passes import lower
 from kancil._graph.step import Step
 
 

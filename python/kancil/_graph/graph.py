@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kancil._dispatch import HostFunction, describe
-from kancil._ir import Op, Slot, Value
+from kancil._engine.dispatch import HostFunction, describe
+from kancil._engine.ir import Op, Slot, Value
 from kancil.device import Device
 
 

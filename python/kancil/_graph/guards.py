@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterable, KeysView, Set
 from itertools import chain
 from typing import Any, TypeVar
 
-from kancil._ir import Changes
-from kancil._watched import same
+from kancil._engine.ir import Changes
+from kancil._engine.watched import same
 
 T = TypeVar("T")
 _NAMES: Any = type({}.keys())

@@ -10,8 +10,8 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from kancil import _core
+from kancil._engine.mode import current
 from kancil._graph.kinds import is_library
-from kancil._mode import current
 
 T = TypeVar("T")
 _ASIDE = ("logging", "warnings", "importlib")

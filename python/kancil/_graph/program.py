@@ -9,19 +9,19 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from kancil import _core
-from kancil._dispatch import HostFunction, changing, plain_layout, profiles
-from kancil._graph import memory, options
-from kancil._graph.chains import chain_steps
-from kancil._graph.expressions import fuse_around_norms, fuse_runs
-from kancil._graph.fuse_conv import fuse_convolutions, fuse_gradients
-from kancil._graph.fuse_norm import fuse_norms
-from kancil._graph.fuse_sums import fuse_sums
+from kancil._engine.dispatch import HostFunction, changing, plain_layout, profiles
+from kancil._engine.ir import Changes, Slot, Value
 from kancil._graph.graph import Graph
-from kancil._graph.lower import Block, Form, Step, lower
-from kancil._graph.pool_first import pool_before_clipping
-from kancil._graph.recompute import recompute_norms
-from kancil._graph.rewrite import drop_dead_nodes
-from kancil._ir import Changes, Slot, Value
+from kancil._graph.passes import memory, options
+from kancil._graph.passes.chains import chain_steps
+from kancil._graph.passes.expressions import fuse_around_norms, fuse_runs
+from kancil._graph.passes.fuse_conv import fuse_convolutions, fuse_gradients
+from kancil._graph.passes.fuse_norm import fuse_norms
+from kancil._graph.passes.fuse_sums import fuse_sums
+from kancil._graph.passes.lower import Block, Form, Step, lower
+from kancil._graph.passes.pool_first import pool_before_clipping
+from kancil._graph.passes.recompute import recompute_norms
+from kancil._graph.passes.rewrite import drop_dead_nodes
 from kancil.device import Device
 
 _ARRAY = operator.attrgetter("array")

@@ -23,12 +23,12 @@ from typing import Any
 
 import numpy as np
 
+from kancil._engine.ir import Slot
+from kancil._engine.tree import slots_within
+from kancil._engine.watched import MISSING, Watched
 from kancil._graph import kinds, mentions
 from kancil._graph.guards import Guards
 from kancil._graph.structure import is_plain_data
-from kancil._ir import Slot
-from kancil._tree import slots_within
-from kancil._watched import MISSING, Watched
 from kancil.tensor import Tensor
 
 # Past these, running the body costs less than comparing what it could have read.

@@ -11,12 +11,19 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from kancil._dispatch import IMMEDIATE, HostFunction, Scope, download, immediately, note_written
+from kancil._engine.dispatch import (
+    IMMEDIATE,
+    HostFunction,
+    Scope,
+    download,
+    immediately,
+    note_written,
+)
+from kancil._engine.ir import Op, Slot, Specs, Value
+from kancil._engine.mode import setting
+from kancil._engine.watched import MISSING
 from kancil._graph.graph import Graph, Host, Node, Store
 from kancil._graph.reach import Reach
-from kancil._ir import Op, Slot, Specs, Value
-from kancil._mode import setting
-from kancil._watched import MISSING
 from kancil.device import Device
 
 T = TypeVar("T")

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kancil import _core
+from kancil._engine.mode import current
 from kancil._graph.graph import Graph
 from kancil._graph.program import Program
 from kancil._graph.step import Call, Step
-from kancil._mode import current
 from kancil.device import get_default_device
 
 CAPACITY = 8

@@ -7,19 +7,19 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kancil._claims import serve
-from kancil._dispatch import transaction
+from kancil._engine.claims import serve
+from kancil._engine.dispatch import transaction
+from kancil._engine.ir import Slot, Value
+from kancil._engine.mode import current, setting
+from kancil._engine.tape import Edge, Replayed
+from kancil._engine.tree import slots_within
+from kancil._engine.watched import MISSING, same
 from kancil._graph.graph import Graph
 from kancil._graph.observer import observe
 from kancil._graph.program import Program
 from kancil._graph.reach import Reach
 from kancil._graph.record import Recording
 from kancil._graph.structure import put_tensors, signature, take_tensors
-from kancil._ir import Slot, Value
-from kancil._mode import current, setting
-from kancil._tape import Edge, Replayed
-from kancil._tree import slots_within
-from kancil._watched import MISSING, same
 from kancil.tensor import Tensor
 
 Planner = Callable[[Graph, list[Any]], Program]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kancil._watched import Watched
+from kancil._engine.watched import Watched
 from kancil.device import Device
 from kancil.tensor import Tensor
 

@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kancil import _checks, _core
-from kancil._dispatch import describe, plain_layout, run
-from kancil._ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value
+from kancil import _core
+from kancil._engine import checks
+from kancil._engine.dispatch import describe, plain_layout, run
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value
 from kancil._ops.elementwise import channel_sums
 from kancil._ops.window import slide
 
@@ -104,12 +105,12 @@ def convolution(
     onednn: bool = False,
 ) -> Conv | ConvBackwardData:
     """Checks (x, W, optional bias). With an `output_padding` the convolution is transposed."""
-    _checks.floats(op, xs)
+    checks.floats(op, xs)
     x, w = xs[0].shape, xs[1].shape
-    _checks.spatial_rank(op, x, MOST_AXES)
+    checks.spatial_rank(op, x, MOST_AXES)
     if len(w) != len(x) or 0 in w:
         raise ValueError(f"{op}: input {x} needs a non-empty weight with {len(x)} axes, not {w}")
-    groups = _checks.integer(op, "group", group, -math.inf)
+    groups = checks.integer(op, "group", group, -math.inf)
     if groups < 1 or x[1] % groups or w[0] % groups:
         raise ValueError(
             f"{op}: group={groups} must be positive and divide both the {x[1]} channels of input "
@@ -160,7 +161,7 @@ class Im2col(Op):
     positions: Shape
 
     def infer(self, xs: Specs) -> Specs:
-        _checks.floats(self.kernel, xs)
+        checks.floats(self.kernel, xs)
         return (Spec(self.shape),)
 
     def gradient(self, c: Backward) -> Gradients:

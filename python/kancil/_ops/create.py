@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kancil._dispatch import IMMEDIATE, run, upload
-from kancil._ir import Op, Shape, Spec, Specs, Value, int32
-from kancil._mode import current
+from kancil._engine.dispatch import IMMEDIATE, run, upload
+from kancil._engine.ir import Op, Shape, Spec, Specs, Value, int32
+from kancil._engine.mode import current
 from kancil._ranks import joined_rank
 from kancil.device import Device
 

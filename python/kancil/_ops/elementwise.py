@@ -7,9 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kancil import _checks
-from kancil._dispatch import run
-from kancil._ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value, float32, int32
+from kancil._engine import checks
+from kancil._engine.dispatch import run
+from kancil._engine.ir import (
+    Backward,
+    Gradients,
+    Kept,
+    Op,
+    Shape,
+    Spec,
+    Specs,
+    Value,
+    float32,
+    int32,
+)
 from kancil._ops.create import scalar
 from kancil._ops.shape import reshape
 
@@ -45,7 +56,7 @@ class Unary(Op):
         return self.kernel.replace("unary", name)
 
     def infer(self, xs: Specs) -> Specs:
-        _checks.floats("relu or clip" if self.function == "clip" else self.function, xs)
+        checks.floats("relu or clip" if self.function == "clip" else self.function, xs)
         return xs[:1]
 
     def keeps(self) -> Kept:
@@ -99,7 +110,7 @@ class Binary(Op):
         if self.closed_on_integers() and xs[0].dtype == xs[1].dtype:
             return (Spec(shape, xs[0].dtype),)
         if self.function not in COMPARISONS:  # which take any mix of dtypes, exactly
-            _checks.floats(self.function, xs)
+            checks.floats(self.function, xs)
         return (Spec(shape),)
 
     def keeps(self) -> Kept:
@@ -197,7 +208,7 @@ class Sum(Op):
     term: str = "identity"  # or "abs" or "square"
 
     def infer(self, xs: Specs) -> Specs:
-        _checks.floats("sum", xs)
+        checks.floats("sum", xs)
         return (Spec(tuple(1 if i in self.axes else n for i, n in enumerate(xs[0].shape))),)
 
     def keeps(self) -> Kept:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kancil import _checks
-from kancil._dispatch import run, upload
-from kancil._ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value, int32
+from kancil._engine import checks
+from kancil._engine.dispatch import run, upload
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value, int32
 from kancil._ops.create import filled
 from kancil._ops.elementwise import MASK, Binary, Expand
 
@@ -94,5 +94,5 @@ class ArgExtreme(Op):
 
     def infer(self, xs: Specs) -> Specs:
         shape, name = xs[0].shape, "argmax" if self.largest else "argmin"
-        _checks.integer(name, f"the length of axis {self.axis} of {shape}", shape[self.axis])
+        checks.integer(name, f"the length of axis {self.axis} of {shape}", shape[self.axis])
         return (Spec((*shape[: self.axis], 1, *shape[self.axis + 1 :]), int32),)

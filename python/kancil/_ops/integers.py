@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kancil._ir import Op, Shape, Spec, Specs, int32
+from kancil._engine.ir import Op, Shape, Spec, Specs, int32
 from kancil._ops.elementwise import Binary, Sum
 from kancil._ops.matmul import Matmul
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kancil import _checks
-from kancil._dispatch import run
-from kancil._ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
+from kancil._engine import checks
+from kancil._engine.dispatch import run
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
 from kancil._ops.elementwise import broadcast_shapes, sum_to
 
 
@@ -21,7 +21,7 @@ class Matmul(Op):
     packs: bool = False  # b is a constant matrix, worth moving to the layout that suits the kernel
 
     def infer(self, xs: Specs) -> Specs:
-        _checks.floats("matmul", xs)
+        checks.floats("matmul", xs)
         a, b = xs[0].shape, xs[1].shape
         if min(len(a), len(b)) < 2:
             raise ValueError(f"matmul: needs at least 2 axes on each side, not {a} and {b}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from kancil._dispatch import apply
-from kancil._ir import Backward, Gradients, Kept, Op, Spec, Specs, int32
+from kancil._engine.dispatch import apply
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Specs, int32
 
 
 @dataclass(frozen=True)

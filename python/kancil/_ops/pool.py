@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kancil import _checks
-from kancil._dispatch import run
-from kancil._ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, int32
+from kancil._engine import checks
+from kancil._engine.dispatch import run
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, int32
 from kancil._ops.elementwise import Sum
 from kancil._ops.window import slide
 
@@ -20,7 +20,7 @@ class _Resampling(Op):
     shape: Shape  # of the result
 
     def infer(self, xs: Specs) -> Specs:
-        _checks.floats(self.kernel, xs[:1])
+        checks.floats(self.kernel, xs[:1])
         return (Spec(self.shape),)
 
     def gradient(self, c: Backward) -> Gradients:
@@ -95,7 +95,7 @@ def pooling(
     ceil_mode: bool = False,
     count_padding: bool = False,
 ) -> AveragePool:
-    _checks.spatial_rank(kind.kernel, x)
+    checks.spatial_rank(kind.kernel, x)
     stride = kernel if stride is None else stride
     w = slide(kind.kernel, x[2:], kernel, stride, padding, dilation, ceil_mode=bool(ceil_mode))
     return kind((*x[:2], *w.out), *w[:5], bool(count_padding))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from kancil._dispatch import apply, run
-from kancil._ir import Backward, Gradients, Op, Shape, Spec, Specs, Value
+from kancil._engine.dispatch import apply, run
+from kancil._engine.ir import Backward, Gradients, Op, Shape, Spec, Specs, Value
 from kancil._ops.create import filled
 
 

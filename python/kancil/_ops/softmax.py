@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kancil import _checks
-from kancil._dispatch import run
-from kancil._ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
+from kancil._engine import checks
+from kancil._engine.dispatch import run
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
 from kancil._ops.elementwise import MASK, MUL, Binary, Sum, Unary, scaled
 from kancil._ops.index import ArgExtreme, Gather
 from kancil._ops.shape import reshape
@@ -21,7 +21,7 @@ class Softmax(Op):
     end: int
 
     def infer(self, xs: Specs) -> Specs:
-        _checks.floats("softmax", xs)
+        checks.floats("softmax", xs)
         return xs[:1]
 
     def keeps(self) -> Kept:
@@ -47,7 +47,7 @@ class CrossEntropy(Op):
 
     def infer(self, xs: Specs) -> Specs:
         op = "softmax_cross_entropy"
-        _checks.floats(op, (xs[0], *xs[2:]))
+        checks.floats(op, (xs[0], *xs[2:]))
         x, t = xs[0].shape, xs[1].shape
         if len(x) < 2 or x[1] == 0:
             raise ValueError(f"{op}: logits must be (N, classes, spatial...), not {x}")

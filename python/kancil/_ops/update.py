@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kancil import _checks
-from kancil._ir import Op, Specs
+from kancil._engine import checks
+from kancil._engine.ir import Op, Specs
 
 
 @dataclass(frozen=True)
 class _Step(Op):
     def infer(self, xs: Specs) -> Specs:
-        _checks.floats(self.kernel, xs)
+        checks.floats(self.kernel, xs)
         for x in self._shaped(xs):
             if x.shape != xs[0].shape:
                 raise ValueError(
@@ -74,7 +74,7 @@ class Count(Op):
     period: float = 0
 
     def infer(self, xs: Specs) -> Specs:
-        _checks.floats(self.kernel, xs)
+        checks.floats(self.kernel, xs)
         return xs
 
 

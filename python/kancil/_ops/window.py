@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from kancil import _checks
-from kancil._ir import Shape
+from kancil._engine import checks
+from kancil._engine.ir import Shape
 
 _SAME = ("same_upper", "same_lower")
 
@@ -20,8 +20,8 @@ class Window(NamedTuple):
 
 
 def explicit_padding(op: str, padding: Any, rank: int) -> list[Shape]:
-    sides = list(padding) if _checks.is_sequence(padding) else [padding] * rank
-    pairs = [_checks.integers(op, "padding", side, 0, _checks.LARGEST) for side in sides]
+    sides = list(padding) if checks.is_sequence(padding) else [padding] * rank
+    pairs = [checks.integers(op, "padding", side, 0, checks.LARGEST) for side in sides]
     if len(pairs) != rank or any(len(pair) not in (1, 2) for pair in pairs):
         raise ValueError(
             f"{op}: padding {padding} must have an int or a (begin, end) pair for each of "
@@ -31,7 +31,7 @@ def explicit_padding(op: str, padding: Any, rank: int) -> list[Shape]:
 
 
 def _same_padding(op: str, padding: str, total: int) -> Shape:
-    upper = _checks.choice(op, "padding", padding, _SAME) == "same_upper"
+    upper = checks.choice(op, "padding", padding, _SAME) == "same_upper"
     begin = (max(total, 0) + (not upper)) // 2
     return begin, total - begin
 
@@ -50,12 +50,12 @@ def slide(
     """Checks a window over `size`. With an `output_padding` it is a transposed convolution's."""
     rank = len(size)
     try:
-        kernel = _checks.per_axis(op, "kernel", kernel, rank)
-        stride = _checks.per_axis(op, "stride", stride, rank)
-        dilation = _checks.per_axis(op, "dilation", dilation, rank)
+        kernel = checks.per_axis(op, "kernel", kernel, rank)
+        stride = checks.per_axis(op, "stride", stride, rank)
+        dilation = checks.per_axis(op, "dilation", dilation, rank)
     except ValueError as error:
         raise ValueError(f"{error} (kernel {kernel} on an input of size {size})") from None
-    extra = _checks.per_axis(
+    extra = checks.per_axis(
         op, "output_padding", 0 if output_padding is None else output_padding, rank, 0
     )
     pads = [] if isinstance(padding, str) else explicit_padding(op, padding, rank)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kancil import _checks
+from kancil._engine import checks
 from kancil._ops.window import explicit_padding
 from kancil.autograd._conv import Padding, conv, conv_transpose
 from kancil.autograd._norm import batch_norm
@@ -27,7 +27,7 @@ def _check(op: str, handle: object, kind: str, *xs: Tensor) -> None:
 
 
 def _padding(op: str, x: Tensor, odd: Sequence[int], padding: Padding) -> Padding:
-    extra = _checks.integers(op, "odd_padding", odd)
+    extra = checks.integers(op, "odd_padding", odd)
     if not any(extra):
         return padding
     if len(extra) != 4 or x.ndim() != 4:

@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from kancil import _checks
-from kancil._ir import Op, Shape
+from kancil._engine import checks
+from kancil._engine.ir import Op, Shape
 from kancil._ops.conv import Col2im, Conv, Im2col, convolution, pack_weight
 from kancil._ops.elementwise import ADD, Expand
 from kancil._ops.window import slide
@@ -77,7 +77,7 @@ def conv_transpose(
 def _columns(
     name: str, image: Shape, kernel: Sizes, stride: Sizes, padding: Padding, dilation: Sizes
 ) -> tuple[Op, Op, Shape]:
-    _checks.spatial_rank(name, image, _checks.MOST_AXES - 2)
+    checks.spatial_rank(name, image, checks.MOST_AXES - 2)
     w = slide(name, image[2:], kernel, stride, padding, dilation)
     shape = (image[0], image[1] * math.prod(w.kernel), math.prod(w.out))
     window = (w.kernel, w.stride, w.dilation, w.pad_begin, w.out)
@@ -103,10 +103,10 @@ def col2im(
 ) -> Tensor:
     """The adjoint of `im2col`: the columns go back to their windows, and overlaps add up."""
     check_tensors("col2im", cols)
-    size = _checks.integers("col2im", "spatial_shape", spatial_shape, 1)
+    size = checks.integers("col2im", "spatial_shape", spatial_shape, 1)
     if cols.ndim() != 3:
         raise ValueError(f"col2im: needs (N, C * prod(kernel), positions), not {cols.shape}")
-    taps = math.prod(_checks.per_axis("col2im", "kernel", kernel, len(size)))
+    taps = math.prod(checks.per_axis("col2im", "kernel", kernel, len(size)))
     image = (cols.shape[0], cols.shape[1] // taps, *size)
     _, op, expected = _columns("col2im", image, kernel, stride, padding, dilation)
     if cols.shape != expected:

@@ -8,10 +8,10 @@ import numbers
 
 import numpy as np
 
-from kancil import _checks
-from kancil._dispatch import upload
-from kancil._ir import float32
-from kancil._mode import is_training, saves_gradients
+from kancil._engine import checks
+from kancil._engine.dispatch import upload
+from kancil._engine.ir import float32
+from kancil._engine.mode import is_training, saves_gradients
 from kancil._ops.create import Random, draw
 from kancil._ops.elementwise import Scale, Unary
 from kancil.tensor import Tensor, eq, gt, lt
@@ -66,12 +66,12 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
 
 def leakyrelu(x: Tensor, a: float = 0.01) -> Tensor:
     """x where it is positive, else a * x."""
-    return unary("leakyrelu", x, _checks.real("leakyrelu", "a", a))
+    return unary("leakyrelu", x, checks.real("leakyrelu", "a", a))
 
 
 def elu(x: Tensor, alpha: float = 1) -> Tensor:
     """x where it is positive, else alpha * (exp(x) - 1)."""
-    return unary("elu", x, _checks.real("elu", "alpha", alpha))
+    return unary("elu", x, checks.real("elu", "alpha", alpha))
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -148,14 +148,14 @@ def sign(x: Tensor) -> Tensor:
 def selu(x: Tensor, alpha: float = 1.67326, gamma: float = 1.0507) -> Tensor:
     """gamma * elu(x, alpha)."""
     return unary(
-        "selu", x, _checks.real("selu", "alpha", alpha), _checks.real("selu", "gamma", gamma)
+        "selu", x, checks.real("selu", "alpha", alpha), checks.real("selu", "gamma", gamma)
     )
 
 
 def hardsigmoid(x: Tensor, alpha: float = 0.2, gamma: float = 0.5) -> Tensor:
     """clip(alpha * x + gamma, 0, 1)."""
     op = "hardsigmoid"
-    return unary(op, x, _checks.real(op, "alpha", alpha), _checks.real(op, "gamma", gamma))
+    return unary(op, x, checks.real(op, "alpha", alpha), checks.real(op, "gamma", gamma))
 
 
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
@@ -289,8 +289,8 @@ def dropout_ratio(*args: float, seed: int | None = None, ratio: float | None = N
     named.update(zip(places, args, strict=True))
     op = f"dropout, which reads {args} as ({', '.join(places)})" if args else "dropout"
     if named["seed"] is not None:
-        _checks.integer(op, "seed", named["seed"], -math.inf, math.inf)
-    return 0.5 if named["ratio"] is None else _checks.real(op, "ratio", named["ratio"], 0, 1)
+        checks.integer(op, "seed", named["seed"], -math.inf, math.inf)
+    return 0.5 if named["ratio"] is None else checks.real(op, "ratio", named["ratio"], 0, 1)
 
 
 def dropout(x: Tensor, *args: float, seed: int | None = None, ratio: float | None = None) -> Tensor:

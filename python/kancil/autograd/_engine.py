@@ -9,12 +9,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kancil._ir import Value
-from kancil._mode import setting
+from kancil._engine.ir import Value
+from kancil._engine.mode import setting
+from kancil._engine.tape import GRADIENT, Edge, Gaps, Node, walk
 from kancil._ops.create import filled
 from kancil._ops.elementwise import broadcast_shapes
 from kancil._ops.shape import alias
-from kancil._tape import GRADIENT, Edge, Gaps, Node, walk
 from kancil.tensor import Tensor, to_numpy
 from kancil.tensor._base import check_tensors, gradient_seed, mark
 from kancil.tensor._gaps import check_gaps, gaps_from

@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from kancil._mode import Mode, current, is_training
+from kancil._engine.mode import Mode, current, is_training
 
 
 class _Module(ModuleType):

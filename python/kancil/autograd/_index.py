@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil import _checks
-from kancil._dispatch import check_size, upload
-from kancil._ir import Spec, float32, int32
+from kancil._engine import checks
+from kancil._engine.dispatch import check_size, upload
+from kancil._engine.ir import Spec, float32, int32
 from kancil._ops.create import filled
 from kancil._ops.elementwise import MASK, broadcast_shapes
 from kancil._ops.index import ArgExtreme, Gather, Scatter
@@ -46,12 +46,12 @@ def slice(
 ) -> Tensor:
     """x[start:end:step] along each of `axes`, which are the first ones by default."""
     check_tensors("slice", x)
-    starts = _checks.integers("slice", "each start", starts, -math.inf)
-    ends = _checks.integers("slice", "each end", ends, -math.inf)
+    starts = checks.integers("slice", "each start", starts, -math.inf)
+    ends = checks.integers("slice", "each end", ends, -math.inf)
     axes = tuple(range(len(starts))) if axes is None else axes
-    axes = _checks.integers("slice", "axis", axes, -math.inf)
+    axes = checks.integers("slice", "axis", axes, -math.inf)
     steps = [1] * len(starts) if steps is None else steps
-    steps = _checks.integers("slice", "each step", steps, -math.inf)
+    steps = checks.integers("slice", "each step", steps, -math.inf)
     if (
         not len(starts) == len(ends) == len(chosen_axes("slice", x, axes)) == len(steps)
         or 0 in steps
@@ -69,7 +69,7 @@ def slice(
 def gather(x: Tensor, axis: int, indices: TensorLike) -> Tensor:
     """NumPy's `take`: the axes of `indices` stand in the place of `axis`."""
     check_tensors("gather", x)
-    return call(Gather(_checks.axis("gather", axis, x.shape)), x, constant("gather", indices, x))
+    return call(Gather(checks.axis("gather", axis, x.shape)), x, constant("gather", indices, x))
 
 
 def embedding(x: Tensor, w: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def gather_elements(x: Tensor, indices: TensorLike, axis: int = 0) -> Tensor:
     """y[i, j] = x[indices[i, j], j] for axis 0, and likewise for any axis and rank."""
     op = "gather_elements"
     check_tensors(op, x)
-    return call(Gather(_checks.axis(op, axis, x.shape), True), x, constant(op, indices, x))
+    return call(Gather(checks.axis(op, axis, x.shape), True), x, constant(op, indices, x))
 
 
 def scatter_elements(
@@ -96,11 +96,11 @@ def scatter_elements(
     """
     op = "scatter_elements"
     check_tensors(op, x)
-    adds = _checks.choice(op, "reduction", reduction, ("none", "add")) == "add"
+    adds = checks.choice(op, "reduction", reduction, ("none", "add")) == "add"
     if not isinstance(updates, Tensor):
         updates = constant(op, by_value(op, updates, x.dtype), x)
     return call(
-        Scatter(_checks.axis(op, axis, x.shape), True, adds), x, constant(op, indices, x), updates
+        Scatter(checks.axis(op, axis, x.shape), True, adds), x, constant(op, indices, x), updates
     )
 
 
@@ -131,15 +131,15 @@ def _pad_axis(x: Tensor, axis: int, mode: Any, begin: int, end: int, value: floa
     if n == 0:
         raise ValueError(f"pad: mode {mode} cannot extend the empty axis {axis} of {x.shape}")
     check_size("pad", spec(begin + n + end))
-    _checks.integer("pad", f"the length of axis {axis}", begin + n + end)
+    checks.integer("pad", f"the length of axis {axis}", begin + n + end)
     return gather(x, axis, np.pad(np.arange(n, dtype=np.int32), (begin, end), mode))
 
 
 def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Tensor:
     """As NumPy's. `pads` has all the axes' begins, then their ends. Negative ones crop first."""
     check_tensors("pad", x)
-    mode = _checks.choice("pad", "mode", mode, ("constant", "reflect", "edge", "wrap"))
-    pads, rank = _checks.integers("pad", "each of pads", pads, -math.inf), x.ndim()
+    mode = checks.choice("pad", "mode", mode, ("constant", "reflect", "edge", "wrap"))
+    pads, rank = checks.integers("pad", "each of pads", pads, -math.inf), x.ndim()
     if not isinstance(constant, int | float | np.number):
         raise TypeError(f"pad: constant must be a number, not {constant!r}")
     sides = list(zip(pads[:rank], pads[rank:], strict=False))
@@ -158,9 +158,9 @@ def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Ten
 
 def _arg_extreme(op: str, x: Tensor, axis: int, keepdims: int) -> Tensor:
     check_tensors(op, x)
-    axis = _checks.axis(op, axis, x.shape)
+    axis = checks.axis(op, axis, x.shape)
     y = call(ArgExtreme(axis, op == "argmax"), constant(op, x, x))
-    return y if _checks.flag(op, "keepdims", keepdims) else without_axes(y, (axis,))
+    return y if checks.flag(op, "keepdims", keepdims) else without_axes(y, (axis,))
 
 
 def argmax(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
@@ -175,7 +175,7 @@ def argmin(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
 
 def _reduce_extreme(kind: str, x: Tensor, axes: Axes, keepdims: int) -> Tensor:
     chosen, y = chosen_axes(f"reduce_{kind}", x, axes), x
-    keepdims = _checks.flag(f"reduce_{kind}", "keepdims", keepdims)
+    keepdims = checks.flag(f"reduce_{kind}", "keepdims", keepdims)
     for axis in reversed(chosen):
         if y.shape[axis] == 0:
             limits = (-math.inf, math.inf) if x.dtype == float32 else (-(2**31), 2**31 - 1)
@@ -200,8 +200,8 @@ def onehot(axis: int, indices: Tensor, depth: int, values: ArrayLike) -> Tensor:
     Negative indices count from the end, and those out of range mark nothing.
     """
     check_tensors("onehot", indices)
-    shape, depth = indices.shape, _checks.integer("onehot", "depth", depth)
-    axis = _checks.integer("onehot", "axis", axis, -len(shape) - 1, len(shape)) % (len(shape) + 1)
+    shape, depth = indices.shape, checks.integer("onehot", "depth", depth)
+    axis = checks.integer("onehot", "axis", axis, -len(shape) - 1, len(shape)) % (len(shape) + 1)
     check_size("onehot", Spec((*shape, depth)))
     pair = by_value("onehot", values)
     if pair.shape != (2,):
@@ -239,5 +239,5 @@ def constant_of_shape(x: Tensor, value: float = 0) -> Tensor:
     op = "constant_of_shape"
     extents = [int(n) if n % 1 == 0 else n for n in _on_host(op, x).ravel().tolist()]
     return Tensor._of(
-        filled(Spec(_checks.integers(op, "each extent", extents)), float(value), x.device)
+        filled(Spec(checks.integers(op, "each extent", extents)), float(value), x.device)
     )

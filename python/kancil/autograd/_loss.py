@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from numpy.typing import ArrayLike
 
-from kancil import _checks
-from kancil._ir import float32
+from kancil._engine import checks
+from kancil._engine.ir import float32
 from kancil._ops.elementwise import Binary, Sum
 from kancil._ops.softmax import CrossEntropy
 from kancil.autograd._elementwise import clip, log
@@ -46,8 +46,8 @@ def softmax_cross_entropy(
     check_tensors(op, x, t)
     ignored = []
     if ignore_index is not None:
-        ignored.append(_checks.integer(op, "ignore_index", ignore_index, -(2**31)))
-    smoothing = _checks.real(op, "label_smoothing", label_smoothing, 0, 1)
+        ignored.append(checks.integer(op, "ignore_index", ignore_index, -(2**31)))
+    smoothing = checks.real(op, "label_smoothing", label_smoothing, 0, 1)
     soft = t.shape == x.shape and x.shape[1:2] != (1,)
     if t.shape == x.shape and t.dtype != float32:
         t = _constant(t.as_type(float32))
@@ -64,7 +64,7 @@ def _target(op: str, x: Tensor, t: Tensor) -> Tensor:
     check_tensors(op, x, t)
     if x.shape != t.shape:
         raise ValueError(f"{op}: input {x.shape} and target {t.shape} must have the same shape")
-    _checks.floats(op, (x._value.spec,))
+    checks.floats(op, (x._value.spec,))
     return t if t.dtype == float32 else _constant(t.as_type(float32))
 
 
@@ -111,7 +111,7 @@ def binary_cross_entropy(x: Tensor, t: Tensor) -> Tensor:
     """-sum(t * log(x + 1e-4) + (1 - t) * log(1 - x + 1e-4)) / N, for probabilities `x`."""
     check_tensors("binary_cross_entropy", x, t)
     t = _target(
-        "binary_cross_entropy", x, t.reshape(x.shape) if _checks.alike(x.shape, t.shape) else t
+        "binary_cross_entropy", x, t.reshape(x.shape) if checks.alike(x.shape, t.shape) else t
     )
     return _as_one_loss(_per_sample(t * log(x + 1e-4) + (1 - t) * log(1 - x + 1e-4), -1), x, t)
 
@@ -121,5 +121,5 @@ def ranking_loss(pos: Tensor, neg: Tensor, M: float = 0.2) -> Tensor:
     check_tensors("ranking_loss", pos, neg)
     if pos.shape != neg.shape:
         raise ValueError(f"ranking_loss: pos {pos.shape} and neg {neg.shape} must have one shape")
-    excess = clip(neg - pos + _checks.real("ranking_loss", "M", M), 0)
+    excess = clip(neg - pos + checks.real("ranking_loss", "M", M), 0)
     return as_one_op(_per_sample(excess, 1), pos, neg)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kancil import _checks
+from kancil._engine import checks
 from kancil._ops.elementwise import ADD, Scale, Sum, broadcast_shapes
 from kancil._ops.matmul import Matmul
 from kancil._ops.softmax import Softmax
@@ -14,9 +14,9 @@ from kancil.tensor._math import Axes, summed
 def softmax(x: Tensor, axis: int = 1, *, flatten: bool = True) -> Tensor:
     """Normalizes over `axis` and all later axes together, or over it alone if not `flatten`."""
     check_tensors("softmax", x)
-    axis = _checks.axis("softmax", axis, x.shape)
+    axis = checks.axis("softmax", axis, x.shape)
     return call(
-        Softmax(axis, x.ndim() if _checks.flag("softmax", "flatten", flatten) else axis + 1), x
+        Softmax(axis, x.ndim() if checks.flag("softmax", "flatten", flatten) else axis + 1), x
     )
 
 
@@ -47,8 +47,8 @@ def gemm(
 ) -> Tensor:
     """alpha * A @ B + beta * C, for matrices that may each be transposed first."""
     check_tensors("gemm", A, B, *[C] * (C is not None))
-    alpha, beta = _checks.real("gemm", "alpha", alpha), _checks.real("gemm", "beta", beta)
-    transA, transB = _checks.flag("gemm", "transA", transA), _checks.flag("gemm", "transB", transB)
+    alpha, beta = checks.real("gemm", "alpha", alpha), checks.real("gemm", "beta", beta)
+    transA, transB = checks.flag("gemm", "transA", transA), checks.flag("gemm", "transB", transB)
     if A.ndim() != 2 or B.ndim() != 2 or A.shape[not transA] != B.shape[transB]:
         raise ValueError(
             f"gemm: needs two matrices whose inner sizes agree, not shapes {A.shape} and "

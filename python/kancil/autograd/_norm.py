@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from kancil import _checks
-from kancil._ir import Shape, Spec
-from kancil._mode import current, is_training
+from kancil._engine import checks
+from kancil._engine.ir import Shape, Spec
+from kancil._engine.mode import current, is_training
 from kancil._ops.create import filled
 from kancil._ops.norm import LayerNorm, Norm, RunningStatistics
 from kancil._ops.shape import reshape
@@ -14,9 +14,9 @@ from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, call_all, check_tensors
 
 
-def check_input(op: str, x: Tensor, least: int = 2, most: int = _checks.MOST_AXES) -> None:
+def check_input(op: str, x: Tensor, least: int = 2, most: int = checks.MOST_AXES) -> None:
     check_tensors(op, x)
-    _checks.floats(op, (x._value.spec,))
+    checks.floats(op, (x._value.spec,))
     if not least <= x.ndim() <= most:
         raise ValueError(f"{op}: input must have {least} to {most} axes, not shape {x.shape}")
 
@@ -27,10 +27,10 @@ def shaped(op: str, name: str, t: Tensor | None, x: Tensor, shape: Shape) -> Ten
         t = Tensor._constant(filled(Spec(shape), name == "scale", x.device))
     check_tensors(op, t)
     assert t is not None
-    _checks.floats(op, (t._value.spec,))
+    checks.floats(op, (t._value.spec,))
     if t.shape == shape:
         return t
-    if not _checks.alike(t.shape, shape):
+    if not checks.alike(t.shape, shape):
         raise ValueError(
             f"{op}: for input {x.shape}, {name} must have shape {shape}, not {t.shape}"
         )
@@ -82,10 +82,10 @@ def batch_norm(
     """
     name = "batch_norm"
     eps, momentum = (
-        _checks.real(name, "eps", eps, 0),
-        _checks.real(name, "momentum", momentum, 0, 1),
+        checks.real(name, "eps", eps, 0),
+        checks.real(name, "momentum", momentum, 0, 1),
     )
-    frozen = _checks.flag(name, "frozen", frozen)
+    frozen = checks.flag(name, "frozen", frozen)
     op = Norm(0, eps, True, momentum=momentum) if frozen or not is_training() else Norm(0, eps)
     y = batch_statistics_norm(name, op, x, [scale, bias, running_mean, running_var], momentum)[0]
     as_given = all(t is not None and t.ndim() == 1 for t in (scale, bias))
@@ -97,7 +97,7 @@ def _per_sample(
 ) -> Tensor:
     vectors = [shaped(op, n, t, x, x.shape[1:2]) for n, t in (("scale", scale), ("bias", bias))]
     return as_one_op(
-        call(Norm(groups, _checks.real(op, "eps", eps, 0)), x, *vectors), x, scale, bias
+        call(Norm(groups, checks.real(op, "eps", eps, 0)), x, *vectors), x, scale, bias
     )
 
 
@@ -119,7 +119,7 @@ def group_norm(
 ) -> Tensor:
     """Normalizes each of a sample's `groups` runs of channels. Scale and bias are per channel."""
     check_input("group_norm", x)
-    groups = _checks.integer("group_norm", "groups", groups, -math.inf)
+    groups = checks.integer("group_norm", "groups", groups, -math.inf)
     if groups < 1 or x.shape[1] % groups:
         raise ValueError(
             f"group_norm: groups={groups} must be positive and divide the {x.shape[1]} channels "
@@ -139,6 +139,6 @@ def layer_norm(
     """Normalizes over `axis` and all later axes, whose shape the scale and bias have."""
     op = "layer_norm"
     check_input(op, x, 1)
-    shape = x.shape[_checks.axis(op, axis, x.shape) :]
+    shape = x.shape[checks.axis(op, axis, x.shape) :]
     vectors = [shaped(op, n, t, x, shape) for n, t in (("scale", scale), ("bias", bias))]
-    return as_one_op(call(LayerNorm(_checks.real(op, "eps", eps, 0)), x, *vectors), x, scale, bias)
+    return as_one_op(call(LayerNorm(checks.real(op, "eps", eps, 0)), x, *vectors), x, scale, bias)

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from kancil._dispatch import immediately
-from kancil._ir import Gradients, Specs, Value
-from kancil._mode import current, is_training, saves_gradients, setting
+from kancil._engine.dispatch import immediately
+from kancil._engine.ir import Gradients, Specs, Value
+from kancil._engine.mode import current, is_training, saves_gradients, setting
+from kancil._engine.tape import Node
 from kancil._ops.create import filled
 from kancil._ops.shape import alias
-from kancil._tape import Node
 from kancil.tensor import Tensor
 from kancil.tensor._base import Creator, check_tensors, mark, track
 from kancil.tensor._gaps import gaps_if_tracked

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kancil import _checks
+from kancil._engine import checks
 from kancil._ops.elementwise import Sum
 from kancil._ops.pool import AveragePool, GlobalAverage, MaxPool, Upsample, pooling
 from kancil.autograd._conv import Padding, Sizes
@@ -24,7 +24,7 @@ def max_pool(
 ) -> Tensor:
     """Each window's maximum, or NaN if it holds one. The first maximum gets the gradient."""
     check_tensors("max_pool", x)
-    ceil_mode = _checks.flag("max_pool", "ceil_mode", ceil_mode)
+    ceil_mode = checks.flag("max_pool", "ceil_mode", ceil_mode)
     return call(pooling(MaxPool, x.shape, kernel, stride, padding, dilation, ceil_mode), x)
 
 
@@ -39,8 +39,8 @@ def avg_pool(
 ) -> Tensor:
     """Each window's mean. Cells that `ceil_mode` adds past the padding never count."""
     check_tensors("avg_pool", x)
-    ceil_mode = _checks.flag("avg_pool", "ceil_mode", ceil_mode)
-    count_include_pad = _checks.flag("avg_pool", "count_include_pad", count_include_pad)
+    ceil_mode = checks.flag("avg_pool", "ceil_mode", ceil_mode)
+    count_include_pad = checks.flag("avg_pool", "count_include_pad", count_include_pad)
     op = pooling(AveragePool, x.shape, kernel, stride, padding, 1, ceil_mode, count_include_pad)
     return call(op, x)
 
@@ -48,9 +48,9 @@ def avg_pool(
 def globalaveragepool(x: Tensor, data_format: str = "channels_first") -> Tensor:
     """The mean over the spatial axes, which stay with length 1."""
     check_tensors("globalaveragepool", x)
-    _checks.spatial_rank("globalaveragepool", x.shape, _checks.MOST_AXES - 2)
+    checks.spatial_rank("globalaveragepool", x.shape, checks.MOST_AXES - 2)
     formats = ("channels_first", "channels_last", "channel_last")
-    if _checks.choice("globalaveragepool", "data_format", data_format, formats) == formats[0]:
+    if checks.choice("globalaveragepool", "data_format", data_format, formats) == formats[0]:
         return call(GlobalAverage.of(x.shape), x)
     return call(Sum(tuple(range(1, x.ndim() - 1)), 1 / max(math.prod(x.shape[1:-1]), 1)), x)
 
@@ -64,13 +64,13 @@ def resize(
 ) -> Tensor:
     op = "upsample"
     check_tensors(op, x)
-    rank, old = _checks.spatial_rank(op, x.shape), x.shape[2:]
+    rank, old = checks.spatial_rank(op, x.shape), x.shape[2:]
     if size is not None:
-        new = _checks.per_axis(op, "size", size, rank)
+        new = checks.per_axis(op, "size", size, rank)
         steps = [m / n for m, n in zip(old, new, strict=True)]
     else:
-        given = scale if _checks.is_sequence(scale) else [scale] * rank
-        scales = [_checks.real(op, "scale", factor, 0, _checks.LARGEST) for factor in given]  # type: ignore[union-attr]
+        given = scale if checks.is_sequence(scale) else [scale] * rank
+        scales = [checks.real(op, "scale", factor, 0, checks.LARGEST) for factor in given]  # type: ignore[union-attr]
         if len(scales) != rank:
             raise ValueError(f"{op}: scale {scale} must have a value for each of {rank} axes")
         new = tuple(math.floor(m * factor) for m, factor in zip(old, scales, strict=True))
@@ -84,7 +84,7 @@ def resize(
 
 def upsample(x: Tensor, mode: str, scales: Sequence[float]) -> Tensor:
     """Enlarges by `scales`, which has a factor for every axis: 1 for the first two."""
-    if not _checks.is_sequence(scales) or list(scales[:2]) != [1, 1]:
+    if not checks.is_sequence(scales) or list(scales[:2]) != [1, 1]:
         raise ValueError(f"upsample: scales must be (1, 1, spatial factors...), not {scales}")
-    mode = _checks.choice("upsample", "mode", mode, ("nearest", "linear"))
+    mode = checks.choice("upsample", "mode", mode, ("nearest", "linear"))
     return resize(x, scales[2:], None, mode, False)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kancil import _checks
-from kancil._ir import Shape
+from kancil._engine import checks
+from kancil._engine.ir import Shape
 from kancil._ops.elementwise import Expand
 from kancil._ops.shape import Split
 from kancil.tensor import Tensor, concatenate
@@ -24,7 +24,7 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
 def flatten(x: Tensor, axis: int = 1) -> Tensor:
     """A matrix whose rows are the axes before `axis`."""
     check_tensors("flatten", x)
-    axis = _checks.axis("flatten", axis, x.shape, spare=1)
+    axis = checks.axis("flatten", axis, x.shape, spare=1)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
@@ -44,11 +44,11 @@ def split(
 ) -> tuple[Tensor, ...]:
     """Pieces of the sizes in `parts`, or without them, `num_output` equal ones."""
     check_tensors("split", x)
-    axis = _checks.axis("split", axis, x.shape)
+    axis = checks.axis("split", axis, x.shape)
     if parts is None:
-        count = _checks.integer("split", "num_output", num_output, 1, max(x.shape[axis], 1))
+        count = checks.integer("split", "num_output", num_output, 1, max(x.shape[axis], 1))
         parts = [x.shape[axis] // count] * count
-    sizes = _checks.integers("split", "each part", parts)
+    sizes = checks.integers("split", "each part", parts)
     if num_output not in (None, len(sizes)):
         raise ValueError(f"split: parts {sizes} make {len(sizes)} outputs, not {num_output}")
     return tuple(call_all(Split(axis, sizes), x))
@@ -57,7 +57,7 @@ def split(
 def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x` broadcast against `shape`."""
     check_tensors("expand", x)
-    return call(Expand(_checks.integers("expand", "each extent", shape)), x, x)
+    return call(Expand(checks.integers("expand", "each extent", shape)), x, x)
 
 
 def squeeze(x: Tensor, axis: Sequence[int] | int | None = ()) -> Tensor:
@@ -71,9 +71,9 @@ def squeeze(x: Tensor, axis: Sequence[int] | int | None = ()) -> Tensor:
 def unsqueeze(x: Tensor, axis: Sequence[int] | int = -1) -> Tensor:
     """Adds axes of length 1, numbered as in the result."""
     check_tensors("unsqueeze", x)
-    given = _checks.integers("unsqueeze", "axis", axis, -math.inf)
+    given = checks.integers("unsqueeze", "axis", axis, -math.inf)
     rank = x.ndim() + len(given)
-    added = {i % rank for i in _checks.integers("unsqueeze", "axis", given, -rank, rank - 1)}
+    added = {i % rank for i in checks.integers("unsqueeze", "axis", given, -rank, rank - 1)}
     if len(added) < len(given):
         raise ValueError(f"unsqueeze: axis {axis} names an axis twice, for shape {x.shape}")
     extents = iter(x.shape)
@@ -83,7 +83,7 @@ def unsqueeze(x: Tensor, axis: Sequence[int] | int = -1) -> Tensor:
 def tile(x: Tensor, repeats: Sequence[int] | int) -> Tensor:
     """NumPy's `tile`, except that too few `repeats` apply to the leading axes."""
     check_tensors("tile", x)
-    counts = _checks.integers("tile", "each of repeats", repeats)
+    counts = checks.integers("tile", "each of repeats", repeats)
     y = x.reshape((1,) * (len(counts) - x.ndim()) + x.shape)
     for axis, count in enumerate(counts):
         if count != 1:
@@ -94,12 +94,12 @@ def tile(x: Tensor, repeats: Sequence[int] | int) -> Tensor:
 def _block_order(op: str, x: Tensor, blocksize: int, mode: str) -> tuple[int, Shape]:
     """The block's size, and where each axis of (N, C, H, row, W, column) is in the deep form."""
     check_tensors(op, x)
-    size = _checks.integer(op, "blocksize", blocksize)
+    size = checks.integer(op, "blocksize", blocksize)
     deep = op == "depth_to_space"
     if x.ndim() != 4 or (x.shape[1] % size**2 if deep else x.shape[2] % size or x.shape[3] % size):
         rule = f"C a multiple of {size**2}" if deep else f"H and W multiples of {size}"
         raise ValueError(f"{op}: blocksize {size} needs (N, C, H, W) with {rule}, not {x.shape}")
-    depth_last = _checks.choice(op, "mode", mode, ("dcr", "crd")) == "dcr"
+    depth_last = checks.choice(op, "mode", mode, ("dcr", "crd")) == "dcr"
     return size, (0, 3, 4, 1, 5, 2) if depth_last else (0, 1, 4, 2, 5, 3)
 
 

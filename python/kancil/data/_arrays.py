@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kancil._dispatch import MEMORY
+from kancil._engine.dispatch import MEMORY
 from kancil.data._dataset import ArrayDataset, with_classes_of
 from kancil.data._npy import NpyDataset, NpyFile
 from kancil.data._source import Part, Reading, Source, listed

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil import _checks
+from kancil._engine import checks
 from kancil._server.threads import placement
 from kancil.data._dataset import Dataset, Indices
 from kancil.data._window import Window
@@ -55,19 +55,19 @@ class Batches:
         _check_integer("batch_size", batch_size, least=1)
         _check_integer("seed", seed, least=0)
         _check_integer("ranks", ranks, least=1)
-        _checks.integer("Batches", "rank", rank, 0, ranks - 1)
+        checks.integer("Batches", "rank", rank, 0, ranks - 1)
         shape = dataset.image_shape
         self._mean, self._std = _per_channel("mean", mean, shape), _per_channel("std", std, shape)
         if (self._std <= 0).any():
             raise ValueError(f"Batches: std must be positive, got {std!r}")
-        if not 0 <= _checks.real("Batches", "crop", crop) < 1:
+        if not 0 <= checks.real("Batches", "crop", crop) < 1:
             raise ValueError(f"Batches: crop must be from 0 to below 1, got {crop}")
         if (crop or flip) and len(shape) != 3:
             raise ValueError(f"Batches: crop and flip need (C, H, W) images, got {shape}")
         self._crop, self._flip = crop if train else 0.0, flip and train
         if workers is None:
             workers = 0 if dataset._is_ready(shape) and not self._crop else default_workers()
-        self._workers = _checks.integer("Batches", "workers", workers, 0, 1024)
+        self._workers = checks.integer("Batches", "workers", workers, 0, 1024)
         count = len(dataset) // ranks if train else len(range(rank, len(dataset), ranks))
         remainder = count % batch_size
         count -= remainder if drop_last or (train and remainder == 1) else 0

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from kancil import _checks
+from kancil._engine import checks
 from kancil.data import _arrays, _folders, _idx, _layout
 from kancil.data._dataset import Dataset
 from kancil.data._source import Part, Reading, Source, without_copies
@@ -30,13 +30,13 @@ def load(
     Ambiguous data raise `ValueError`, until `channels` says whether an array has them "first" or
     "last", or `class_level` how many folders down the classes are.
     """
-    if not 0 < _checks.real("load", "held_out", held_out) < 1:
+    if not 0 < checks.real("load", "held_out", held_out) < 1:
         raise ValueError(f"load: held_out must be above 0 and below 1, not {held_out}")
     shape = None if image_shape is None else checked_shape("load", image_shape)
     if channels not in (None, "first", "last"):
         raise ValueError(f'load: channels must be "first" or "last", not {channels!r}')
     if class_level is not None:
-        class_level = _checks.integer("load", "class_level", class_level)
+        class_level = checks.integer("load", "class_level", class_level)
     source = read_source(Path(path), Reading(channels, class_level))
     warn_of_skipped(source.skipped)
     train, held = (source.resized(shape) if shape else source).split(held_out)

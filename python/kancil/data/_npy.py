@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kancil._dispatch import MEMORY
+from kancil._engine.dispatch import MEMORY
 from kancil.data._dataset import ArrayDataset, Indices
 
 

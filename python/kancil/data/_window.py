@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kancil import _checks
+from kancil._engine import checks
 
 Shape = tuple[int, ...]
 MOST_SIDE = 8192
@@ -52,7 +52,7 @@ def _filtered(array: NDArray[Any], start: float, end: float, count: int) -> NDAr
 
 
 def checked_shape(op: str, value: Any) -> Shape:
-    shape = _checks.integers(op, "image_shape", value, 1, MOST_SIDE)
+    shape = checks.integers(op, "image_shape", value, 1, MOST_SIDE)
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise ValueError(f"{op}: image_shape must be (1 or 3, height, width), not {value!r}")
     return shape

@@ -9,9 +9,10 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from kancil import _checks, _core
-from kancil._ir import Slot, Spec, Value, int32
-from kancil._mode import current
+from kancil import _core
+from kancil._engine import checks
+from kancil._engine.ir import Slot, Spec, Value, int32
+from kancil._engine.mode import current
 from kancil._server.cgroups import memory_limits
 from kancil._server.threads import placement
 from kancil.profiler import Profile
@@ -43,10 +44,10 @@ class Device:
         op = "create_cpu_device"
         choice = placement.choice()
         threads = choice.threads if threads is None else threads
-        threads = _checks.integer(op, "threads", threads, 1, _MOST_THREADS)
+        threads = checks.integer(op, "threads", threads, 1, _MOST_THREADS)
         capacity = _CAPACITY if cache_capacity is None else cache_capacity
-        self._precision = _checks.choice(op, "precision", precision, ("float32", "bfloat16"))
-        self._kernels = _checks.choice(op, "kernels", kernels, ("auto", "onednn"))
+        self._precision = checks.choice(op, "precision", precision, ("float32", "bfloat16"))
+        self._kernels = checks.choice(op, "kernels", kernels, ("auto", "onednn"))
         if self._precision == "bfloat16" and not _core.has_native_bf16():
             message = "this CPU has no bfloat16 instructions, so the device computes in float32"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -57,7 +58,7 @@ class Device:
             threads,
             self._precision == "bfloat16",
             self._kernels == "onednn",
-            _checks.integer(op, "cache_capacity", capacity, 0),
+            checks.integer(op, "cache_capacity", capacity, 0),
         )
         self._random = Slot(self._random_state(0))
         self._profile: Profile | None = None
@@ -95,18 +96,18 @@ class Device:
 
     def SetRandSeed(self, seed: int) -> None:
         """Restarts the random numbers. A new device has seed 0."""
-        seed = _checks.integer("SetRandSeed", "seed", seed, 0, 2**64 - 1)
+        seed = checks.integer("SetRandSeed", "seed", seed, 0, 2**64 - 1)
         current.scope.write(self._random, self._random_state(seed))
 
     def SetVerbosity(self, verbosity: int) -> None:
         """Above 0, starts timing this device's kernels for `PrintTimeProfiling`; 0 stops."""
-        self._verbose = _checks.integer("SetVerbosity", "verbosity", verbosity, 0) > 0
+        self._verbose = checks.integer("SetVerbosity", "verbosity", verbosity, 0) > 0
         if self._verbose:
             self._profile = Profile()
 
     def SetSkipIteration(self, skip_iteration: int) -> None:
         """Leaves the next few Model calls, which warm up, out of the timings."""
-        self._skipped_calls = _checks.integer("SetSkipIteration", "count", skip_iteration, 0)
+        self._skipped_calls = checks.integer("SetSkipIteration", "count", skip_iteration, 0)
 
     def PrintTimeProfiling(self) -> None:
         """Prints the table of the kernels timed since `SetVerbosity(1)`."""

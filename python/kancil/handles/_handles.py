@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kancil import _checks
-from kancil._dispatch import apply, run
-from kancil._ir import Backward, Shape, Spec, Value
-from kancil._mode import setting
+from kancil._engine import checks
+from kancil._engine.dispatch import apply, run
+from kancil._engine.ir import Backward, Shape, Spec, Value
+from kancil._engine.mode import setting
+from kancil._engine.tape import GRADIENT
 from kancil._ops.conv import Conv, ConvBackwardData, convolution, pack_weight
 from kancil._ops.elementwise import ADD, Unary, channel_sums
 from kancil._ops.norm import Norm, NormBackward
 from kancil._ops.pool import AveragePool, MaxPool, pooling
 from kancil._ops.shape import alias, reshape
-from kancil._tape import GRADIENT
 from kancil.autograd._conv import Padding, Sizes
 from kancil.autograd._norm import batch_statistics_norm, check_input, shaped
 from kancil.tensor import Tensor
@@ -59,19 +59,19 @@ class ConvHandle(_WindowHandle):
     ) -> None:
         op = "ConvHandle"
         check_tensors(op, input)
-        rank = _checks.spatial_rank(op, input.shape)
+        rank = checks.spatial_rank(op, input.shape)
         output_padding = 0 if output_padding is None else output_padding
-        transposed = _checks.flag(op, "transposed", transposed)
-        if not transposed and any(_checks.per_axis(op, "output_padding", output_padding, rank, 0)):
+        transposed = checks.flag(op, "transposed", transposed)
+        if not transposed and any(checks.per_axis(op, "output_padding", output_padding, rank, 0)):
             raise ValueError(f"{op}: output_padding {output_padding} needs transposed=True")
-        self.group = _checks.integer(op, "groups", groups)
-        self.num_filters = _checks.integer(op, "out_channels", out_channels)
-        self.bias_term = _checks.flag(op, "bias", bias)
-        sides = (_checks.integer(op, "in_channels", in_channels), self.num_filters)
+        self.group = checks.integer(op, "groups", groups)
+        self.num_filters = checks.integer(op, "out_channels", out_channels)
+        self.bias_term = checks.flag(op, "bias", bias)
+        sides = (checks.integer(op, "in_channels", in_channels), self.num_filters)
         if sides[0] % self.group or sides[1] % self.group:
             raise ValueError(f"{op}: groups={groups} must divide both channel counts, {sides}")
         first, second = sides if transposed else sides[::-1]
-        kernel = _checks.per_axis(op, "kernel_size", kernel_size, rank)
+        kernel = checks.per_axis(op, "kernel_size", kernel_size, rank)
         self._weight = (first, second // self.group, *kernel)
         self._settings = (stride, padding, dilation, groups, output_padding if transposed else None)
         checked = self._op(op, input, None)
@@ -91,8 +91,8 @@ class BatchNormHandle:
 
     def __init__(self, momentum: float, input: Tensor, eps: float = 1e-5) -> None:
         check_input("BatchNormHandle", input, 2, 5)
-        self.factor = _checks.real("BatchNormHandle", "momentum", momentum, 0, 1)
-        self.eps = _checks.real("BatchNormHandle", "eps", eps, 0)
+        self.factor = checks.real("BatchNormHandle", "momentum", momentum, 0, 1)
+        self.eps = checks.real("BatchNormHandle", "eps", eps, 0)
         self.batchsize, self.channels = input.shape[:2]
 
 
@@ -108,7 +108,7 @@ class PoolingHandle(_WindowHandle):
         is_max: bool = True,
     ) -> None:
         check_tensors("PoolingHandle", input)
-        self.is_max_pooling = _checks.flag("PoolingHandle", "is_max", is_max)
+        self.is_max_pooling = checks.flag("PoolingHandle", "is_max", is_max)
         self._settings = (kernel_size, stride, padding)
         op = self._op(input)
         self._describe(input.shape, op.window, op.stride, op.pad_begin)
@@ -122,7 +122,7 @@ def _check(name: str, handle: object, kind: type, *tensors: Tensor) -> None:
     if not isinstance(handle, kind):
         raise TypeError(f"{name}: needs a {kind.__name__}, not {type(handle).__name__}")
     check_tensors(name, *tensors)
-    _checks.floats(name, tuple(t._value.spec for t in tensors))
+    checks.floats(name, tuple(t._value.spec for t in tensors))
 
 
 def _off_the_tape(y: Tensor, *inputs: Tensor | None) -> Tensor:
@@ -287,7 +287,7 @@ def CpuBatchNormBackwardx(
         # 1 / invstd^2 already holds eps.
         width = run(Unary("square"), run(Unary("reciprocal"), width))
     op = NormBackward(
-        0, 0.0 if invstd else handle.eps, _checks.flag(name, "frozen", frozen), onednn=True
+        0, 0.0 if invstd else handle.eps, checks.flag(name, "frozen", frozen), onednn=True
     )
     dx, dscale, dbias = apply(op, x._value, dy._value, gain, centre, width)
     results = _deliver(

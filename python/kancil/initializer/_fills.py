@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kancil import _checks
-from kancil._dispatch import download, upload
-from kancil._ir import Shape, Value
-from kancil._mode import current
+from kancil._engine import checks
+from kancil._engine.dispatch import download, upload
+from kancil._engine.ir import Shape, Value
+from kancil._engine.mode import current
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 
 
 def _shape(op: str, t: Tensor, fewest_axes: int = 0) -> Shape:
     check_tensors(op, t)
-    _checks.floats(op, (t._slot.value.spec,))
+    checks.floats(op, (t._slot.value.spec,))
     if t.ndim() < fewest_axes:
         raise ValueError(f"{op}: needs {fewest_axes} or more axes, not shape {t.shape}")
     return t.shape
@@ -84,7 +84,7 @@ def orthogonal(t: Tensor, gain: float = 1.0) -> None:
     Axes after the first count as one.
     """
     rows, *rest = _shape("orthogonal", t, 2)
-    gain, columns = _checks.real("orthogonal", "gain", gain), math.prod(rest)
+    gain, columns = checks.real("orthogonal", "gain", gain), math.prod(rest)
 
     def orthonormalized(xs: Sequence[Value]) -> list[Value]:
         q, r = np.linalg.qr(download(xs[0]).astype(np.float64))
@@ -115,8 +115,8 @@ def msra(t: Tensor) -> None:
 def gaussian(t: Tensor, fan_in: float = 0, fan_out: float = 0) -> None:
     """Normal, with variance 2 over the mean of the fans that are not 0."""
     _shape("gaussian", t)
-    fan_in = _checks.real("gaussian", "fan_in", fan_in, 0)
-    fan_out = _checks.real("gaussian", "fan_out", fan_out, 0)
+    fan_in = checks.real("gaussian", "fan_in", fan_in, 0)
+    fan_out = checks.real("gaussian", "fan_out", fan_out, 0)
     if not (fan_in or fan_out):
         raise ValueError("gaussian: needs fan_in or fan_out, but both are 0")
     t.gaussian(0, math.sqrt((4 if fan_in and fan_out else 2) / (fan_in + fan_out)))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from kancil import _checks, autograd
+from kancil import autograd
+from kancil._engine import checks
 from kancil.autograd._elementwise import relu6
 from kancil.tensor import Tensor
 
@@ -26,5 +27,5 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def activation_function(op: str, name: str | None) -> Callable[[Tensor], Tensor]:
     return _FUNCTIONS[
-        _checks.choice(op, "activation", "notset" if name is None else name, _FUNCTIONS)
+        checks.choice(op, "activation", "notset" if name is None else name, _FUNCTIONS)
     ]

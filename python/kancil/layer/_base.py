@@ -11,11 +11,11 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from kancil import _checks
-from kancil._dispatch import immediately, transaction
-from kancil._ir import Shape, Slot, Spec, Value
-from kancil._mode import current, setting
-from kancil._tree import Tree, flatten
+from kancil._engine import checks
+from kancil._engine.dispatch import immediately, transaction
+from kancil._engine.ir import Shape, Slot, Spec, Value
+from kancil._engine.mode import current, setting
+from kancil._engine.tree import Tree, flatten
 from kancil.device import get_default_device
 from kancil.layer import _states
 from kancil.layer._owner import Method, Written, in_owners_mode, stepped
@@ -240,7 +240,7 @@ def check_rank(layer: Layer, x: Tensor, *ranks: int) -> None:
     """Checks an input before any parameter is sized from it."""
     name = type(layer).__name__
     check_tensors(name, x)
-    _checks.floats(name, (x._slot.value.spec,))
+    checks.floats(name, (x._slot.value.spec,))
     if x.ndim() not in ranks:
         allowed = " or ".join(map(str, ranks))
         raise ValueError(f"{name}: input must have {allowed} axes, not shape {x.shape}")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kancil import _checks, autograd
+from kancil import autograd
+from kancil._engine import checks
 from kancil.layer._arguments import with_hints
 from kancil.layer._base import Layer
 from kancil.tensor import Tensor
@@ -70,7 +71,7 @@ class Dropout(Layer):
 
     @with_hints
     def __init__(self, ratio: float = 0.5) -> None:
-        self.ratio = _checks.real("Dropout", "ratio", ratio, 0, 1)
+        self.ratio = checks.real("Dropout", "ratio", ratio, 0, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.dropout(x, ratio=self.ratio)

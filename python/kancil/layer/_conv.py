@@ -6,8 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from kancil import _checks, autograd
-from kancil._ir import Shape, Spec
+from kancil import autograd
+from kancil._engine import checks
+from kancil._engine.ir import Shape, Spec
 from kancil._ops.conv import convolution
 from kancil._ops.window import explicit_padding
 from kancil.autograd._conv import Padding, Sizes
@@ -22,12 +23,12 @@ _BY_KEYWORD = ". For (out_channels, kernel_size), give the rest by keyword, as i
 
 def layer_padding(op: str, padding: Any, pad_mode: str, rank: int) -> Padding:
     """Layers also take SINGA's forms: a `pad_mode`, or flat (begin, end) pairs."""
-    mode = _checks.choice(op, "pad_mode", pad_mode, ("notset", "same_upper", "same_lower"))
+    mode = checks.choice(op, "pad_mode", pad_mode, ("notset", "same_upper", "same_lower"))
     if mode != "notset":
         return mode
     if isinstance(padding, str):
-        return _checks.choice(op, "padding", padding, ("same_upper", "same_lower"))
-    if _checks.is_sequence(padding) and len(padding) == 2 * rank:
+        return checks.choice(op, "padding", padding, ("same_upper", "same_lower"))
+    if checks.is_sequence(padding) and len(padding) == 2 * rank:
         padding = list(zip(padding[::2], padding[1::2], strict=True))
     return explicit_padding(op, padding, rank)
 
@@ -69,16 +70,16 @@ class _Convolution(Layer):
                 padding="padding" in given and padding != 0,
             )
             if nb_kernels is not None:
-                self._stated_channels = _checks.integer(op, "in_channels", nb_kernels)
-            nb_kernels, kernel_size = _checks.integer(op, "out_channels", kernel_size), args[0]
+                self._stated_channels = checks.integer(op, "in_channels", nb_kernels)
+            nb_kernels, kernel_size = checks.integer(op, "out_channels", kernel_size), args[0]
             stride, padding = given.get("stride", stride), given.get("padding", padding)
-        self.nb_kernels = _checks.integer(op, "nb_kernels", nb_kernels)
-        self.kernel_size = _checks.per_axis(op, "kernel_size", kernel_size, rank)
-        self.stride = _checks.per_axis(op, "stride", stride, rank)
-        self.dilation = _checks.per_axis(op, "dilation", dilation, rank)
+        self.nb_kernels = checks.integer(op, "nb_kernels", nb_kernels)
+        self.kernel_size = checks.per_axis(op, "kernel_size", kernel_size, rank)
+        self.stride = checks.per_axis(op, "stride", stride, rank)
+        self.dilation = checks.per_axis(op, "dilation", dilation, rank)
         self.padding = layer_padding(op, padding, pad_mode, rank)
-        self.group = _checks.integer(op, "group", group)
-        self.bias, self.activation = _checks.flag(op, "bias", bias), activation
+        self.group = checks.integer(op, "group", group)
+        self.bias, self.activation = checks.flag(op, "bias", bias), activation
         activation_function(op, activation)
 
     def _weight_shape(self, channels: int) -> Shape:
@@ -166,7 +167,7 @@ class _Transposed(_Convolution):
     def __init__(self, *args: Any, output_padding: Sizes = 0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         op = type(self).__name__
-        self.output_padding = _checks.per_axis(op, "output_padding", output_padding, self._rank, 0)
+        self.output_padding = checks.per_axis(op, "output_padding", output_padding, self._rank, 0)
 
 
 class ConvTranspose1d(_Transposed):

@@ -7,7 +7,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from kancil import _checks, autograd, initializer
+from kancil import autograd, initializer
+from kancil._engine import checks
 from kancil.layer._arguments import as_read, check_once, check_width, with_hints
 from kancil.layer._base import Layer, check_rank, parameter
 from kancil.tensor import Tensor
@@ -34,8 +35,8 @@ class Linear(Layer):
             check_once(op, in_features=in_features is not None, bias="bias" in given and not bias)
             in_features, out_features, bias = out_features, args[0], given.get("bias", bias)
         self._stated_features = in_features
-        self.out_features = _checks.integer(op, "out_features", out_features)
-        self.bias = _checks.flag(op, "bias", bias)
+        self.out_features = checks.integer(op, "out_features", out_features)
+        self.bias = checks.flag(op, "bias", bias)
 
     def initialize(self, x: Tensor) -> None:
         check_rank(self, x, 2)
@@ -73,14 +74,14 @@ class Gemm(Layer):
         bias: bool = True,
         bias_shape: Sequence[int] | None = None,
     ) -> None:
-        self.nb_kernels = _checks.integer("Gemm", "nb_kernels", nb_kernels)
-        self.alpha = _checks.real("Gemm", "alpha", alpha)
-        self.beta = _checks.real("Gemm", "beta", beta)
-        self.transA = _checks.flag("Gemm", "transA", transA)
-        self.transB = _checks.flag("Gemm", "transB", transB)
-        self.bias = _checks.flag("Gemm", "bias", bias)
+        self.nb_kernels = checks.integer("Gemm", "nb_kernels", nb_kernels)
+        self.alpha = checks.real("Gemm", "alpha", alpha)
+        self.beta = checks.real("Gemm", "beta", beta)
+        self.transA = checks.flag("Gemm", "transA", transA)
+        self.transB = checks.flag("Gemm", "transB", transB)
+        self.bias = checks.flag("Gemm", "bias", bias)
         shape = (1, self.nb_kernels) if bias_shape is None else bias_shape
-        self.bias_shape = _checks.integers("Gemm", "bias_shape", shape, 1)
+        self.bias_shape = checks.integers("Gemm", "bias_shape", shape, 1)
 
     def initialize(self, x: Tensor) -> None:
         check_rank(self, x, 2)
@@ -103,9 +104,9 @@ class Embedding(Layer):
     @with_hints
     def __init__(self, input_dim: int, output_dim: int, initializer: str = "gaussian") -> None:
         op = "Embedding"
-        self.input_dim = _checks.integer(op, "input_dim", input_dim)
-        self.output_dim = _checks.integer(op, "output_dim", output_dim)
-        self.initializer = _checks.choice(op, "initializer", initializer, ("gaussian", "uniform"))
+        self.input_dim = checks.integer(op, "input_dim", input_dim)
+        self.output_dim = checks.integer(op, "output_dim", output_dim)
+        self.initializer = checks.choice(op, "initializer", initializer, ("gaussian", "uniform"))
 
     def initialize(self, x: Tensor) -> None:
         check_tensors("Embedding", x)
@@ -116,7 +117,7 @@ class Embedding(Layer):
         """Copies `W` in, and with `freeze` leaves it out of training."""
         if not self._initialized:
             raise RuntimeError("from_pretrained: W exists only after the first call or compile()")
-        freeze = _checks.flag("from_pretrained", "freeze", freeze)
+        freeze = checks.flag("from_pretrained", "freeze", freeze)
         self._assign("from_pretrained", {"W": self.W}, {"W": W})
         self.W.requires_grad = self.W.stores_grad = not freeze
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from typing import ClassVar
 
-from kancil import _checks, autograd
-from kancil._ir import Shape
+from kancil import autograd
+from kancil._engine import checks
+from kancil._engine.ir import Shape
 from kancil.handles import BatchNormHandle
 from kancil.layer._activation import activation_function
 from kancil.layer._arguments import as_read, check_once, check_width, with_hints
@@ -23,8 +24,8 @@ class _Norm(Layer):
 
     @with_hints
     def __init__(self, *, affine: bool = True, eps: float = 1e-5) -> None:
-        self.affine = _checks.flag(type(self).__name__, "affine", affine)
-        self.eps = _checks.real(type(self).__name__, "eps", eps, 0)
+        self.affine = checks.flag(type(self).__name__, "affine", affine)
+        self.eps = checks.real(type(self).__name__, "eps", eps, 0)
 
     def _parameter_shape(self, x: Tensor) -> Shape:
         return x.shape[1:2]
@@ -56,12 +57,12 @@ class _BatchNorm(_Norm):
             raise TypeError(f"{op}: takes at most (channels, momentum) by position")
         self._reading = as_read(op, **dict(zip(("channels", "momentum"), args, strict=False)))
         op = self._reading if args else op
-        self._stated_channels = _checks.integer(op, "channels", args[0]) if args else None
+        self._stated_channels = checks.integer(op, "channels", args[0]) if args else None
         check_once(op, momentum=len(args) == 2 and momentum != 0.9)
-        self.momentum = _checks.real(op, "momentum", args[1] if args[1:] else momentum, 0, 1)
+        self.momentum = checks.real(op, "momentum", args[1] if args[1:] else momentum, 0, 1)
         if args[1:] and self.momentum < _LEAST_UNNAMED_MOMENTUM:
             raise ValueError(f"{op}, which looks like an eps: write eps= or momentum=")
-        self.activation, self.frozen = activation, _checks.flag(op, "frozen", frozen)
+        self.activation, self.frozen = activation, checks.flag(op, "frozen", frozen)
         activation_function(op, activation)
 
     def initialize(self, x: Tensor) -> None:
@@ -142,7 +143,7 @@ class GroupNorm(_Norm):
     @with_hints
     def __init__(self, groups: int, *, affine: bool = True, eps: float = 1e-5) -> None:
         super().__init__(affine=affine, eps=eps)
-        self.groups = _checks.integer("GroupNorm", "groups", groups)
+        self.groups = checks.integer("GroupNorm", "groups", groups)
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.group_norm(x, self.groups, self.scale, self.bias, eps=self.eps)
@@ -151,7 +152,7 @@ class GroupNorm(_Norm):
 class LayerNorm(_Norm):
     """Normalizes over `axis` and all later axes."""
 
-    _ranks = tuple(range(1, _checks.MOST_AXES + 1))
+    _ranks = tuple(range(1, checks.MOST_AXES + 1))
 
     @with_hints
     def __init__(self, *, axis: int = -1, affine: bool = True, eps: float = 1e-5) -> None:
@@ -159,7 +160,7 @@ class LayerNorm(_Norm):
         self.axis = axis
 
     def _parameter_shape(self, x: Tensor) -> Shape:
-        return x.shape[_checks.axis("LayerNorm", self.axis, x.shape) :]
+        return x.shape[checks.axis("LayerNorm", self.axis, x.shape) :]
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.layer_norm(x, self.scale, self.bias, axis=self.axis, eps=self.eps)

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from kancil._claims import serve
-from kancil._ir import Slot
-from kancil._mode import current, is_training, setting
-from kancil._tree import Tree, slots_within
+from kancil._engine.claims import serve
+from kancil._engine.ir import Slot
+from kancil._engine.mode import current, is_training, setting
+from kancil._engine.tree import Tree, slots_within
 
 Method = Callable[..., Any]
 

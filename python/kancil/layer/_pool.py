@@ -6,7 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
-from kancil import _checks, autograd
+from kancil import autograd
+from kancil._engine import checks
 from kancil.autograd._conv import Padding, Sizes
 from kancil.autograd._pool import resize
 from kancil.handles import PoolingHandle
@@ -32,12 +33,10 @@ class _Pooling(Layer):
         ceil_mode: bool = False,
     ) -> None:
         op, rank = type(self).__name__, self._rank
-        self.kernel_size = _checks.per_axis(op, "kernel_size", kernel_size, rank)
-        self.stride = _checks.per_axis(
-            op, "stride", kernel_size if stride is None else stride, rank
-        )
+        self.kernel_size = checks.per_axis(op, "kernel_size", kernel_size, rank)
+        self.stride = checks.per_axis(op, "stride", kernel_size if stride is None else stride, rank)
         self.padding = layer_padding(op, padding, pad_mode, rank)
-        self.ceil_mode = _checks.flag(op, "ceil_mode", ceil_mode)
+        self.ceil_mode = checks.flag(op, "ceil_mode", ceil_mode)
 
     def _window(self, x: Tensor) -> tuple[Sizes, Sizes, Padding]:
         # As in SINGA, the 1-D forms also take 4-D input, and pool its last axis.
@@ -75,7 +74,7 @@ class Pooling2d(_Pooling):
         ceil_mode: bool = False,
     ) -> None:
         super().__init__(kernel_size, stride, padding, pad_mode, ceil_mode=ceil_mode)
-        self.is_max = _checks.flag("Pooling2d", "is_max", is_max)
+        self.is_max = checks.flag("Pooling2d", "is_max", is_max)
 
 
 class MaxPool1d(_Pooling):
@@ -133,8 +132,8 @@ class Upsample(Layer):
     ) -> None:
         if (scale is None) == (size is None):
             raise ValueError(f"Upsample: needs exactly one of scale and size, not {scale}, {size}")
-        self.mode = _checks.choice("Upsample", "mode", mode, ("nearest", "linear"))
-        align_corners = _checks.flag("Upsample", "align_corners", align_corners)
+        self.mode = checks.choice("Upsample", "mode", mode, ("nearest", "linear"))
+        align_corners = checks.flag("Upsample", "align_corners", align_corners)
         if align_corners and self.mode == "nearest":
             raise ValueError("Upsample: align_corners needs mode='linear', not 'nearest'")
         self.scale, self.size, self.align_corners = scale, size, align_corners

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kancil import _checks
-from kancil._dispatch import transaction
-from kancil._mode import current, setting
-from kancil._tree import Names, Tree
+from kancil._engine import checks
+from kancil._engine.dispatch import transaction
+from kancil._engine.mode import current, setting
+from kancil._engine.tree import Names, Tree
 from kancil.layer._owner import Method, stepped
 from kancil.tensor import Tensor
 
@@ -128,7 +128,7 @@ def prepared(op: str, targets: Mapping[str, Tensor], given: Mapping[str, Any]) -
     copies = {}
     for name, target in targets.items():
         if name in given:
-            if not _checks.alike(shape := np.shape(given[name]), target.shape):
+            if not checks.alike(shape := np.shape(given[name]), target.shape):
                 raise ValueError(f"{op}: {name} has shape {target.shape}, not {shape}")
             copies[name] = Tensor._of(target._prepared_copy(f"{op}: {name}", given[name]))
     return copies

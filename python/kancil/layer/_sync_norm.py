@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kancil._dispatch import apply, download, run, upload
-from kancil._ir import Backward, Gradients, Kept, Op, Spec, Value
-from kancil._mode import current, is_training
+from kancil._engine.dispatch import apply, download, run, upload
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Value
+from kancil._engine.mode import current, is_training
 from kancil._ops.elementwise import ADD, MUL
 from kancil._ops.norm import Norm, NormBackward
 from kancil._ranks import world

@@ -10,12 +10,12 @@ from typing import Any
 from kancil._checkpoint import changes, singa_zip, states
 from kancil._checkpoint.changes import Changes
 from kancil._checkpoint.files import FilePath
-from kancil._dispatch import Transaction, transaction
+from kancil._engine.dispatch import Transaction, transaction
+from kancil._engine.mode import Mode, current, saves_gradients, setting
+from kancil._engine.tree import Names
 from kancil._graph.explain import explain
 from kancil._graph.replay import Replayer
 from kancil._graph.step import Call
-from kancil._mode import Mode, current, saves_gradients, setting
-from kancil._tree import Names
 from kancil.layer import Layer
 from kancil.layer._base import wrap_method
 from kancil.layer._owner import Method, Written, served

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from kancil import _checks, autograd, layer
+from kancil import autograd, layer
+from kancil._engine import checks
 from kancil.model import Model
 from kancil.tensor import Tensor
 
@@ -155,26 +156,26 @@ class _UNet(_Classifier):
 
 def lenet(num_classes: int = 10) -> Model:
     """Two 5x5 convolutions of 20 and 50 channels, and a hidden layer of 500, for 28x28 images."""
-    return _LeNet(_checks.integer("lenet", "num_classes", num_classes))
+    return _LeNet(checks.integer("lenet", "num_classes", num_classes))
 
 
 def resnet18(num_classes: int = 1000, small_input: bool = False) -> Model:
     """ResNet-18. `small_input`, for images of about 32x32, has a 3x3 stem and no max pool."""
-    classes = _checks.integer("resnet18", "num_classes", num_classes)
+    classes = checks.integer("resnet18", "num_classes", num_classes)
     return _ResNet(classes, [2, 2, 2, 2], False, small_input)
 
 
 def resnet50(num_classes: int = 1000) -> Model:
     """ResNet-50, with the stride on each bottleneck's 3x3 convolution."""
-    classes = _checks.integer("resnet50", "num_classes", num_classes)
+    classes = checks.integer("resnet50", "num_classes", num_classes)
     return _ResNet(classes, [3, 4, 6, 3], True, False)
 
 
 def mobilenet_v2(num_classes: int = 1000) -> Model:
     """MobileNetV2 at width 1."""
-    return _MobileNetV2(_checks.integer("mobilenet_v2", "num_classes", num_classes))
+    return _MobileNetV2(checks.integer("mobilenet_v2", "num_classes", num_classes))
 
 
 def unet(num_classes: int) -> Model:
     """A U-Net of widths 32 to 256, which labels each pixel. Sizes are multiples of 8."""
-    return _UNet(_checks.integer("unet", "num_classes", num_classes))
+    return _UNet(checks.integer("unet", "num_classes", num_classes))

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kancil._dispatch import download, immediately, upload
-from kancil._ir import Slot, Spec, Value
+from kancil._engine.dispatch import download, immediately, upload
+from kancil._engine.ir import Slot, Spec, Value
+from kancil._engine.tree import home
 from kancil._ops.create import filled
 from kancil._ranks import world
-from kancil._tree import home
 from kancil.opt._base import Optimizer
 from kancil.tensor import Tensor
 

@@ -10,16 +10,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
 
-from kancil import _checks, _core, autograd, tensor
-from kancil._dispatch import apply, immediately, run, transaction
-from kancil._ir import Changes, Op, Value, float32
-from kancil._mode import current, setting
+from kancil import _core, autograd, tensor
+from kancil._engine import checks
+from kancil._engine.dispatch import apply, immediately, run, transaction
+from kancil._engine.ir import Changes, Op, Value, float32
+from kancil._engine.mode import current, setting
+from kancil._engine.tree import Names, Tree, home
+from kancil._engine.watched import MISSING, Watched, same
 from kancil._ops.create import filled, zeros_like
 from kancil._ops.elementwise import Length
 from kancil._ops.shape import Concat, alias
 from kancil._ops.update import Count, Within
-from kancil._tree import Names, Tree, home
-from kancil._watched import MISSING, Watched, same
 from kancil.autograd._engine import backward_to
 from kancil.device import Device
 from kancil.opt import _groups, _saving, _sums
@@ -170,15 +171,15 @@ class Optimizer(Watched):
         if name == "params":  # its setter knows whether that is a change
             return object.__setattr__(self, name, value)
         if name == "accumulate":
-            value = _checks.integer(op, name, value)
+            value = checks.integer(op, name, value)
             if value != vars(self).get(name, value):
                 _sums.drop(self)
         elif name == "clip_norm" and value is not None:
-            value = _checks.real(op, name, value, 1e-30)
+            value = checks.real(op, name, value, 1e-30)
         elif name in self._limits and type(value) is Constant:
-            _checks.real(op, name, value.init_value, 0, self._limits[name])
+            checks.real(op, name, value.init_value, 0, self._limits[name])
         elif name in self._limits and not isinstance(value, DecayScheduler):
-            value, old = _checks.real(op, name, value, 0, self._limits[name]), vars(self).get(name)
+            value, old = checks.real(op, name, value, 0, self._limits[name]), vars(self).get(name)
             value = old if type(old) is Constant and old.init_value == value else Constant(value)
         if name not in (*self._limits, "clip_norm", "groups"):
             return super().__setattr__(name, value)
@@ -220,7 +221,7 @@ class Optimizer(Watched):
         }
         for name, value in values.items():
             if not 0 <= value < self._limits[str(name)]:
-                _checks.real(type(self).__name__, str(name), value, 0, self._limits[str(name)])
+                checks.real(type(self).__name__, str(name), value, 0, self._limits[str(name)])
         if self.clip_norm is not None:
             values["clip_norm"] = self.clip_norm
         for glob, group in self._groups.items():

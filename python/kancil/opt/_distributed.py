@@ -6,14 +6,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from kancil import _checks, _core
-from kancil._dispatch import apply, immediately, run
-from kancil._ir import Spec, Value
-from kancil._mode import current
+from kancil import _core
+from kancil._engine import checks
+from kancil._engine.dispatch import apply, immediately, run
+from kancil._engine.ir import Spec, Value
+from kancil._engine.mode import current
+from kancil._engine.watched import Watched
 from kancil._ops.create import filled
 from kancil._ops.shape import Concat, Split, alias
 from kancil._ranks import Exchange, world
-from kancil._watched import Watched
 from kancil.device import Device
 from kancil.opt._agreement import begin_step, compare, label, share
 from kancil.opt._base import Optimizer, Pairs
@@ -109,7 +110,7 @@ class DistOpt(Watched):
 
     def backward_and_update(self, loss: Tensor, threshold: int = _BUCKET) -> None:
         """Backward, then an update with the mean of the ranks' gradients."""
-        threshold = _checks.integer("DistOpt", "threshold", threshold, 0)
+        threshold = checks.integer("DistOpt", "threshold", threshold, 0)
         check_tensors("DistOpt", loss)
         current.scope.watch(self)
         if world().size == 1:
@@ -173,7 +174,7 @@ class DistOpt(Watched):
     def fused_all_reduce(self, tensor: Sequence[Tensor], send: bool = True) -> None:
         """`all_reduce` for a list, as one message. Without `send`, it joins the next list."""
         check_tensors("all_reduce", *tensor)
-        _checks.floats("all_reduce", tuple(t._value.spec for t in tensor))
+        checks.floats("all_reduce", tuple(t._value.spec for t in tensor))
         self._held += tensor
         if send and self._held:
             tensors, self._held = self._held, []

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from kancil import _checks
-from kancil._mode import current
-from kancil._tree import Tree, all_names, home
+from kancil._engine import checks
+from kancil._engine.mode import current
+from kancil._engine.tree import Tree, all_names, home
 from kancil.opt._ledger import Entry
 from kancil.opt._params import Selection
 
@@ -25,7 +25,7 @@ def checked(op: str, groups: object) -> dict[str, dict[str, float]]:
         )
     return {
         glob: {
-            _checks.choice(op, f"a key of groups[{glob!r}]", key, KEYS): _checks.real(
+            checks.choice(op, f"a key of groups[{glob!r}]", key, KEYS): checks.real(
                 op, f"{key} of groups[{glob!r}]", value, 0
             )
             for key, value in group.items()

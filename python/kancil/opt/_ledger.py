@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kancil import _checks
-from kancil._dispatch import immediately
-from kancil._ir import Slot
-from kancil._tree import Tree, all_names, home
+from kancil._engine import checks
+from kancil._engine.dispatch import immediately
+from kancil._engine.ir import Slot
+from kancil._engine.tree import Tree, all_names, home
 from kancil.tensor import Tensor
 
 States = dict[str, Tensor]  # by kind
@@ -61,7 +61,7 @@ def _parsed(text: str) -> Label:
 
 
 def _fitted(kind: str, name: str, state: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if not _checks.alike(state.shape, shape):
+    if not checks.alike(state.shape, shape):
         raise ValueError(f"the optimizer's {kind} of {name} has shape {state.shape}, not {shape}")
     return state.data.reshape(shape).deepcopy()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
-from kancil._ir import Op, float32
+from kancil._engine.ir import Op, float32
 from kancil._ops.update import AdaGradStep, AdamStep, RmsPropStep, SgdStep
 from kancil.opt._base import Optimizer
 from kancil.opt._groups import Groups

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kancil._ir import Slot
-from kancil._mode import current
-from kancil._tree import Tree, home
+from kancil._engine.ir import Slot
+from kancil._engine.mode import current
+from kancil._engine.tree import Tree, home
 from kancil.tensor import Tensor
 
 Params = Tree | Tensor | Iterable[Tree | Tensor] | Mapping[Any, Tree | Tensor]

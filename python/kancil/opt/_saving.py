@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kancil import _checks, tensor
-from kancil._dispatch import immediately, transaction
-from kancil._tree import all_names
+from kancil import tensor
+from kancil._engine import checks
+from kancil._engine.dispatch import immediately, transaction
+from kancil._engine.tree import all_names
 from kancil.opt._ledger import States
 from kancil.tensor import Tensor
 
@@ -55,7 +56,7 @@ def _count(name: str, value: Any) -> int:
     array = np.asarray(value)
     if array.size != 1:
         raise ValueError(f"set_states: {name} must be a number, not {array.size} elements")
-    return int(_checks.real("set_states", name, array.item(), 0, MOST_STEPS))
+    return int(checks.real("set_states", name, array.item(), 0, MOST_STEPS))
 
 
 def _by_parameter(

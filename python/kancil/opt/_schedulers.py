@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kancil import _checks, autograd, tensor
-from kancil._dispatch import apply
-from kancil._mode import current
+from kancil import autograd, tensor
+from kancil._engine import checks
+from kancil._engine.dispatch import apply
+from kancil._engine.mode import current
+from kancil._engine.watched import Watched
 from kancil._ops.update import Count
-from kancil._watched import Watched
 from kancil.tensor import Tensor
 
 
@@ -32,7 +33,7 @@ class DecayScheduler(Watched):
     """Subclasses define `call`, from the step count to the value, both Tensors of shape (1,)."""
 
     def __init__(self, init_value: float) -> None:
-        self.init_value = _checks.real(type(self).__name__, "init_value", init_value)
+        self.init_value = checks.real(type(self).__name__, "init_value", init_value)
 
     def __call__(self, step: Tensor) -> Any:
         current.scope.watch(self)
@@ -57,8 +58,8 @@ class ExponentialDecay(DecayScheduler):
         self, init_value: float, decay_steps: float, decay_rate: float, staircase: bool = False
     ) -> None:
         super().__init__(init_value)
-        self.decay_steps = _checks.real("ExponentialDecay", "decay_steps", decay_steps, 1)
-        self.decay_rate = _checks.real("ExponentialDecay", "decay_rate", decay_rate, 0)
+        self.decay_steps = checks.real("ExponentialDecay", "decay_steps", decay_steps, 1)
+        self.decay_rate = checks.real("ExponentialDecay", "decay_rate", decay_rate, 0)
         self.staircase = bool(staircase)
 
     def call(self, step: Tensor) -> Tensor:
@@ -76,9 +77,9 @@ class StepDecay(DecayScheduler):
         self, init_value: float, decay_steps: int | Sequence[int], decay_rate: float = 0.1
     ) -> None:
         super().__init__(init_value)
-        steps = _checks.integers("StepDecay", "decay_steps", decay_steps, 1, _checks.LARGEST)
-        self.decay_steps = steps if _checks.is_sequence(decay_steps) else steps[0]
-        self.decay_rate = _checks.real("StepDecay", "decay_rate", decay_rate, 0)
+        steps = checks.integers("StepDecay", "decay_steps", decay_steps, 1, checks.LARGEST)
+        self.decay_steps = steps if checks.is_sequence(decay_steps) else steps[0]
+        self.decay_rate = checks.real("StepDecay", "decay_rate", decay_rate, 0)
 
     def call(self, step: Tensor) -> Tensor:
         if isinstance(self.decay_steps, int):
@@ -94,8 +95,8 @@ class CosineDecay(DecayScheduler):
 
     def __init__(self, init_value: float, decay_steps: float, final_value: float = 0) -> None:
         super().__init__(init_value)
-        self.decay_steps = _checks.real("CosineDecay", "decay_steps", decay_steps, 1)
-        self.final_value = _checks.real("CosineDecay", "final_value", final_value, 0)
+        self.decay_steps = checks.real("CosineDecay", "decay_steps", decay_steps, 1)
+        self.final_value = checks.real("CosineDecay", "final_value", final_value, 0)
 
     def call(self, step: Tensor) -> Tensor:
         left = counted(step, Count(self.decay_steps, sign=-1)) / self.decay_steps
@@ -112,9 +113,9 @@ class Warmup(DecayScheduler):
 
     def __init__(self, schedule: float | DecayScheduler, warmup_steps: int) -> None:
         if not isinstance(schedule, DecayScheduler):
-            schedule = Constant(_checks.real("Warmup", "schedule", schedule, 0))
+            schedule = Constant(checks.real("Warmup", "schedule", schedule, 0))
         self.schedule = schedule
-        self.warmup_steps = _checks.integer("Warmup", "warmup_steps", warmup_steps, 0)
+        self.warmup_steps = checks.integer("Warmup", "warmup_steps", warmup_steps, 0)
 
     @property
     def init_value(self) -> float:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from kancil import tensor
-from kancil._dispatch import immediately
-from kancil._mode import setting
+from kancil._engine.dispatch import immediately
+from kancil._engine.mode import setting
 from kancil.device import Device
 from kancil.tensor import Tensor
 

@@ -9,8 +9,8 @@ import weakref
 from typing import TYPE_CHECKING
 
 from kancil import autograd
-from kancil._dispatch import immediately
-from kancil._mode import current, setting
+from kancil._engine.dispatch import immediately
+from kancil._engine.mode import current, setting
 from kancil._ops.create import zeros_like
 from kancil.opt._ledger import Entry
 from kancil.opt._saving import REACHED, SUMS

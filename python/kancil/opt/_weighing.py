@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kancil._dispatch import download, run, upload
-from kancil._ir import Gradients, Op, Spec, Value
-from kancil._mode import current
+from kancil._engine.dispatch import download, run, upload
+from kancil._engine.ir import Gradients, Op, Spec, Value
+from kancil._engine.mode import current
+from kancil._engine.tape import Node, walk
 from kancil._ops.create import filled
 from kancil._ops.elementwise import MUL, Sum
 from kancil._ops.softmax import CrossEntropy
 from kancil._ranks import world
-from kancil._tape import Node, walk
 from kancil.tensor import Tensor
 from kancil.tensor._base import OpNode
 

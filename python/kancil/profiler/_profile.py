@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from kancil._mode import current, setting
+from kancil._engine.mode import current, setting
 
 if TYPE_CHECKING:
     from kancil import _core

@@ -10,11 +10,11 @@ import onnx
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from onnx.backend import base
 
-from kancil import _checks
-from kancil._dispatch import immediately
-from kancil._ir import Slot, Spec, Value
-from kancil._mode import current, setting
-from kancil._watched import Watched
+from kancil._engine import checks
+from kancil._engine.dispatch import immediately
+from kancil._engine.ir import Slot, Spec, Value
+from kancil._engine.mode import current, setting
+from kancil._engine.watched import Watched
 from kancil.device import Device, get_default_device
 from kancil.layer import Layer
 from kancil.model import Model
@@ -145,7 +145,7 @@ class SingaRep(base.BackendRep):
     def _wanted(self, extra: Sequence[str] | str, last: int | None) -> list[str]:
         steps, names = self._body.steps, self._body.outputs
         if last is not None:
-            last = _checks.integer("run", "last_layers", last, 1 - len(steps), len(steps) - 1)
+            last = checks.integer("run", "last_layers", last, 1 - len(steps), len(steps) - 1)
             names = steps[last if last >= 0 else last - 1].outputs
         extra = [extra] if isinstance(extra, str) else list(extra)
         if extra:

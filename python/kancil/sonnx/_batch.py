@@ -12,9 +12,9 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from kancil._engine.ir import Shape, Spec, Specs, Value
+from kancil._engine.mode import setting
 from kancil._graph.record import Recording
-from kancil._ir import Shape, Spec, Specs, Value
-from kancil._mode import setting
 from kancil.device import Device
 from kancil.sonnx import _math_ops, _network_ops
 from kancil.sonnx._node import Call, Pieces

@@ -10,11 +10,11 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from kancil._checkpoint.atomic import replacing
+from kancil._engine.ir import Spec, Value
+from kancil._engine.mode import setting
 from kancil._graph.graph import Graph
 from kancil._graph.record import Recording
 from kancil._graph.structure import map_leaves, put_tensors, take_tensors
-from kancil._ir import Spec, Value
-from kancil._mode import setting
 from kancil.layer import Layer
 from kancil.sonnx._origins import BUFFER
 from kancil.sonnx._write_ops import write

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kancil._dispatch import check_size, immediately
-from kancil._ir import Spec
-from kancil._mode import setting
+from kancil._engine.dispatch import check_size, immediately
+from kancil._engine.ir import Spec
+from kancil._engine.mode import setting
 from kancil._ops.elementwise import broadcast_shapes
 from kancil.sonnx._dtypes import fits, is_wide, is_wide_integer
 from kancil.sonnx._math_ops import reduced_axes

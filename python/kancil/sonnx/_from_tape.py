@@ -7,10 +7,10 @@ from typing import Any
 
 from onnx import ModelProto
 
+from kancil._engine.ir import Value
+from kancil._engine.tape import Edge
 from kancil._graph.graph import Graph, Node
-from kancil._ir import Value
 from kancil._ops.norm import Norm
-from kancil._tape import Edge
 from kancil.sonnx._write_ops import write
 from kancil.sonnx._writer import merge
 from kancil.tensor import Tensor

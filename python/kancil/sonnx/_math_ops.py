@@ -10,7 +10,8 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from kancil import _checks, autograd
+from kancil import autograd
+from kancil._engine import checks
 from kancil._ops.integers import IntegerSum
 from kancil.autograd._elementwise import relu6
 from kancil.sonnx._dtypes import DType, fits, is_wide
@@ -150,10 +151,7 @@ def _clip(n: Call) -> Tensor:
 
 def _gelu(n: Call) -> Tensor:
     x = n.tensor()
-    if (
-        _checks.choice(n.op, "approximate", n.get("approximate", "none"), ("none", "tanh"))
-        == "none"
-    ):
+    if checks.choice(n.op, "approximate", n.get("approximate", "none"), ("none", "tanh")) == "none":
         return autograd.gelu(x)
     return x * autograd.sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
 
@@ -228,7 +226,7 @@ def _is_infinite(n: Call) -> Tensor:
 def reduced_axes(n: Call) -> list[int]:
     shape = n.operand(0).shape
     given = n.setting(1, "axes") or range(0 if n.get("noop_with_empty_axes") else len(shape))
-    return sorted({_checks.axis(n.op, axis, shape) for axis in given})
+    return sorted({checks.axis(n.op, axis, shape) for axis in given})
 
 
 def _reduction(function: Callable[[Call, Tensor, list[int]], Tensor]) -> Function:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kancil import _checks, autograd
-from kancil._mode import is_training, setting
+from kancil import autograd
+from kancil._engine import checks
+from kancil._engine.mode import is_training, setting
 from kancil._ops.pool import AveragePool, MaxPool, pooling
 from kancil.sonnx._node import Call, Function, floating, like
 from kancil.tensor import Tensor
@@ -19,7 +20,7 @@ from kancil.tensor._base import call, call_all
 def _window(n: Call) -> dict[str, Any]:
     """ONNX lists the begins of all axes, then their ends."""
     modes = ("notset", "valid", "same_upper", "same_lower")
-    mode = _checks.choice(n.op, "auto_pad", n.get("auto_pad") or "notset", modes)
+    mode = checks.choice(n.op, "auto_pad", n.get("auto_pad") or "notset", modes)
     pads = n.get("pads", []) if mode == "notset" else []
     pairs = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
     return {
@@ -49,11 +50,11 @@ def _conv(n: Call) -> Tensor:
 
 def _conv_transpose(n: Call) -> Tensor:
     x, w, window = n.tensor(), _filters(n), _window(n)
-    rank = _checks.spatial_rank(n.op, x.shape)
-    extra = list(_checks.per_axis(n.op, "output_padding", n.get("output_padding", 0), rank, 0))
+    rank = checks.spatial_rank(n.op, x.shape)
+    extra = list(checks.per_axis(n.op, "output_padding", n.get("output_padding", 0), rank, 0))
     if wanted := n.get("output_shape"):
-        strides = _checks.per_axis(n.op, "strides", window["stride"], rank)
-        dilations = _checks.per_axis(n.op, "dilations", window["dilation"], rank)
+        strides = checks.per_axis(n.op, "strides", window["stride"], rank)
+        dilations = checks.per_axis(n.op, "dilations", window["dilation"], rank)
         lower, window["padding"] = window["padding"] != "same_upper", []
         for i, size in enumerate(wanted[-rank:]):
             reach = (w.shape[2 + i] - 1) * dilations[i] + 1
@@ -121,7 +122,7 @@ def _batch_norm(n: Call) -> list[Tensor]:
 
 def _group_norm(n: Call) -> Tensor:
     x, *affine = n.tensors()
-    groups = _checks.integer(n.op, "num_groups", n.get("num_groups"))
+    groups = checks.integer(n.op, "num_groups", n.get("num_groups"))
     if n.opset < 21:  # a value for each group, not each channel
         affine = [t.repeat(x.shape[1] // t.size(), 0) for t in affine]
     return autograd.group_norm(x, groups, *affine, eps=n.get("epsilon", 1e-5))
@@ -143,8 +144,8 @@ def _layer_norm(n: Call) -> list[Tensor]:
 
 
 def _lrn(n: Call) -> Tensor:
-    x, size = n.tensor(), _checks.integer(n.op, "size", n.get("size"))
-    _checks.spatial_rank(n.op, x.shape, _checks.MOST_AXES)
+    x, size = n.tensor(), checks.integer(n.op, "size", n.get("size"))
+    checks.spatial_rank(n.op, x.shape, checks.MOST_AXES)
     # With the channels as a spatial axis, a pool finds the mean over neighbours.
     squares = (x**2).reshape(x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
     padding: Any = [((size - 1) // 2, size // 2), 0]
@@ -154,7 +155,7 @@ def _lrn(n: Call) -> Tensor:
 
 
 def _lp_normalization(n: Call) -> Tensor:
-    x, p = n.tensor(), _checks.integer(n.op, "p", n.get("p", 2), 1, 2)
+    x, p = n.tensor(), checks.integer(n.op, "p", n.get("p", 2), 1, 2)
     total = autograd.reduce_sum(abs(x) if p == 1 else x**2, n.axis(-1))
     total = total + (total == 0)
     return x / (total if p == 1 else autograd.sqrt(total))

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil import _checks, autograd
+from kancil import autograd
+from kancil._engine import checks
 from kancil.device import Device
 from kancil.sonnx._dtypes import DType
 from kancil.tensor import Tensor, float32
@@ -96,7 +97,7 @@ class Call:
         return np.asarray(self.setting(i, name, default)).item()
 
     def axis(self, default: int | None = None) -> int:
-        return _checks.axis(self.op, self.get("axis", default), self.operand(0).shape)
+        return checks.axis(self.op, self.get("axis", default), self.operand(0).shape)
 
     def wants(self, i: int) -> bool:
         return i < len(self.wanted) and self.wanted[i]

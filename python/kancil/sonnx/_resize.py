@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kancil import _checks, autograd
-from kancil._dispatch import check_size
-from kancil._ir import Spec
+from kancil import autograd
+from kancil._engine import checks
+from kancil._engine.dispatch import check_size
+from kancil._engine.ir import Spec
 from kancil._ops.pool import Upsample
 from kancil.sonnx._node import Array, Call, Function, like
 from kancil.tensor import Tensor, float32
@@ -26,7 +27,7 @@ class _Axis(NamedTuple):
 
 def _mode(n: Call) -> str:
     mode = n.get("mode", "nearest").replace("bilinear", "linear")
-    return _checks.choice(n.op, "mode", mode, ("nearest", "linear", "cubic"))
+    return checks.choice(n.op, "mode", mode, ("nearest", "linear", "cubic"))
 
 
 def _transform(n: Call) -> str:
@@ -36,7 +37,7 @@ def _transform(n: Call) -> str:
 
 def _axes(n: Call) -> list[_Axis]:
     shape, old = n.operand(0).shape, n.opset < 11
-    chosen = [_checks.axis(n.op, axis, shape) for axis in n.get("axes", range(len(shape)))]
+    chosen = [checks.axis(n.op, axis, shape) for axis in n.get("axes", range(len(shape)))]
     lengths = [shape[axis] for axis in chosen]
     scales, sizes = n.setting(1 if old else 2, "scales"), n.setting(3, "")
     if len(sizes or scales or ()) != len(chosen) or min(sizes or scales) <= 0 or 0 in lengths[1:]:
@@ -78,7 +79,7 @@ def _coordinates(transform: str, axis: _Axis) -> Array:
         + (end - begin) * (across if new > 1 else across + (old - 1) / 2),
     }
     # Rounding keeps a coordinate that is exactly on a cell or a border from falling short of it.
-    return rules[_checks.choice("Resize", "the transformation", transform, rules)].round(9)
+    return rules[checks.choice("Resize", "the transformation", transform, rules)].round(9)
 
 
 def _taps(n: Call, axis: _Axis, at: Array) -> tuple[Array, Array]:
@@ -93,7 +94,7 @@ def _taps(n: Call, axis: _Axis, at: Array) -> tuple[Array, Array]:
         }
         before_11 = "floor" if axis.scale >= 1 else "ceil"
         rule = n.get("nearest_mode", before_11 if n.opset < 11 else "round_prefer_floor")
-        places = rules[_checks.choice(n.op, "nearest_mode", rule, rules)][None]
+        places = rules[checks.choice(n.op, "nearest_mode", rule, rules)][None]
         return places.clip(0, axis.old - 1).astype(int), np.ones(places.shape)
     sharpness = min(axis.scale, 1) if n.get("antialias") else 1
     reach = math.ceil((1 if _mode(n) == "linear" else 2) / sharpness)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from kancil import _checks, autograd
+from kancil import autograd
+from kancil._engine import checks
 from kancil.sonnx._node import Call, Function, Operand, Pieces
 
 
 def _split(n: Call) -> Pieces:
     x, axis, parts = n.tensor(), n.axis(0), n.setting(1, "", 1)
     if not isinstance(parts, list):
-        part, length = _checks.integer(n.op, "split", parts), x.shape[axis]
+        part, length = checks.integer(n.op, "split", parts), x.shape[axis]
         parts = [min(part, length - start) for start in range(0, length, part)]
     pieces = autograd.split(x, axis, parts) if parts else ()
     if n.given(1) is None and not n.get("keepdims", 1):
@@ -29,7 +30,7 @@ def _concat(n: Call) -> Operand:
 def _position(n: Call, i: int, spare: int = 0) -> int:
     count = len(n.pieces())
     last = count - 1 + spare
-    position = _checks.integer(n.op, "position", n.scalar(i, "", last), -count, last)
+    position = checks.integer(n.op, "position", n.scalar(i, "", last), -count, last)
     return position + count * (position < 0)
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kancil import _checks, autograd
-from kancil._dispatch import check_size
-from kancil._ir import Spec
+from kancil import autograd
+from kancil._engine import checks
+from kancil._engine.dispatch import check_size
+from kancil._engine.ir import Spec
 from kancil._ops.elementwise import broadcast_shapes
 from kancil.sonnx._dtypes import is_wide_integer
 from kancil.sonnx._node import Array, Call, Function, Operand, floating, like
@@ -32,7 +33,7 @@ def _split(n: Call) -> tuple[Tensor, ...]:
 
 def _slice(n: Call) -> Tensor:
     x, starts = n.tensor(), n.setting(1, "starts")
-    axes = [_checks.axis(n.op, a, x.shape) for a in n.setting(3, "axes", range(len(starts)))]
+    axes = [checks.axis(n.op, a, x.shape) for a in n.setting(3, "axes", range(len(starts)))]
     # Going backward from before the first element, ONNX takes it and Python does not.
     starts = [max(start, -x.shape[axis]) for start, axis in zip(starts, axes, strict=True)]
     return autograd.slice(x, starts, n.setting(2, "ends"), axes, n.setting(4, ""))
@@ -45,7 +46,7 @@ def pads_of(n: Call) -> list[int]:
     if len(given) != 2 * len(axes):
         raise ValueError(f"pads {given} must have two values for each of {len(axes)} axes")
     for i, axis in enumerate(axes):
-        pads[_checks.axis(n.op, axis, shape) :: len(shape)] = given[i :: len(axes)]
+        pads[checks.axis(n.op, axis, shape) :: len(shape)] = given[i :: len(axes)]
     return pads
 
 
@@ -81,7 +82,7 @@ def _scatter(n: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int) ->
             for a, b in ((x, updates), (one, ones))
         )
         return total / count if x.dtype == float32 else total // count
-    _checks.choice(n.op, "reduction", reduction, ("mul", "max", "min"))
+    checks.choice(n.op, "reduction", reduction, ("mul", "max", "min"))
     join = partial(exactly, "mul") if wide and reduction == "mul" else getattr(autograd, reduction)
     # Within one slice across the axis, no two updates meet.
     for i in range(indices.shape[axis]):
@@ -127,13 +128,13 @@ def _one_hot(n: Call) -> Tensor:
 
 
 def _constant_of_shape(n: Call) -> Array:
-    shape = _checks.integers(n.op, "each extent", n.setting(0, ""))
+    shape = checks.integers(n.op, "each extent", n.setting(0, ""))
     check_size(n.op, Spec(shape))
     return np.broadcast_to(n.get("value", np.zeros(1, np.float32)).reshape(()), shape)
 
 
 def _expand(n: Call) -> Operand:
-    x, shape = n.operand(0), _checks.integers(n.op, "each extent", n.setting(1, ""))
+    x, shape = n.operand(0), checks.integers(n.op, "each extent", n.setting(1, ""))
     if isinstance(x, Tensor):
         return autograd.expand(x, shape)
     shape = broadcast_shapes(n.op, x.shape, shape)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from kancil._engine.ir import Value, int32
 from kancil._graph.graph import Graph, Host, Node
-from kancil._ir import Value, int32
 from kancil._ops import (
     conv,
     create,

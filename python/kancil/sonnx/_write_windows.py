@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from kancil._engine.ir import Shape
 from kancil._graph.graph import Node
-from kancil._ir import Shape
 from kancil._ops.conv import Col2im, Conv, ConvBackwardData, Im2col
 from kancil._ops.pool import AveragePool, MaxPool, Upsample
 from kancil.sonnx._node import Array

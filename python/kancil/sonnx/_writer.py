@@ -10,8 +10,8 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from kancil._dispatch import download
-from kancil._ir import Spec, Value, int32
+from kancil._engine.dispatch import download
+from kancil._engine.ir import Spec, Value, int32
 from kancil.sonnx._node import Array
 
 OPSET, IR_VERSION, BATCH = 20, 9, "batch"

@@ -3,7 +3,7 @@
 `float32` and `int32` are the dtypes. No tensor has SINGA's `float16`.
 """
 
-from kancil._ir import float16, float32, int32
+from kancil._engine.ir import float16, float32, int32
 from kancil.tensor._functions import (
     bernoulli,
     concatenate,

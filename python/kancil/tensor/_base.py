@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
-from kancil._dispatch import run
-from kancil._ir import Backward, Changes, Gradients, Op, Shape, Slot, Value, float32
-from kancil._mode import current, saves_gradients
+from kancil._engine.dispatch import run
+from kancil._engine.ir import Backward, Changes, Gradients, Op, Shape, Slot, Value, float32
+from kancil._engine.mode import current, saves_gradients
+from kancil._engine.tape import GRADIENT, Changed, Cut, Edge, Gap, Gaps, Node, next_serial
 from kancil._ops.create import filled
 from kancil._ops.elementwise import ADD
 from kancil._ops.shape import alias
-from kancil._tape import GRADIENT, Changed, Cut, Edge, Gap, Gaps, Node, next_serial
 from kancil.device import Device
 
 _serials = itertools.count()

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kancil._dispatch import upload
-from kancil._ir import float32, int32
-from kancil._mode import current, saves_gradients
+from kancil._engine.dispatch import upload
+from kancil._engine.ir import float32, int32
+from kancil._engine.mode import current, saves_gradients
 from kancil._ops import create
 from kancil._ops.elementwise import COMPARISONS, STEPWISE, Binary, Scale, Unary
 from kancil._ops.integers import DIVISIONS, Exact

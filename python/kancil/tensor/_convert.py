@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil._dispatch import check_size
-from kancil._ir import Spec, float32, int32
+from kancil._engine.dispatch import check_size
+from kancil._engine.ir import Spec, float32, int32
 
 _NAMES: dict[object, int] = {float32: float32, int32: int32, "float": float32, "int": int32}
 

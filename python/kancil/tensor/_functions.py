@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil import _checks
-from kancil._dispatch import upload
-from kancil._ir import float16, float32, int32
+from kancil._engine import checks
+from kancil._engine.dispatch import upload
+from kancil._engine.ir import float16, float32, int32
 from kancil._ops.shape import Concat
 from kancil.device import Device
 from kancil.tensor._base import call, check_tensors
@@ -63,7 +63,7 @@ def copy_from_numpy(data: Tensor, np_array: ArrayLike) -> None:
 
 def sizeof(dtype: int) -> int:
     """The bytes in one element."""
-    return 2 if _checks.integer("sizeof", "dtype", dtype, float32, int32) == float16 else 4
+    return 2 if checks.integer("sizeof", "dtype", dtype, float32, int32) == float16 else 4
 
 
 def zeros(shape: Sequence[int], device: Device | None = None) -> Tensor:
@@ -136,7 +136,7 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
         raise ValueError("cat: needs at least one tensor, but the list is empty")
     check_tensors("cat", *tensors)
     first: Tensor = tensors[0]
-    return call(Concat(_checks.axis("cat", axis, first.shape)), first, *tensors[1:])
+    return call(Concat(checks.axis("cat", axis, first.shape)), first, *tensors[1:])
 
 
 def contiguous(tensor: Tensor) -> Tensor:
@@ -157,9 +157,9 @@ def copy_data_to_from(
     """Copies `size` elements by value, counting them in row-major order."""
     op = "copy_data_to_from"
     check_tensors(op, dst, src)
-    size = _checks.integer(op, "size", size, 0, min(dst.size(), src.size()))
-    to = _checks.integer(op, "dst_offset", dst_offset, 0, dst.size() - size)
-    start = _checks.integer(op, "src_offset", src_offset, 0, src.size() - size)
+    size = checks.integer(op, "size", size, 0, min(dst.size(), src.size()))
+    to = checks.integer(op, "dst_offset", dst_offset, 0, dst.size() - size)
+    start = checks.integer(op, "src_offset", src_offset, 0, src.size() - size)
     old, run = dst.data.reshape(-1), src.data.reshape(-1)[start : start + size]
     dst.copy_data(concatenate([old[:to], run.as_type(dst.dtype), old[to + size :]], 0))
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from kancil._mode import current, saves_gradients
+from kancil._engine.mode import current, saves_gradients
+from kancil._engine.tape import GRADIENT, Edge, Gap, Gaps, Node, next_serial
 from kancil._ops.elementwise import STEPWISE, Binary
-from kancil._tape import GRADIENT, Edge, Gap, Gaps, Node, next_serial
 from kancil.tensor._base import TensorBase
 
 _MOST_LEAVES = 16  # that a Gap lists

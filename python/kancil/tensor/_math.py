@@ -9,8 +9,8 @@ import math
 import numbers
 from collections.abc import Sequence
 
-from kancil import _checks
-from kancil._ir import Shape, int32
+from kancil._engine import checks
+from kancil._engine.ir import Shape, int32
 from kancil._ops.elementwise import Sum, Unary
 from kancil._ops.integers import IntegerSum
 from kancil._ops.softmax import Softmax
@@ -30,8 +30,8 @@ def unary(function: str, x: Tensor, a: float = 0.0, b: float = 0.0) -> Tensor:
 def chosen_axes(op: str, x: Tensor, axes: Axes) -> Shape:
     """In rising order and counted from the front. None means all."""
     check_tensors(op, x)
-    given = range(x.ndim()) if axes is None else _checks.integers(op, "axis", axes, -math.inf)
-    chosen = tuple(sorted(_checks.axis(op, axis, x.shape) for axis in given))
+    given = range(x.ndim()) if axes is None else checks.integers(op, "axis", axes, -math.inf)
+    chosen = tuple(sorted(checks.axis(op, axis, x.shape) for axis in given))
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"{op}: axes {axes} name an axis of shape {x.shape} twice")
     return chosen
@@ -42,7 +42,7 @@ def without_axes(x: Tensor, axes: Shape) -> Tensor:
 
 
 def summed(op: str, x: Tensor, axes: Axes, keepdims: int, *, mean: bool = False) -> Tensor:
-    chosen, keepdims = chosen_axes(op, x, axes), _checks.flag(op, "keepdims", keepdims)
+    chosen, keepdims = chosen_axes(op, x, axes), checks.flag(op, "keepdims", keepdims)
     count = math.prod(x.shape[i] for i in chosen) if mean else 1
     whole = x.dtype == int32 and not mean
     y = call(IntegerSum(chosen) if whole else Sum(chosen, 1 / max(count, 1)), x)
@@ -53,7 +53,7 @@ def _into(op: str, out: Tensor | None, result: Tensor) -> Tensor:
     if out is None:
         return result
     check_tensors(op, out)
-    if result.shape != out.shape and _checks.alike(result.shape, out.shape):
+    if result.shape != out.shape and checks.alike(result.shape, out.shape):
         result = result.reshape(out.shape)
     return out._become(op, result)
 
@@ -175,7 +175,7 @@ def axpy(alpha: float, x: Tensor, y: Tensor) -> Tensor:
 def softmax(t: Tensor, out: Tensor | None = None) -> Tensor:
     """Along the last axis: for a matrix, each row."""
     check_tensors("softmax", t)
-    return _into("softmax", out, call(Softmax(_checks.axis("softmax", -1, t.shape), t.ndim()), t))
+    return _into("softmax", out, call(Softmax(checks.axis("softmax", -1, t.shape), t.ndim()), t))
 
 
 def sum(t: Tensor, axis: Axes = None, out: Tensor | None = None) -> Tensor:
@@ -209,8 +209,8 @@ def sum_columns(M: Tensor) -> Tensor:
 
 def _blend(op: str, alpha: float, x: Tensor, beta: float, out: Tensor) -> Tensor:
     """out = alpha * x + beta * out. As in BLAS, beta = 0 ignores what `out` held, even NaN."""
-    _checks.real(op, "alpha", alpha)
-    _checks.real(op, "beta", beta)
+    checks.real(op, "alpha", alpha)
+    checks.real(op, "beta", beta)
     return out._become(op, alpha * x + (beta * out if beta else Tensor(out.shape, out.device)))
 
 
@@ -224,7 +224,7 @@ def mult(
         if (alpha, beta) != (1, 0):
             raise ValueError(f"mult: alpha={alpha} and beta={beta} apply only when C is given")
         return y
-    if not _checks.alike(C.shape, y.shape):
+    if not checks.alike(C.shape, y.shape):
         raise ValueError(f"mult: C must have the product's shape {y.shape}, not {C.shape}")
     return _blend("mult", alpha, y.reshape(C.shape), beta, C)
 

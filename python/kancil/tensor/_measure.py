@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kancil._tape import Gaps
+from kancil._engine.tape import Gaps
 from kancil.tensor._base import TensorBase
 from kancil.tensor._gaps import gaps_if_tracked, merged
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kancil import _checks
-from kancil._dispatch import check_size, upload
-from kancil._ir import Op, Shape, Spec, int32
+from kancil._engine import checks
+from kancil._engine.dispatch import check_size, upload
+from kancil._engine.ir import Op, Shape, Spec, int32
 from kancil._ops.elementwise import Expand
 from kancil._ops.index import Gather
 from kancil._ops.shape import Reshape, Strided, Transpose, row_major_strides
@@ -19,7 +19,7 @@ from kancil.tensor._base import T, call
 
 
 def reshaping(old: Shape, shape: Any, *, zero_keeps: bool = False) -> Reshape:
-    new = list(_checks.integers("reshape", "each extent", shape, -1))
+    new = list(checks.integers("reshape", "each extent", shape, -1))
     if zero_keeps:
         new = [old[i] if n == 0 and i < len(old) else n for i, n in enumerate(new)]
     if -1 in new:
@@ -35,7 +35,7 @@ def transposition(x: Spec, axes: Any) -> Op:
     order = tuple(reversed(range(rank)))
     if axes is not None:
         given = axes if isinstance(axes, Iterable) else [axes]
-        order = tuple(_checks.axis("transpose", axis, x.shape) for axis in given)
+        order = tuple(checks.axis("transpose", axis, x.shape) for axis in given)
     if sorted(order) != list(range(rank)):
         raise ValueError(f"transpose: axes {axes} are not a permutation for shape {x.shape}")
     if order == tuple(range(rank)):
@@ -57,7 +57,7 @@ def indexing(shape: Shape, key: Any) -> Strided:
     picks = []
     for k, extent in zip(keys, shape, strict=True):
         if not isinstance(k, slice):
-            if isinstance(k, bool) or not hasattr(k, "__index__") or _checks.is_sequence(k):
+            if isinstance(k, bool) or not hasattr(k, "__index__") or checks.is_sequence(k):
                 raise ValueError(f"index: takes ints, slices and ..., not {k!r}")
             if not -extent <= operator.index(k) < extent:
                 raise ValueError(f"index: {k} is out of range for shape {shape}")
@@ -82,10 +82,10 @@ def duplicated(x: T, axis: int, count: int, *, whole: bool) -> T:
 
 def repeated(x: T, repeats: Any, axis: int | None) -> T:
     """NumPy's `repeat`."""
-    counts = _checks.integers("repeat", "each of repeats", repeats)
+    counts = checks.integers("repeat", "each of repeats", repeats)
     if axis is None:
         x, axis = call(Reshape((math.prod(x.shape),)), x), 0
-    axis = _checks.axis("repeat", axis, x.shape)
+    axis = checks.axis("repeat", axis, x.shape)
     if len(counts) == 1:
         return duplicated(x, axis, counts[0], whole=False)
     if len(counts) != x.shape[axis]:

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil import _checks
-from kancil._dispatch import run, upload
-from kancil._ir import Spec, Value, float32, int32
-from kancil._mode import current
+from kancil._engine import checks
+from kancil._engine.dispatch import run, upload
+from kancil._engine.ir import Spec, Value, float32, int32
+from kancil._engine.mode import current
+from kancil._engine.tape import Node
 from kancil._ops import create
 from kancil._ops.elementwise import Cast, Unary
 from kancil._ops.integers import IntegerMatmul
 from kancil._ops.matmul import Matmul
 from kancil._ops.shape import Reshape, alias
-from kancil._tape import Node
 from kancil.device import Device, get_default_device
 from kancil.tensor import _rearrange
 from kancil.tensor._base import as_one_op, call, check_tensors
@@ -66,7 +66,7 @@ class Tensor(Operators):
         elif data is not None:
             self._slot = current.scope.new_slot(upload(by_value("Tensor", data, dtype), device))
         else:
-            spec = Spec(_checks.integers("Tensor", "each extent", shape), dtype or float32)
+            spec = Spec(checks.integers("Tensor", "each extent", shape), dtype or float32)
             self._slot = current.scope.new_slot(create.filled(spec, 0, device))
         self.stores_grad, self.requires_grad = stores_grad, requires_grad
         self._creator, self._name = creator, name
@@ -243,18 +243,18 @@ class Tensor(Operators):
 
     def gaussian(self, mean: float, std: float, inplace: bool = True) -> Tensor:
         """Fills it with normal samples, and returns it."""
-        mean, std = _checks.real("gaussian", "mean", mean), _checks.real("gaussian", "std", std, 0)
+        mean, std = checks.real("gaussian", "mean", mean), checks.real("gaussian", "std", std, 0)
         return self._fill_randomly("gaussian", mean, std, inplace)
 
     def uniform(self, low: float, high: float, inplace: bool = True) -> Tensor:
         """Fills it with uniform samples, and returns it."""
-        low = _checks.real("uniform", "low", low)
-        high = _checks.real("uniform", "high", high, low)
+        low = checks.real("uniform", "low", low)
+        high = checks.real("uniform", "high", high, low)
         return self._fill_randomly("uniform", low, high, inplace)
 
     def bernoulli(self, p: float, inplace: bool = True) -> Tensor:
         """Fills it with 1 at probability p and else 0, and returns it."""
-        return self._fill_randomly("bernoulli", _checks.real("bernoulli", "p", p, 0, 1), 1, inplace)
+        return self._fill_randomly("bernoulli", checks.real("bernoulli", "p", p, 0, 1), 1, inplace)
 
     def _prepared_copy(self, op: str, source: Tensor | ArrayLike) -> Value:
         """`source` with this tensor's shape and dtype."""
@@ -282,12 +282,12 @@ class Tensor(Operators):
 
     def copy_from(self, t: Tensor | ArrayLike, offset: int = 0) -> None:
         """Takes the values of a Tensor or an ndarray with as many elements."""
-        _checks.integer("copy_from", "offset", offset, 0, 0)
+        checks.integer("copy_from", "offset", offset, 0, 0)
         self._overwrite(self._prepared_copy("copy_from", t))
 
     def copy_from_numpy(self, np_array: ArrayLike, offset: int = 0) -> None:
         """Takes the values of an ndarray with as many elements."""
-        _checks.integer("copy_from_numpy", "offset", offset, 0, 0)
+        checks.integer("copy_from_numpy", "offset", offset, 0, 0)
         self._overwrite(self._prepared_copy("copy_from_numpy", np_array))
 
     def copy_data(self, t: Tensor) -> None:
@@ -352,7 +352,7 @@ class Tensor(Operators):
     def _line(self, op: str, v: Tensor, axis: int) -> Tensor:
         """`v` as a column (axis 0) or a row (axis 1) of this matrix."""
         check_tensors(op, v)
-        if self.ndim() != 2 or not _checks.alike(v.shape, (self.shape[axis],)):
+        if self.ndim() != 2 or not checks.alike(v.shape, (self.shape[axis],)):
             raise ValueError(
                 f"{op}: needs a matrix and a vector as long as its {('columns', 'rows')[axis]}, "
                 f"not shapes {self.shape} and {v.shape}"

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from kancil._graph import options
-from kancil._graph.lower import Block, Step
+from kancil._graph.passes import options
+from kancil._graph.passes.lower import Block, Step
 
 # Some kernels read a little past a buffer. The odd gap also keeps large ones from lying a
 # multiple of the page size apart, where the cache would make them compete.

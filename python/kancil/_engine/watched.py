@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from kancil._ir import Changes
-from kancil._mode import current
+from kancil._engine.ir import Changes
+from kancil._engine.mode import current
 
 MISSING = object()
 

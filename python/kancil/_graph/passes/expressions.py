@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kancil._graph.fuse_norm import is_ours
+from kancil._engine.ir import Op, Spec, Value, float32
 from kancil._graph.graph import Graph, Node, Store
-from kancil._graph.rewrite import Rewriter
-from kancil._ir import Op, Spec, Value, float32
+from kancil._graph.passes.fuse_norm import is_ours
+from kancil._graph.passes.rewrite import Rewriter
 from kancil._ops.elementwise import ADD, Binary, Expand, Unary
 from kancil._ops.expression import MOST_OPERANDS, MOST_TERMS, Pointwise, Term, text
 from kancil._ops.norm import Norm, NormBackward

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from kancil._engine.ir import Value
 from kancil._graph.graph import Graph, Node
-from kancil._graph.rewrite import Rewriter
-from kancil._ir import Value
+from kancil._graph.passes.rewrite import Rewriter
 from kancil._ops.elementwise import Unary, UnaryBackward
 from kancil._ops.pool import MaxPool, MaxPoolBackward
 

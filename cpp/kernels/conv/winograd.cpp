@@ -3,11 +3,12 @@
 //
 // Of the two factors of those products, the smaller is transformed once and shared; each thread
 // transforms the larger a piece at a time, and uses the piece while it is in cache.
+#include "simd/winograd.h"
+
 #include <cmath>
 
-#include "kernels/conv.h"
+#include "kernels/conv/conv.h"
 #include "simd/product.h"
-#include "simd/winograd.h"
 
 namespace kancil {
 namespace {

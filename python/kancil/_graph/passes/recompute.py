@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kancil._graph.graph import Graph, Node
-from kancil._graph.rewrite import Rewriter
+from kancil._graph.passes.rewrite import Rewriter
 from kancil._ops.conv import Conv, ConvBackward, ConvBackwardWeights
 from kancil._ops.norm import Norm, NormBackward
 

@@ -1,9 +1,10 @@
 // Channels-last inference for the layers that do little arithmetic for each byte: 1x1, the first
 // layer, and 3x3 depthwise. These start sooner than oneDNN's, and fetch what the next task needs.
+#include "simd/direct.h"
+
 #include <cmath>
 
-#include "kernels/conv.h"
-#include "simd/direct.h"
+#include "kernels/conv/conv.h"
 
 namespace kancil {
 namespace {

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kancil._engine.ir import Op
 from kancil._graph.graph import Graph, Node
-from kancil._graph.rewrite import Rewriter, has_kernel
-from kancil._ir import Op
+from kancil._graph.passes.rewrite import Rewriter, has_kernel
 from kancil._ops.conv import Conv, ConvBackwardData
 from kancil._ops.elementwise import ADD, Unary
 from kancil._ops.norm import Norm, NormBackward

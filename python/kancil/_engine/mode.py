@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kancil import _core
 
 if TYPE_CHECKING:
-    from kancil._dispatch import Scope
-    from kancil._ir import Slot
+    from kancil._engine.dispatch import Scope
+    from kancil._engine.ir import Slot
     from kancil.profiler import Profile
 
 T = TypeVar("T")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kancil._engine.ir import Op, Spec, Value, int32
 from kancil._graph.graph import Graph, Node
-from kancil._graph.rewrite import Rewriter, drop_dead_nodes
-from kancil._ir import Op, Spec, Value, int32
+from kancil._graph.passes.rewrite import Rewriter, drop_dead_nodes
 from kancil._ops.elementwise import Unary, UnaryBackward
 from kancil._ops.norm import Norm, NormBackward
 

@@ -1,10 +1,11 @@
 // Depthwise convolution with any kernel, stride and dilation. A task copies a box of one vector of
 // channels into a zero-padded tile, so the loops over it have no edge cases.
+#include "simd/depthwise.h"
+
 #include <array>
 
 #include "kernels/chain.h"
-#include "kernels/conv.h"
-#include "simd/depthwise.h"
+#include "kernels/conv/conv.h"
 
 namespace kancil {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/matmul.h"
+#include "kernels/product/matmul.h"
 
 namespace kancil {
 namespace {

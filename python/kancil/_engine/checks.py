@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kancil._ir import Shape, Specs, float32
+from kancil._engine.ir import Shape, Specs, float32
 
 LARGEST = 2**31 - 1
 MOST_AXES = 12

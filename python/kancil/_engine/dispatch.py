@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kancil import _checks, _core
-from kancil._claims import Writer
-from kancil._ir import Op, Slot, Spec, Specs, Value, float32, int32
-from kancil._mode import Mode, current, setting
+from kancil import _core
+from kancil._engine import checks
+from kancil._engine.claims import Writer
+from kancil._engine.ir import Op, Slot, Spec, Specs, Value, float32, int32
+from kancil._engine.mode import Mode, current, setting
 from kancil.device import Device
 from kancil.profiler import Profile
 
@@ -29,8 +30,8 @@ MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def check_size(op: str, spec: Spec) -> None:
-    if len(spec.shape) > _checks.MOST_AXES:
-        raise ValueError(f"{op}: shape {spec.shape} passes the limit of {_checks.MOST_AXES} axes")
+    if len(spec.shape) > checks.MOST_AXES:
+        raise ValueError(f"{op}: shape {spec.shape} passes the limit of {checks.MOST_AXES} axes")
     # Zeros are left out, so that an empty tensor's other extents cannot overflow either.
     size = 4 * Spec(tuple(filter(None, spec.shape))).size
     if size > MEMORY:

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
-from kancil._ir import Slot
-from kancil._mode import current
-from kancil._watched import Watched
+from kancil._engine.ir import Slot
+from kancil._engine.mode import current
+from kancil._engine.watched import Watched
 from kancil.tensor import Tensor
 
 

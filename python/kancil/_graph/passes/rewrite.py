@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kancil import _core
-from kancil._dispatch import describe, plain_layout
+from kancil._engine.dispatch import describe, plain_layout
+from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
-from kancil._ir import Op, Value
 from kancil._ops.elementwise import ADD, Cast
 from kancil._ops.index import Gather
 from kancil._ops.integers import can_fail

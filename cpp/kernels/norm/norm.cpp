@@ -1,13 +1,13 @@
 // Batch, instance and group normalization, optionally fused with a residual sum and a clip, or with
 // any expression.
 // The passes over the data sum in float32 over short pieces; the pieces combine in double.
-#include "kernels/norm.h"
+#include "kernels/norm/norm.h"
 
 #include <cmath>
 
 #include "kernels/chain.h"
 #include "kernels/expression.h"
-#include "kernels/norm_grid.h"
+#include "kernels/norm/grid.h"
 
 namespace kancil {
 namespace {

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kancil import _core
-from kancil._dispatch import describe, plain_layout
-from kancil._graph import options
-from kancil._graph.fuse_sums import adds_last_input, unfused
+from kancil._engine.dispatch import describe, plain_layout
+from kancil._engine.ir import Slot, Value
 from kancil._graph.graph import Graph, Host, Node, Store
-from kancil._ir import Slot, Value
+from kancil._graph.passes import options
+from kancil._graph.passes.fuse_sums import adds_last_input, unfused
 from kancil.device import Device
 
 

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Set
 from typing import TypeVar
 
 from kancil import _core
-from kancil._ir import Slot
-from kancil._mode import current
+from kancil._engine.ir import Slot
+from kancil._engine.mode import current
 
 T = TypeVar("T")
 

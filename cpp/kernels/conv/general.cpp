@@ -1,5 +1,5 @@
 // Convolution as matrix products over im2col tiles that fit in cache, on channels-last tensors.
-#include "kernels/conv.h"
+#include "kernels/conv/conv.h"
 #include "simd/product.h"
 
 namespace kancil {

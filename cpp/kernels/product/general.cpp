@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/matmul.h"
+#include "kernels/product/matmul.h"
 #include "simd/product.h"
 
 namespace kancil {

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from kancil import _core
-from kancil._graph.lower import Block, Step
+from kancil._graph.passes.lower import Block, Step
 
 _MOST_LINKS = 8  # all that a chain reads and writes is in memory at once
 

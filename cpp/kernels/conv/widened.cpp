@@ -1,6 +1,6 @@
 // 1x1 convolution of bfloat16 tensors as float32 products, for CPUs where those are the faster.
 // A task widens a tile of positions into its cache, and rounds the result as it stores it.
-#include "kernels/conv.h"
+#include "kernels/conv/conv.h"
 #include "simd/product.h"
 
 namespace kancil {

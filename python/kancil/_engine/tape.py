@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from kancil._dispatch import run
-from kancil._ir import Gradients, Value
+from kancil._engine.dispatch import run
+from kancil._engine.ir import Gradients, Value
 from kancil._ops.elementwise import ADD
 
 next_serial = itertools.count().__next__

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import pairwise
 
+from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
-from kancil._graph.rewrite import Rewriter, has_kernel
-from kancil._ir import Op, Value
+from kancil._graph.passes.rewrite import Rewriter, has_kernel
 from kancil._ops.conv import Conv, ConvBackward, ConvBackwardData, ConvBackwardWeights
 from kancil._ops.elementwise import ADD, MUL, Binary, Unary
 from kancil._ops.matmul import Matmul
