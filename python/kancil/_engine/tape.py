@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from kancil._engine.dispatch import run
 from kancil._engine.ir import Gradients, Value
-from kancil._ops.elementwise import ADD
+from kancil._ops.pointwise import ADD
 
 next_serial = itertools.count().__next__
 

@@ -10,7 +10,7 @@ from kancil import _core
 from kancil._engine import checks
 from kancil._engine.dispatch import describe, plain_layout, run
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value
-from kancil._ops.elementwise import channel_sums
+from kancil._ops.pointwise import channel_sums
 from kancil._ops.window import slide
 
 MOST_AXES = 8

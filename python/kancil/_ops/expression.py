@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kancil._engine.ir import Op, Shape, Spec, Specs
-from kancil._ops.elementwise import Binary, Expand, Unary, UnaryBackward
+from kancil._ops.pointwise import Binary, Expand, Unary, UnaryBackward
 
 MOST_OPERANDS, MOST_TERMS = 8, 16  # a norm's gradient may hold two expressions' terms
 

@@ -10,7 +10,7 @@ from kancil._engine import checks
 from kancil._engine.dispatch import run, upload
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value, int32
 from kancil._ops.create import filled
-from kancil._ops.elementwise import MASK, Binary, Expand
+from kancil._ops.pointwise import MASK, Binary, Expand
 
 
 @dataclass(frozen=True)

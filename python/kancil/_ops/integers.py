@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kancil._engine.ir import Op, Shape, Spec, Specs, int32
-from kancil._ops.elementwise import Binary, Sum
 from kancil._ops.matmul import Matmul
+from kancil._ops.pointwise import Binary, Sum
 
 DIVISIONS = frozenset(["floor_div", "trunc_div", "mod", "fmod"])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kancil._engine import checks
 from kancil._engine.dispatch import run
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
-from kancil._ops.elementwise import broadcast_shapes, sum_to
+from kancil._ops.pointwise import broadcast_shapes, sum_to
 
 
 @dataclass(frozen=True)

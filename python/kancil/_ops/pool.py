@@ -9,7 +9,7 @@ from typing import Any
 from kancil._engine import checks
 from kancil._engine.dispatch import run
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, int32
-from kancil._ops.elementwise import Sum
+from kancil._ops.pointwise import Sum
 from kancil._ops.window import slide
 
 

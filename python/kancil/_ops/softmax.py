@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from kancil._engine import checks
 from kancil._engine.dispatch import run
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
-from kancil._ops.elementwise import MASK, MUL, Binary, Sum, Unary, scaled
 from kancil._ops.index import ArgExtreme, Gather
+from kancil._ops.pointwise import MASK, MUL, Binary, Sum, Unary, scaled
 from kancil._ops.shape import reshape
 
 

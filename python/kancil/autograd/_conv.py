@@ -13,7 +13,7 @@ from typing import TypeAlias
 from kancil._engine import checks
 from kancil._engine.ir import Op, Shape
 from kancil._ops.conv import Col2im, Conv, Im2col, convolution, pack_weight
-from kancil._ops.elementwise import ADD, Expand
+from kancil._ops.pointwise import ADD, Expand
 from kancil._ops.window import slide
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors

@@ -13,7 +13,7 @@ from kancil._engine.dispatch import upload
 from kancil._engine.ir import float32
 from kancil._engine.mode import is_training, saves_gradients
 from kancil._ops.create import Random, draw
-from kancil._ops.elementwise import Scale, Unary
+from kancil._ops.pointwise import Scale, Unary
 from kancil.tensor import Tensor, eq, gt, lt
 from kancil.tensor._base import as_one_op, call, check_tensors, mark
 from kancil.tensor._combine import combine

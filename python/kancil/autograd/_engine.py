@@ -13,7 +13,7 @@ from kancil._engine.ir import Value
 from kancil._engine.mode import setting
 from kancil._engine.tape import GRADIENT, Edge, Gaps, Node, walk
 from kancil._ops.create import filled
-from kancil._ops.elementwise import broadcast_shapes
+from kancil._ops.pointwise import broadcast_shapes
 from kancil._ops.shape import alias
 from kancil.tensor import Tensor, to_numpy
 from kancil.tensor._base import check_tensors, gradient_seed, mark

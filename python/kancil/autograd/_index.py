@@ -18,8 +18,8 @@ from kancil._engine import checks
 from kancil._engine.dispatch import check_size, upload
 from kancil._engine.ir import Spec, float32, int32
 from kancil._ops.create import filled
-from kancil._ops.elementwise import MASK, broadcast_shapes
 from kancil._ops.index import ArgExtreme, Gather, Scatter
+from kancil._ops.pointwise import MASK, broadcast_shapes
 from kancil.tensor import Tensor, concatenate, from_numpy
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._convert import by_value

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from kancil._engine import checks
 from kancil._engine.ir import float32
-from kancil._ops.elementwise import Binary, Sum
+from kancil._ops.pointwise import Binary, Sum
 from kancil._ops.softmax import CrossEntropy
 from kancil.autograd._elementwise import clip, log
 from kancil.tensor import Tensor

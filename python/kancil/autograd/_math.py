@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from kancil._engine import checks
-from kancil._ops.elementwise import ADD, Scale, Sum, broadcast_shapes
 from kancil._ops.matmul import Matmul
+from kancil._ops.pointwise import ADD, Scale, Sum, broadcast_shapes
 from kancil._ops.softmax import Softmax
 from kancil.tensor import Tensor, sqrt
 from kancil.tensor._base import as_one_op, call, check_tensors

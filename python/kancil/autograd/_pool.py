@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from kancil._engine import checks
-from kancil._ops.elementwise import Sum
+from kancil._ops.pointwise import Sum
 from kancil._ops.pool import AveragePool, GlobalAverage, MaxPool, Upsample, pooling
 from kancil.autograd._conv import Padding, Sizes
 from kancil.tensor import Tensor

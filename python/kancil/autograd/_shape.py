@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kancil._engine import checks
 from kancil._engine.ir import Shape
-from kancil._ops.elementwise import Expand
+from kancil._ops.pointwise import Expand
 from kancil._ops.shape import Split
 from kancil.tensor import Tensor, concatenate
 from kancil.tensor._base import as_one_op, call, call_all, check_tensors

@@ -11,8 +11,8 @@ from kancil._engine.ir import Backward, Shape, Spec, Value
 from kancil._engine.mode import setting
 from kancil._engine.tape import GRADIENT
 from kancil._ops.conv import Conv, ConvBackwardData, convolution, pack_weight
-from kancil._ops.elementwise import ADD, Unary, channel_sums
 from kancil._ops.norm import Norm, NormBackward
+from kancil._ops.pointwise import ADD, Unary, channel_sums
 from kancil._ops.pool import AveragePool, MaxPool, pooling
 from kancil._ops.shape import alias, reshape
 from kancil.autograd._conv import Padding, Sizes

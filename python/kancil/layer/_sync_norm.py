@@ -11,8 +11,8 @@ import numpy as np
 from kancil._engine.dispatch import apply, download, run, upload
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Value
 from kancil._engine.mode import current, is_training
-from kancil._ops.elementwise import ADD, MUL
 from kancil._ops.norm import Norm, NormBackward
+from kancil._ops.pointwise import ADD, MUL
 from kancil._ranks import world
 from kancil.autograd._norm import shaped
 from kancil.layer._activation import activation_function

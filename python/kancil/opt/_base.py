@@ -18,7 +18,7 @@ from kancil._engine.mode import current, setting
 from kancil._engine.tree import Names, Tree, home
 from kancil._engine.watched import MISSING, Watched, same
 from kancil._ops.create import filled, zeros_like
-from kancil._ops.elementwise import Length
+from kancil._ops.pointwise import Length
 from kancil._ops.shape import Concat, alias
 from kancil._ops.update import Count, Within
 from kancil.autograd._engine import backward_to

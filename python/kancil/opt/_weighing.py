@@ -20,7 +20,7 @@ from kancil._engine.ir import Gradients, Op, Spec, Value
 from kancil._engine.mode import current
 from kancil._engine.tape import Node, walk
 from kancil._ops.create import filled
-from kancil._ops.elementwise import MUL, Sum
+from kancil._ops.pointwise import MUL, Sum
 from kancil._ops.softmax import CrossEntropy
 from kancil._ranks import world
 from kancil.tensor import Tensor

@@ -18,7 +18,7 @@ import numpy as np
 from kancil._engine.dispatch import check_size, immediately
 from kancil._engine.ir import Spec
 from kancil._engine.mode import setting
-from kancil._ops.elementwise import broadcast_shapes
+from kancil._ops.pointwise import broadcast_shapes
 from kancil.sonnx._dtypes import fits, is_wide, is_wide_integer
 from kancil.sonnx._math_ops import reduced_axes
 from kancil.sonnx._node import Array, Call, Pieces

@@ -12,7 +12,7 @@ from kancil import autograd
 from kancil._engine import checks
 from kancil._engine.dispatch import check_size
 from kancil._engine.ir import Spec
-from kancil._ops.elementwise import broadcast_shapes
+from kancil._ops.pointwise import broadcast_shapes
 from kancil.sonnx._dtypes import is_wide_integer
 from kancil.sonnx._node import Array, Call, Function, Operand, floating, like
 from kancil.tensor import Tensor, float32

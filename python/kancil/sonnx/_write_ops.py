@@ -14,11 +14,11 @@ from kancil._graph.graph import Graph, Host, Node
 from kancil._ops import (
     conv,
     create,
-    elementwise,
     index,
     integers,
     matmul,
     norm,
+    pointwise,
     pool,
     shape,
     softmax,
@@ -47,7 +47,7 @@ def _unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"export: forward uses {what}, which has no ONNX form")
 
 
-def _unary(w: Writer, op: elementwise.Unary, node: Node, x: str) -> str:
+def _unary(w: Writer, op: pointwise.Unary, node: Node, x: str) -> str:
     match op.function:
         case "clip" if (op.a, op.b) == (0, math.inf):
             return w("Relu", x)
@@ -71,7 +71,7 @@ def _unary(w: Writer, op: elementwise.Unary, node: Node, x: str) -> str:
     return w(name, x, **dict(zip(attributes, (float(op.a), float(op.b)), strict=False)))
 
 
-def _binary(w: Writer, op: elementwise.Binary, node: Node, a: str, b: str) -> str:
+def _binary(w: Writer, op: pointwise.Binary, node: Node, a: str, b: str) -> str:
     dtype = node.outputs[0].spec.dtype
     if dtype == int32 and op.function in integers.DIVISIONS:
         return _exact(w, op, node, a, b)
@@ -108,7 +108,7 @@ def _binary(w: Writer, op: elementwise.Binary, node: Node, a: str, b: str) -> st
     return w(_BINARY[op.function], a, b)
 
 
-def _exact(w: Writer, op: integers.Exact | elementwise.Binary, node: Node, *xs: str) -> str:
+def _exact(w: Writer, op: integers.Exact | pointwise.Binary, node: Node, *xs: str) -> str:
     """In int64, where the least int32 over -1 cannot crash a runtime."""
     a, b = (w("Cast", x, to=TensorProto.INT64) for x in xs)
     match op.function:
@@ -131,7 +131,7 @@ def _integer_sum(w: Writer, op: integers.IntegerSum, node: Node, x: str) -> str:
     return _cast(w, node, w("Div", total, w.ints([op.divisor])))
 
 
-def _sum(w: Writer, op: elementwise.Sum, node: Node, x: str) -> str:
+def _sum(w: Writer, op: pointwise.Sum, node: Node, x: str) -> str:
     if op.term != "identity":
         x = w("Abs", x) if op.term == "abs" else w("Mul", x, x)
     count = math.prod(node.inputs[0].shape[axis] for axis in op.axes)
@@ -246,12 +246,12 @@ _RULES: dict[type, Callable[..., str | Sequence[str]]] = {
     pool.AveragePool: _write_windows.pool,
     pool.Upsample: _write_windows.upsample,
     pool.GlobalAverage: lambda w, op, node, x: w("GlobalAveragePool", x),
-    elementwise.Unary: _unary,
-    elementwise.Binary: _binary,
-    elementwise.Scale: _binary,
-    elementwise.Sum: _sum,
-    elementwise.Expand: lambda w, op, node, x, _: w("Expand", x, w.ints(op.shape)),
-    elementwise.Cast: lambda w, op, node, x: _cast(w, node, x),
+    pointwise.Unary: _unary,
+    pointwise.Binary: _binary,
+    pointwise.Scale: _binary,
+    pointwise.Sum: _sum,
+    pointwise.Expand: lambda w, op, node, x, _: w("Expand", x, w.ints(op.shape)),
+    pointwise.Cast: lambda w, op, node, x: _cast(w, node, x),
     integers.Exact: _exact,
     integers.IntegerSum: _integer_sum,
     integers.IntegerMatmul: lambda w, op, node, *xs: w("MatMul", *xs),

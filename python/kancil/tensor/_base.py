@@ -14,7 +14,7 @@ from kancil._engine.ir import Backward, Changes, Gradients, Op, Shape, Slot, Val
 from kancil._engine.mode import current, saves_gradients
 from kancil._engine.tape import GRADIENT, Changed, Cut, Edge, Gap, Gaps, Node, next_serial
 from kancil._ops.create import filled
-from kancil._ops.elementwise import ADD
+from kancil._ops.pointwise import ADD
 from kancil._ops.shape import alias
 from kancil.device import Device
 

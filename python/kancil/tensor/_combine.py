@@ -12,8 +12,8 @@ from kancil._engine.dispatch import upload
 from kancil._engine.ir import float32, int32
 from kancil._engine.mode import current, saves_gradients
 from kancil._ops import create
-from kancil._ops.elementwise import COMPARISONS, STEPWISE, Binary, Scale, Unary
 from kancil._ops.integers import DIVISIONS, Exact
+from kancil._ops.pointwise import COMPARISONS, STEPWISE, Binary, Scale, Unary
 from kancil.tensor._base import TensorBase, as_one_op, call, mark
 from kancil.tensor._convert import by_value
 from kancil.tensor._measure import Measure, gaps_of

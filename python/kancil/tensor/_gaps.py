@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kancil._engine.mode import current, saves_gradients
 from kancil._engine.tape import GRADIENT, Edge, Gap, Gaps, Node, next_serial
-from kancil._ops.elementwise import STEPWISE, Binary
+from kancil._ops.pointwise import STEPWISE, Binary
 from kancil.tensor._base import TensorBase
 
 _MOST_LEAVES = 16  # that a Gap lists

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from kancil._engine import checks
 from kancil._engine.ir import Shape, int32
-from kancil._ops.elementwise import Sum, Unary
 from kancil._ops.integers import IntegerSum
+from kancil._ops.pointwise import Sum, Unary
 from kancil._ops.softmax import Softmax
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._combine import combine

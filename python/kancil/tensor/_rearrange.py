@@ -12,8 +12,8 @@ import numpy as np
 from kancil._engine import checks
 from kancil._engine.dispatch import check_size, upload
 from kancil._engine.ir import Op, Shape, Spec, int32
-from kancil._ops.elementwise import Expand
 from kancil._ops.index import Gather
+from kancil._ops.pointwise import Expand
 from kancil._ops.shape import Reshape, Strided, Transpose, row_major_strides
 from kancil.tensor._base import T, call
 

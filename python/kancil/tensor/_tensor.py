@@ -16,9 +16,9 @@ from kancil._engine.ir import Spec, Value, float32, int32
 from kancil._engine.mode import current
 from kancil._engine.tape import Node
 from kancil._ops import create
-from kancil._ops.elementwise import Cast, Unary
 from kancil._ops.integers import IntegerMatmul
 from kancil._ops.matmul import Matmul
+from kancil._ops.pointwise import Cast, Unary
 from kancil._ops.shape import Reshape, alias
 from kancil.device import Device, get_default_device
 from kancil.tensor import _rearrange

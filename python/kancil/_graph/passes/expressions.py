@@ -9,9 +9,9 @@ from kancil._engine.ir import Op, Spec, Value, float32
 from kancil._graph.graph import Graph, Node, Store
 from kancil._graph.passes.fuse_norm import is_ours
 from kancil._graph.passes.rewrite import Rewriter
-from kancil._ops.elementwise import ADD, Binary, Expand, Unary
 from kancil._ops.expression import MOST_OPERANDS, MOST_TERMS, Pointwise, Term, text
 from kancil._ops.norm import Norm, NormBackward
+from kancil._ops.pointwise import ADD, Binary, Expand, Unary
 
 Run = list[Node]  # in program order, all with results of one shape
 _MOST_NORM_OPERANDS = 6  # a link of a chain takes 16 tensors

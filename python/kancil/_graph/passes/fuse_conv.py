@@ -9,9 +9,9 @@ from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes.rewrite import Rewriter, has_kernel
 from kancil._ops.conv import Conv, ConvBackward, ConvBackwardData, ConvBackwardWeights
-from kancil._ops.elementwise import ADD, MUL, Binary, Unary
 from kancil._ops.matmul import Matmul
 from kancil._ops.norm import Norm
+from kancil._ops.pointwise import ADD, MUL, Binary, Unary
 from kancil._ops.shape import Reshape
 
 

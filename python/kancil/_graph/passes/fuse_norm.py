@@ -7,8 +7,8 @@ from dataclasses import replace
 from kancil._engine.ir import Op, Spec, Value, int32
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes.rewrite import Rewriter, drop_dead_nodes
-from kancil._ops.elementwise import Unary, UnaryBackward
 from kancil._ops.norm import Norm, NormBackward
+from kancil._ops.pointwise import Unary, UnaryBackward
 
 # For the value that a clip's gradient reads: the normalization, and the mask that stands in for it.
 Masks = dict[tuple[Op, Value], tuple[Node, Value]]

@@ -8,8 +8,8 @@ from kancil._engine.ir import Op
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes.rewrite import Rewriter, has_kernel
 from kancil._ops.conv import Conv, ConvBackwardData
-from kancil._ops.elementwise import ADD, Unary
 from kancil._ops.norm import Norm, NormBackward
+from kancil._ops.pointwise import ADD, Unary
 
 
 def fuse_sums(graph: Graph) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kancil._engine.ir import Value
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes.rewrite import Rewriter
-from kancil._ops.elementwise import Unary, UnaryBackward
+from kancil._ops.pointwise import Unary, UnaryBackward
 from kancil._ops.pool import MaxPool, MaxPoolBackward
 
 

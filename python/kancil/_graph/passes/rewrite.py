@@ -8,9 +8,9 @@ from kancil import _core
 from kancil._engine.dispatch import describe, plain_layout
 from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
-from kancil._ops.elementwise import ADD, Cast
 from kancil._ops.index import Gather
 from kancil._ops.integers import can_fail
+from kancil._ops.pointwise import ADD, Cast
 from kancil._ops.softmax import CrossEntropy
 
 
