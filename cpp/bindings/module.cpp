@@ -51,9 +51,9 @@ PYBIND11_MODULE(_core, module) {
     static const char* const names[] = {"baseline", "avx2", "avx512"};
     return names[static_cast<int>(simd::isa())];
   });
-  module.def("has_native_bf16", has_native_bf16);
-  module.def("has_amx", has_amx);
-  module.def("bf16_speed", bf16_speed);
+  module.def("has_native_bf16", [] { return machine().bf16; });
+  module.def("has_amx", [] { return machine().amx; });
+  module.def("bf16_speed", [] { return machine().bf16_speed; });
   module.def("set_memory_limits", set_memory_limits);
   module.def("openmp_cpus", openmp_cpus);
   module.def("set_seats", set_seats);

@@ -3,15 +3,9 @@
 #include <omp.h>
 
 #include "core/seats.h"
-#include "simd/simd.h"
 
 namespace kancil {
 namespace {
-
-bool cpu_has(dnnl::cpu_isa wanted) {
-  const auto bits = static_cast<unsigned>(wanted);
-  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
-}
 
 // Making these for each op would cost more than a small kernel.
 const dnnl::engine& cpu_engine() {
@@ -37,23 +31,6 @@ Format native_format(const dnnl::engine& engine, Type type) {
 }
 
 }  // namespace
-
-// Follows oneDNN, so that ONEDNN_MAX_CPU_ISA caps our loops too.
-simd::Isa simd::isa() {
-  static const Isa chosen = cpu_has(dnnl::cpu_isa::avx512_core) ? Isa::avx512
-                            : cpu_has(dnnl::cpu_isa::avx2)      ? Isa::avx2
-                                                                : Isa::baseline;
-  return chosen;
-}
-
-bool has_native_bf16() { return cpu_has(dnnl::cpu_isa::avx512_core_bf16); }
-bool has_amx() { return cpu_has(dnnl::cpu_isa::avx512_core_amx); }
-
-// The Xeons that brought AMX, and float16 with it, have a slow vector instruction for bfloat16. It
-// serves where a hypervisor hides AMX.
-double bf16_speed() {
-  return __builtin_cpu_is("intel") && cpu_has(dnnl::cpu_isa::avx512_core_fp16) ? 0.5 : 2;
-}
 
 Device::Device(int threads, bool bf16, bool onednn_only, size_t cache_capacity)
     : threads(omp_get_max_active_levels() ? std::min(threads, omp_get_thread_limit()) : 1),

@@ -5,6 +5,7 @@
 #include "core/denormals.h"
 #include "core/fork.h"
 #include "core/layout.h"
+#include "core/machine.h"
 #include "core/pool.h"
 
 namespace kancil {
@@ -18,11 +19,6 @@ struct Array {
   uint64_t writes = 0;  // finished updates and replays, counted by the bindings
   bool exclusive() const { return buffer.use_count() == 1; }
 };
-
-bool has_native_bf16();
-bool has_amx();
-// The rate of multiply-adds in bfloat16 vectors, over that in float32.
-double bf16_speed();
 
 class Device {
  public:

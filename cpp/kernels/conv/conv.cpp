@@ -8,14 +8,14 @@ namespace {
 // oneDNN's time, in that of one multiply-add on one channel: it computes on whole vectors of the
 // result's channels, and on the padded channels of its operands.
 double library_cost(const Conv& c, const Kernel& kernel) {
-  const int64_t vector = simd::lanes_of(simd::isa());
+  const int64_t vector = machine().lanes;
   const int64_t in = c.in_channels / c.groups, out = c.out_channels / c.groups;
   const bool data = c.direction == Direction::data;
   const Layout& operand = kernel.inputs[0];
   const double padding = 1.0 * operand.stored() / operand.count();
   const double filters =
       padding * c.groups * (data ? round_up(in, vector) * out : in * round_up(out, vector));
-  // Not bf16_speed(): the general kernel stores float32, so winning more often would cost memory.
+  // Not bf16_speed: the general kernel stores float32, so winning more often would cost memory.
   const double speed = c.device.compute_type == Type::bf16 ? 1.6 : 0.8;
   return c.batch * c.window.taps_inside() * filters / speed;
 }
@@ -49,7 +49,7 @@ Kernel choose(const Problem& p) {
     if (std::optional<Kernel> own = depthwise_conv(conv)) return *own;
   }
   const double reorders =
-      2.0 * simd::lanes_of(simd::isa()) * (product(conv.x) + product(conv.w) + product(conv.y));
+      2.0 * machine().lanes * (product(conv.x) + product(conv.w) + product(conv.y));
   if (library && 0.9 * library_cost(conv, *library) < general_conv_cost(conv) + reorders)
     return *library;
   return general_conv(conv);

@@ -19,7 +19,7 @@ struct Conv {
   Format own_format() const;
   bool prefers_channels_last() const;
   // Whether the CPU's matrix units can take it. Only oneDNN has kernels for those.
-  bool suits_amx() const { return device.compute_type == Type::bf16 && has_amx(); }
+  bool suits_amx() const { return device.compute_type == Type::bf16 && machine().amx; }
   bool fused() const { return adds || !activation.empty(); }
 
   Device& device;

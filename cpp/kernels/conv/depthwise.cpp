@@ -90,7 +90,7 @@ struct Plan {
 };
 
 Plan::Plan(const Conv& c, const Layout& x, const Layout& y, Format format)
-    : width(simd::lanes_of(simd::isa())), taps(product(c.window.kernel)) {
+    : width(machine().lanes), taps(product(c.window.kernel)) {
   const Sliding s = c.window.widened(3);
   const auto triple = [](const Shape& v) { return Triple{v[0], v[1], v[2]}; };
   const int64_t channels = x.stored() / c.batch / product(s.in);

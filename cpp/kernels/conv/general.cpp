@@ -226,7 +226,7 @@ void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int6
 
 // Moving a tile's cell costs about as much as a few dozen multiply-adds, and starting a run more.
 double cost(const Conv& c, bool mirrored) {
-  const int64_t vector = simd::lanes_of(simd::isa()), taps = product(c.window.kernel);
+  const int64_t vector = machine().lanes, taps = product(c.window.kernel);
   const int64_t in = (mirrored ? c.out_channels : c.in_channels) / c.groups;
   const int64_t out = (mirrored ? c.in_channels : c.out_channels) / c.groups;
   const bool gives_map = c.direction == (mirrored ? Direction::data : Direction::forward);

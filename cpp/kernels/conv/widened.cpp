@@ -112,8 +112,8 @@ Layout weights(const Conv& c) {
 std::optional<Kernel> widened_conv(const Conv& c) {
   const Sliding& s = c.window;
   const auto [fewest, most] = std::minmax(c.in_channels, c.out_channels);
-  if (c.device.compute_type != Type::bf16 || c.suits_amx() || bf16_speed() >= 1 || c.fused() ||
-      c.own_format() != Format::blocked16 || c.groups > 1 || fewest < kLanes ||
+  if (c.device.compute_type != Type::bf16 || c.suits_amx() || machine().bf16_speed >= 1 ||
+      c.fused() || c.own_format() != Format::blocked16 || c.groups > 1 || fewest < kLanes ||
       most > kMostChannels || product(s.kernel) > 1 || product(s.stride) > 1 || s.in != s.out ||
       s.before != Shape(s.rank()))
     return std::nullopt;

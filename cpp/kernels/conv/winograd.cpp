@@ -47,7 +47,7 @@ struct Winograd {
   Winograd(const Conv& c, int side, Format format)
       : loops(simd::loops<simd::WinogradLoops>().of(side, c.w[2])),
         product(simd::loops<simd::ProductLoops>().multiply),
-        vector(simd::lanes_of(simd::isa())),
+        vector(machine().lanes),
         panel(simd::panel_of(simd::isa())),
         points(points_of(c, side)),
         threads(c.device.threads),
@@ -303,7 +303,7 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
 
 // The time of a side, 1 meaning direct convolution, in that of one multiply-add on one channel.
 double cost(const Conv& c, int side) {
-  const int64_t vector = simd::lanes_of(simd::isa());
+  const int64_t vector = machine().lanes;
   const bool data = c.direction == Direction::data;
   const Shape& map = data && side > 1 ? c.window.in : c.window.out;
   const double from = data ? c.out_channels : c.in_channels;
@@ -314,7 +314,7 @@ double cost(const Conv& c, int side) {
   // A filter must come from memory however few tiles use it; in training it is transformed too.
   const double per_filter = side == 1 || c.inference ? 12 : 24;
   // Winograd's products stay float32 in bfloat16.
-  const double speed = c.device.compute_type == Type::bf16 ? bf16_speed() : 1;
+  const double speed = c.device.compute_type == Type::bf16 ? machine().bf16_speed : 1;
   if (side == 1) return points * from * out * std::max(1.1 * tiles, per_filter) / speed;
   const double depth = c.direction == Direction::weights ? in : from;
   const double handover = c.inference ? 0 : 3e5;  // of the transformed factor, between threads
