@@ -154,7 +154,8 @@ def test_a_sum_of_two_bfloat16_terms_is_fused_and_stays_bfloat16(is_train):
     net(x)
     steps = programs(net)[0].main.steps
     assert not {"binary", "unary"} & {step.name for step in steps}
-    assert all(step.kernel.outputs[0].half for step in steps if step.name in ("conv", "norm"))
+    made = {step.kernel.outputs[0].storage.name for step in steps if step.name in ("conv", "norm")}
+    assert made == {"bfloat16"}
 
 
 @native

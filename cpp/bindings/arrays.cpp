@@ -46,6 +46,11 @@ py::array lend(Device& device, Array& handle) {
 }  // namespace
 
 void bind_arrays(py::module_& module) {
+  py::enum_<Type>(module, "Storage")
+      .value("float32", Type::f32)
+      .value("bfloat16", Type::bf16)
+      .value("int32", Type::s32);
+
   py::class_<Layout>(module, "Layout")
       .def(py::init(&named_layout), py::arg("shape"), py::arg("integer") = false,
            py::arg("name") = "plain", py::arg("device") = nullptr)
@@ -53,8 +58,13 @@ void bind_arrays(py::module_& module) {
                              [](const Layout& l) { return py::tuple(py::cast(l.shape())); })
       .def_property_readonly("bytes", &Layout::bytes)
       .def_property_readonly("name", &Layout::name)
-      .def_property_readonly("half", &Layout::half)
-      .def("widened", [](const Layout& l) { return l.half() ? l.with(Type::f32) : l; })
+      .def_property_readonly("storage", &Layout::type)
+      .def_property_readonly("gaps", &Layout::gaps)
+      .def_property_readonly("strides", &Layout::strides)
+      .def("with_strides",
+           [](const Layout& l, const Shape& s) { return Layout::strided(l.shape(), l.type(), s); })
+      .def("widened",
+           [](const Layout& l) { return l.type() == Type::bf16 ? l.with(Type::f32) : l; })
       .def("__eq__", &Layout::operator==, py::is_operator())
       .def("__hash__", [](const Layout& l) { return std::hash<std::string>()(l.key()); });
 

@@ -108,7 +108,9 @@ Step make_step(std::shared_ptr<Device> device, std::shared_ptr<Kernel> kernel, c
 void bind_execution(py::module_& module) {
   using Layouts = std::vector<Layout>;
   py::class_<Request>(module, "Request")
-      .def(py::init<std::string, std::map<std::string, Request::Attribute>, Layouts>());
+      .def(py::init<std::string, std::map<std::string, Request::Attribute>, Layouts>())
+      .def("wishing", &Request::wishing)
+      .def_property_readonly("takes_strides", &takes_strides);
 
   py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel")
       .def(py::init([](Layouts inputs, Layouts outputs) {

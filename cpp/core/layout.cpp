@@ -19,37 +19,35 @@ Desc describe(const Shape& shape, Type type, Format format) {
   return Desc(dims, type, format == Format::blocked8 ? Tag::aBc8b : Tag::aBc16b);
 }
 
-// An axis of memory: one step along it is `step` in the row-major logical index.
-struct Run {
-  int64_t stride, step, extent, limit;  // `limit` is the real size of a padded dim, else 0
-};
+// From outermost to innermost, and joined wherever that keeps the order of elements.
+std::vector<Run> merged(std::vector<Run> all) {
+  std::erase_if(all, [](const Run& run) { return run.extent == 1; });
+  std::ranges::sort(all, std::greater(), &Run::stride);
+  std::vector<Run> runs;
+  for (const Run& run : all) {
+    if (!runs.empty() && !runs.back().limit && !run.limit &&
+        runs.back().step == run.step * run.extent && runs.back().stride == run.stride * run.extent)
+      runs.back() = {run.stride, run.step, run.extent * runs.back().extent};
+    else
+      runs.push_back(run);
+  }
+  return runs;
+}
 
-// The axes from outermost to innermost, merged wherever that keeps the order of elements.
-std::vector<Run> runs(const Desc& desc) {
+std::vector<Run> runs_of(const Desc& desc) {
+  if (desc.get_size() == 0) return {};
   const Shape dims = desc.get_dims(), padded = desc.get_padded_dims(), strides = desc.get_strides();
   const Shape blocks = desc.get_inner_blks(), owners = desc.get_inner_idxs();
   Shape steps = row_major_strides(dims), extents = padded;
   std::vector<Run> all;
   const auto add = [&](size_t dim, int64_t stride, int64_t extent) {
-    if (extent > 1)
-      all.push_back({stride, steps[dim], extent, padded[dim] == dims[dim] ? 0 : dims[dim]});
+    all.push_back({stride, steps[dim], extent, padded[dim] == dims[dim] ? 0 : dims[dim]});
     steps[dim] *= extent;
     extents[dim] /= extent;
   };
   for (size_t i = blocks.size(); i-- > 0;) add(owners[i], product(blocks, i + 1), blocks[i]);
   for (size_t dim = 0; dim < dims.size(); ++dim) add(dim, strides[dim], extents[dim]);
-  std::ranges::sort(all, std::greater(), &Run::stride);
-
-  std::vector<Run> merged;
-  for (const Run& run : all) {
-    if (!merged.empty() && !merged.back().limit && !run.limit &&
-        merged.back().step == run.step * run.extent &&
-        merged.back().stride == run.stride * run.extent)
-      merged.back() = {run.stride, run.step, run.extent * merged.back().extent, 0};
-    else
-      merged.push_back(run);
-  }
-  return merged;
+  return merged(all);
 }
 
 template <class T>
@@ -92,22 +90,70 @@ std::vector<Axis> physical_axes(const Shape& shape, Format format) {
 Layout::Layout(const Shape& shape, Type type, Format format)
     : Layout(shape, describe(shape, type, format)) {}
 
-Layout::Layout(const Shape& shape, const Desc& desc) {
-  Data data{shape, desc, desc.get_size(), true, {}, {}};
-  append(data.key, static_cast<char>(shape.size()));
-  for (int64_t extent : shape) append(data.key, extent);
+Layout::Layout(const Shape& shape, const Desc& desc)
+    : Layout(Data{shape, desc.get_data_type(), desc, runs_of(desc)}) {}
+
+Layout::Layout(Data data) {
+  append(data.key, static_cast<char>(data.shape.size()));
+  for (int64_t extent : data.shape) append(data.key, extent);
   data.logical_key = data.key;
-  append(data.logical_key, desc.get_data_type() == Type::s32);
-  append(data.key, static_cast<char>(desc.get_data_type()));
-  const std::vector<Run> order = data.bytes ? runs(desc) : std::vector<Run>();
-  append(data.key, static_cast<char>(order.size()));
-  for (const Run& run : order) append(data.key, run);
-  data.plain = order.empty() || (order.size() == 1 && !order[0].limit && order[0].stride == 1);
+  append(data.logical_key, data.type == Type::s32);
+  append(data.key, static_cast<char>(data.type));
+  append(data.key, static_cast<char>(data.runs.size()));
+  int64_t places = 1, span = 1;
+  for (const Run& run : data.runs) {
+    append(data.key, run);
+    places *= run.extent;
+    span += (run.extent - 1) * run.stride;
+    data.plain &= !run.limit && run.stride == run.step;
+  }
+  data.gaps = span != places;
+  data.bytes = product(data.shape) ? span * size_of(data.type) : 0;
   data_ = std::make_shared<const Data>(std::move(data));
+}
+
+Layout Layout::strided(const Shape& shape, Type type, const Shape& strides) {
+  std::vector<Run> runs;
+  for (size_t i = 0; i < shape.size(); ++i)
+    runs.push_back({strides.at(i), product(shape, i + 1), shape[i]});
+  return of_runs(shape, type, runs);
+}
+
+Layout Layout::of_runs(const Shape& shape, Type type, std::vector<Run> runs) {
+  if (product(shape) == 0) return {shape, type};
+  Data data{shape, type, {}, merged(std::move(runs))};
+  const Layout bare(data);
+  if (const std::optional<Format> format = bare.format()) return {shape, type, *format};
+  if (const std::optional<Shape> strides = bare.strides()) {
+    data.desc = Desc(shape, type, *strides, true);
+  } else {
+    runs = data.runs;
+    std::ranges::sort(runs, std::greater(), &Run::step);
+    Shape dims, steps;
+    for (const Run& run : runs) dims.push_back(run.extent), steps.push_back(run.stride);
+    data.desc = Desc(dims, type, steps, true);
+  }
+  return Layout(std::move(data));
+}
+
+std::optional<Shape> Layout::strides() const {
+  if (plain()) return row_major_strides(shape());
+  if (padded()) return std::nullopt;
+  Shape result(shape().size());
+  int64_t step = 1, next = 1;
+  for (size_t i = result.size(); i-- > 0; next = result[i] * shape()[i], step *= shape()[i]) {
+    const auto run = std::ranges::find_if(runs(), [&](const Run& r) {
+      return step % r.step == 0 && r.step * r.extent % (step * shape()[i]) == 0;
+    });
+    if (shape()[i] > 1 && run == runs().end()) return std::nullopt;
+    result[i] = shape()[i] > 1 ? step / run->step * run->stride : next;
+  }
+  return result;
 }
 
 std::optional<Format> Layout::format() const {
   if (plain()) return Format::plain;
+  if (gaps()) return std::nullopt;
   for (Format format : {Format::blocked16, Format::blocked8, Format::channels_last})
     if (is(format)) return format;
   return std::nullopt;
@@ -115,7 +161,7 @@ std::optional<Format> Layout::format() const {
 
 Desc Layout::desc_as(const Shape& dims) const {
   if (plain()) return Desc(dims, type(), row_major_strides(dims));
-  if (dims == desc().get_dims()) return desc();
+  if (desc().is_zero() || dims == desc().get_dims()) return desc();
   Desc other;
   if (desc().get_inner_nblks() == 0) {
     other = desc().reshape(dims, true);
@@ -132,10 +178,20 @@ Layout Layout::with(Type other) const {
   return other == type() ? *this : Layout(shape(), other, format().value_or(Format::plain));
 }
 
+Layout Layout::compact() const {
+  if (!gaps()) return *this;
+  std::vector<Run> closed = runs();
+  int64_t stride = 1;
+  for (auto run = closed.rbegin(); run != closed.rend(); stride *= run++->extent)
+    run->stride = stride;
+  return {shape(), type(), of_runs(shape(), type(), closed).format().value_or(Format::plain)};
+}
+
 std::string Layout::name() const {
   static const char* const names[] = {"plain", "channels_last", "blocked8", "blocked16"};
   const std::optional<Format> found = format();
-  return std::string(found ? names[static_cast<int>(*found)] : "packed") + (half() ? ":bf16" : "");
+  const std::string order = found ? names[static_cast<int>(*found)] : gaps() ? "strided" : "packed";
+  return type() == Type::bf16 ? order + ":bf16" : order;
 }
 
 void Layout::clear_padding(void* data) const {

@@ -11,7 +11,9 @@
 namespace kancil {
 
 using Shape = std::vector<int64_t>;
-using Type = dnnl::memory::data_type;  // f32, bf16 or s32
+// How values are stored: f32, bf16 or s32. It is part of a Layout's key, as the scales of a
+// quantized type must be.
+using Type = dnnl::memory::data_type;
 using Desc = dnnl::memory::desc;
 
 int64_t product(const Shape& shape, size_t begin = 0, size_t end = DNNL_MAX_NDIMS);
@@ -37,6 +39,12 @@ struct Axis {
 };
 std::vector<Axis> physical_axes(const Shape& shape, Format format);
 
+// An axis of memory: one step along it is `step` in the row-major logical index.
+struct Run {
+  int64_t stride, step, extent;
+  int64_t limit = 0;  // the real size of a padded dim
+};
+
 // Immutable and cheap to copy. Two layouts are equal when they put the same elements in the same
 // bytes, however they were described.
 class Layout {
@@ -44,15 +52,24 @@ class Layout {
   Layout(const Shape& shape, Type type = Type::f32, Format format = Format::plain);
   // The descriptor's dims may be any reshaping of `shape`, as grouped weights' are.
   Layout(const Shape& shape, const Desc& desc);
+  // Strides are positive, and give each element a place of its own. Runs come in any order.
+  static Layout strided(const Shape& shape, Type type, const Shape& strides);
+  static Layout of_runs(const Shape& shape, Type type, std::vector<Run> runs);
 
   const Shape& shape() const { return data_->shape; }
   int64_t count() const { return product(shape()); }
-  Type type() const { return data_->desc.get_data_type(); }
+  Type type() const { return data_->type; }
   bool half() const { return type() == Type::bf16; }
-  const Desc& desc() const { return data_->desc; }
-  size_t bytes() const { return data_->bytes; }
+  const Desc& desc() const { return data_->desc; }  // with gaps, it may be one that `is_zero`
+  size_t bytes() const { return data_->bytes; }     // from the first element to the last
   int64_t stored() const { return bytes() / size_of(type()); }  // elements, padding included
-  bool padded() const { return stored() != count(); }
+  bool padded() const { return !gaps() && stored() != count(); }
+  // Whether it is part of a larger tensor, whose other elements lie between its own.
+  bool gaps() const { return data_->gaps; }
+  // Each logical axis's stride in elements; none if an axis is blocked or padded. An axis of
+  // extent 1 has the stride that would join it to the next.
+  std::optional<Shape> strides() const;
+  const std::vector<Run>& runs() const { return data_->runs; }  // outermost first
   bool plain() const { return data_->plain; }
   const std::string& key() const { return data_->key; }
   const std::string& logical_key() const { return data_->logical_key; }
@@ -64,11 +81,13 @@ class Layout {
   }
 
   bool is(Format format) const { return *this == Layout(shape(), type(), format); }
-  // Plain if that matches, else the match with the widest blocks; none for packed weights.
+  // Plain if that matches, else the match with the widest blocks; none for packed weights, and
+  // for most views.
   std::optional<Format> format() const;
   // This memory described with other dims, or a descriptor that `is_zero` if it cannot be.
   Desc desc_as(const Shape& dims) const;
-  Layout with(Type type) const;
+  Layout with(Type type) const;  // plain, unless it has that type or a Format
+  Layout compact() const;        // without gaps: in the same order if that is a Format, else plain
   std::string name() const;
 
   // Zeroes the padding channels of a blocked Format, as oneDNN requires of every tensor.
@@ -77,11 +96,15 @@ class Layout {
  private:
   struct Data {
     Shape shape;
+    Type type;
     Desc desc;
-    size_t bytes;
-    bool plain;
-    std::string key, logical_key;
+    std::vector<Run> runs;
+    size_t bytes = 0;
+    bool plain = true, gaps = false;
+    std::string key = {}, logical_key = {};
   };
+  explicit Layout(Data data);
+
   std::shared_ptr<const Data> data_;
 };
 

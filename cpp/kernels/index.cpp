@@ -124,7 +124,8 @@ Kernel arg_extreme(const Problem& p) {
   return p.inputs[0].type() == Type::s32 ? arg_extreme_of<int32_t>(p) : arg_extreme_of<float>(p);
 }
 
-const Family kGather("gather", 0, gather, true), kScatter("scatter", 0, scatter, true);
+const Family kGather("gather", 0, gather, Family::kEmpty),
+    kScatter("scatter", 0, scatter, Family::kEmpty);
 const Family kArgExtreme("arg_extreme", 0, arg_extreme);
 
 }  // namespace

@@ -13,7 +13,9 @@ std::map<std::string, Family>& families() {
 }
 
 Kernel zeros(const Problem& p) {
-  return {"kancil:zeros", p.inputs, p.op.outputs, [outputs = p.op.outputs](const Call& call) {
+  std::vector<Layout> outputs;
+  for (const Layout& wish : p.op.outputs) outputs.push_back(wish.compact());
+  return {"kancil:zeros", p.inputs, outputs, [outputs](const Call& call) {
             for (size_t i = 0; i < outputs.size(); ++i) zero_bytes(call.out(i), outputs[i].bytes());
           }};
 }
@@ -31,7 +33,7 @@ Request::Request(std::string name, std::map<std::string, Attribute> attributes,
           key_.append(reinterpret_cast<const char*>(items.data()), items.size() * sizeof items[0]);
         },
         value);
-  for (const Layout& output : this->outputs) key_ += output.logical_key();
+  for (const Layout& output : this->outputs) key_ += output.key();
 }
 
 const std::string& Request::text(const char* attribute) const {
@@ -47,10 +49,12 @@ Shape Request::integers(const char* attribute) const {
   return {values.begin(), values.end()};
 }
 
-Family::Family(const char* name, size_t leaders, Kernel (*make)(const Problem&), bool takes_empty)
-    : leaders(leaders), make(make), takes_empty(takes_empty) {
+Family::Family(const char* name, size_t leaders, Kernel (*make)(const Problem&), unsigned takes)
+    : leaders(leaders), make(make), takes(takes) {
   families().emplace(name, *this);
 }
+
+bool takes_strides(const Request& op) { return families().at(op.name).takes & Family::kStrides; }
 
 KernelPtr prepare(Device& device, const Request& op, const std::vector<Layout>& inputs) {
   const Family& family = families().at(op.name);
@@ -59,12 +63,16 @@ KernelPtr prepare(Device& device, const Request& op, const std::vector<Layout>& 
     key += i < family.leaders ? inputs[i].key() : inputs[i].logical_key();
   return device.cache.get(key, [&] {
     Problem problem{device, op, inputs};
-    for (size_t i = family.leaders; i < inputs.size(); ++i)
-      problem.inputs[i] =
-          Layout(inputs[i].shape(), inputs[i].half() ? Type::f32 : inputs[i].type());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Layout& x = problem.inputs[i];
+      if (i >= family.leaders)
+        x = Layout(x.shape(), x.type() == Type::s32 ? Type::s32 : Type::f32);
+      else if (!(family.takes & Family::kStrides))
+        x = x.compact();
+    }
     const auto empty = [](const Layout& layout) { return layout.count() == 0; };
     if (std::ranges::all_of(op.outputs, empty) ||
-        (!family.takes_empty && std::ranges::any_of(inputs, empty)))
+        (!(family.takes & Family::kEmpty) && std::ranges::any_of(inputs, empty)))
       return zeros(problem);
     return family.make(problem);
   });

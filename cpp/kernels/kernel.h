@@ -12,12 +12,15 @@
 
 namespace kancil {
 
-// An op as Python asks for it: its family's name, its attributes, and its outputs' plain layouts.
+// An op as Python asks for it: its family's name, its attributes, and the layouts wished for its
+// outputs. A kernel may make others.
 class Request {
  public:
   using Attribute = std::variant<std::string, std::vector<double>>;
   Request(std::string name, std::map<std::string, Attribute> attributes,
           std::vector<Layout> outputs);
+
+  Request wishing(std::vector<Layout> others) const { return {name, attributes_, others}; }
 
   const std::string& text(const char* attribute) const;
   const std::vector<double>& numbers(const char* attribute) const;
@@ -104,17 +107,20 @@ struct Problem {
 };
 
 // Registers a family of kernels. Its maker sees the real layouts of the first `leaders` inputs and
-// plain ones for the rest, so one cache entry serves those however they arrive. It never sees an
-// empty tensor unless it `takes_empty`: then the outputs are zeros.
+// plain ones for the rest, so one cache entry serves those however they arrive.
 struct Family {
   static constexpr size_t kAll = SIZE_MAX;
-  Family(const char* name, size_t leaders, Kernel (*make)(const Problem&),
-         bool takes_empty = false);
+  enum Takes : unsigned {
+    kEmpty = 1,   // without it, the maker never sees an empty input, and the outputs are zeros
+    kStrides = 2  // without it, no input has gaps, and `op.outputs` are plain
+  };
+  Family(const char* name, size_t leaders, Kernel (*make)(const Problem&), unsigned takes = 0);
 
   size_t leaders;
   Kernel (*make)(const Problem&);
-  bool takes_empty;
+  unsigned takes;
 };
+bool takes_strides(const Request& op);
 
 // These need a Session. The caller converts the inputs to the layouts that the kernel lists.
 KernelPtr prepare(Device& device, const Request& op, const std::vector<Layout>& inputs);

@@ -97,7 +97,7 @@ Kernel strided(const Problem& p) {
           }};
 }
 
-const Family kConcat("concat", Family::kAll, join_or_split<true>, true);
+const Family kConcat("concat", Family::kAll, join_or_split<true>, Family::kEmpty);
 const Family kSplit("split", 1, join_or_split<false>);
 const Family kGather("strided_gather", 0, strided<true>),
     kScatter("strided_scatter", 0, strided<false>);

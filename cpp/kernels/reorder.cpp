@@ -6,7 +6,7 @@ namespace {
 
 Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
   Kernel kernel{"kancil:copy", {from}, {to}};
-  if (from == to || from.count() == 0) {
+  if ((from == to && !to.gaps()) || from.count() == 0) {
     kernel.run = [bytes = to.bytes()](const Call& call) {
       copy_bytes(call.out(0), call.in(0), bytes);
     };

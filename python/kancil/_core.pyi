@@ -1,4 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 from numpy.typing import NDArray
@@ -33,11 +34,18 @@ class Setting:
     def __enter__(self) -> Any: ...
     def __exit__(self, *failure: object) -> None: ...
 
+class Storage(Enum):
+    float32 = ...
+    bfloat16 = ...
+    int32 = ...
+
 class Layout:
     shape: tuple[int, ...]
     bytes: int
     name: str
-    half: bool
+    storage: Storage
+    gaps: bool
+    strides: list[int] | None
     def __init__(
         self,
         shape: Sequence[int],
@@ -45,6 +53,7 @@ class Layout:
         name: str = "plain",
         device: Device | None = None,
     ) -> None: ...
+    def with_strides(self, strides: Sequence[int], /) -> Layout: ...
     def widened(self) -> Layout: ...
 
 class Array:
@@ -53,9 +62,11 @@ class Array:
     def arrange(self, device: Device, layout: Layout, /) -> Array: ...
 
 class Request:
+    takes_strides: bool
     def __init__(
         self, name: str, attributes: Mapping[str, object], outputs: Sequence[Layout], /
     ) -> None: ...
+    def wishing(self, outputs: Sequence[Layout], /) -> Request: ...
 
 class Kernel:
     implementation: str

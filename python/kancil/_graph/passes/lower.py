@@ -56,6 +56,10 @@ class Lowered:
     results: list[Form] = field(default_factory=list)
 
 
+def _narrow(layout: _core.Layout) -> bool:
+    return layout.storage == _core.Storage.bfloat16
+
+
 class _Lowering:
     def __init__(self, graph: Graph, arguments: list[_core.Layout]) -> None:
         self.graph, self.out = graph, Lowered()
@@ -119,7 +123,7 @@ class _Lowering:
         """State that a step replaces lives in that step's layout, if nothing read it before."""
         for _, i in kernel.may_overwrite:
             value, layout = node.inputs[i], kernel.inputs[i]
-            if unread[i] and self.graph.sources[value] in self.stored and not layout.half:
+            if unread[i] and self.graph.sources[value] in self.stored and not _narrow(layout):
                 block = self.forms[value][0].block
                 block.layout, self.forms[value] = layout, [Form(layout, block)]
 
@@ -136,11 +140,11 @@ class _Lowering:
             request = describe(node.op, tuple(x.spec for x in node.inputs))[1]
             # A sum with a float32 term stays float32. A norm stores its result as its input is
             # stored, but a convolution may only store bfloat16, and then gives the sum back.
-            wide_sum = adds_last_input(node.op) and not layouts[-1].half
+            wide_sum = adds_last_input(node.op) and not _narrow(layouts[-1])
             if wide_sum:
                 layouts[0] = layouts[0].widened()
             name, kernel = node.op.kernel, _core.prepare(node.device._native, request, layouts)
-            if wide_sum and kernel.outputs[0].half:
+            if wide_sum and _narrow(kernel.outputs[0]):
                 for part in unfused(node):
                     self.compute(part)
                 return
