@@ -12,7 +12,15 @@ template <auto kValue, auto kGradient>
     T* out = static_cast<T*>(span.out);
     const Vec a = splat(span.a), b = splat(span.b);
     const bool streams = span.streams;
-    if (dy)
+    if (T* value = static_cast<T*>(span.value))
+      each_vector(span.count, [=](int64_t i, int n) {
+        fetch_ahead(x + i, dy + i);
+        // The compiler finds what the two formulas share.
+        const Vec input = load(x + i, n), y = kValue(input, a, b);
+        store(out + i, kGradient(load(dy + i, n), input, y, a, b), n, streams);
+        store(value + i, y, n, streams);
+      });
+    else if (dy)
       each_vector(span.count, [=](int64_t i, int n) {
         fetch_ahead(x + i, dy + i);
         const Vec saved = load(x + i, n);
@@ -29,7 +37,7 @@ template <auto kValue, auto kGradient>
 
 // tanh(softplus(x)), from one exponential.
 KANCIL_INLINE Vec mish_gate(Vec x) {
-  const Vec e = exp(x > 20 ? splat(20) : x), t = e * (e + 2);
+  const Vec e = exp<false>(at_most(x, splat(20))), t = e * (e + 2);
   return t / (t + 2);
 }
 
@@ -63,20 +71,18 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
     UNARY("clip", clip(x, a, b), keep(dy, inside(y, gate_bound(a), gate_bound(b)))),
     UNARY("affine", (a * x + b), (a * dy)),
     UNARY("leakyrelu", x > 0 ? x : a * x, x > 0 ? dy : a * dy),
-    UNARY("elu", x > 0 ? x : a * expm1(x), x > 0 ? dy : dy * a * exp(x)),
+    UNARY("elu", x > 0 ? x : a * expm1(at_most(x, Vec{})), x > 0 ? dy : dy * a * exp(x)),
     UNARY("sigmoid", sigmoid(x), (dy * y * (1 - y))),
     UNARY("tanh", tanh(x), (dy * (1 - y * y))),
     UNARY("softplus", softplus(x), (dy * sigmoid(x))),
-    UNARY("swish", finite_below(x) / one_plus_exp(-x),
-          (dy * sigmoid(x) * (1 + finite(x) * (1 - sigmoid(x))))),
+    UNARY("swish", swish(x), (dy * swish_slope(x))),
     UNARY("hardswish", ((x < -3 ? Vec{} : x) * clip(x * (1 / 6.f) + 0.5f, Vec{}, splat(1))),
           x <= -3  ? Vec{}
           : x >= 3 ? dy
                    : dy * (x * (1 / 3.f) + 0.5f)),
-    UNARY("mish", (finite_below(x) * mish_gate(x)), (dy * mish_slope(x))),
-    UNARY("gelu", (finite_below(x) * normal_cdf(x)),
-          (dy * (normal_cdf(x) + finite(x) * 0.39894228f * bell(x)))),
-    UNARY("erf", erf(x), (dy * 1.12837917f * exp(-x * x))),
+    UNARY("mish", (above_floor(x) * mish_gate(x)), (dy * mish_slope(x))),
+    UNARY("gelu", gelu(x), (dy * gelu_slope(x))),
+    UNARY("erf", erf(x), (dy * 1.12837917f * exp<false>(-x * x))),
     UNARY("exp", exp(x), (dy * y)),
     UNARY("log", log(x), dy / x),
     UNARY("sqrt", sqrt(x), dy / (2 * y)),
@@ -87,7 +93,8 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
     UNARY("abs", abs(x), (dy * sign(x))),
     UNARY("sign", sign(x), (0 * dy)),
     UNARY("softsign", abs(x) == kInf ? sign(x) : x / (1 + abs(x)), dy / square(1 + abs(x))),
-    UNARY("selu", (b * (x > 0 ? x : a * expm1(x))), (b * (x > 0 ? dy : dy * a * exp(x)))),
+    UNARY("selu", (b * (x > 0 ? x : a * expm1(at_most(x, Vec{})))),
+          (b * (x > 0 ? dy : dy * a * exp(x)))),
     UNARY("hardsigmoid", clip((a * x + b), Vec{}, splat(1)),
           keep((a * dy), inside((a * x + b), Vec{}, splat(1)))),
     UNARY("ceil", BY_LANE(ceil, x), Vec{}),

@@ -13,6 +13,9 @@ struct UnarySpan {
   int64_t count;
   float a, b;
   bool half, streams;
+  // With it and `dy`, `x` is always the input, and f(x) goes here, for little more than the cost of
+  // the gradient. Either result may overwrite either argument.
+  void* value = nullptr;
 };
 
 // out[row][i] = f(left, right), for dense rows of `count`. An operand moves by `row_step` from row

@@ -20,10 +20,6 @@ KANCIL_INLINE Vec abs(Vec x) { return Vec(Ints(x) & INT32_MAX); }
 KANCIL_INLINE Vec with_sign_of(Vec size, Vec x) { return Vec(Ints(size) | (Ints(x) & INT32_MIN)); }
 KANCIL_INLINE Vec sign(Vec x) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x; }
 
-// For a product with a factor that vanishes at infinity, where the product's limit is 0.
-KANCIL_INLINE Vec finite_below(Vec x) { return at_least(x, splat(-__FLT_MAX__)); }
-KANCIL_INLINE Vec finite(Vec x) { return clip(x, splat(-__FLT_MAX__), splat(__FLT_MAX__)); }
-
 // A bound for `inside`. An infinite one becomes NaN, which shuts out not even infinity.
 KANCIL_INLINE Vec gate_bound(Vec x) { return abs(x) == kInf ? splat(__builtin_nanf("")) : x; }
 
@@ -37,37 +33,66 @@ KANCIL_INLINE Vec nearest_float16(Vec x) {
 // ln 2 in two parts, the first short enough that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// exp(r) - 1 for |r| <= ln(2) / 2, by Taylor's series.
-KANCIL_INLINE Vec small_expm1(Vec r) {
-  return r * polynomial(r, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
+// x - n ln 2. Where the product is not rounded, one float holds enough of ln 2.
+KANCIL_INLINE Vec minus_ln2_times(Vec x, Vec n) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(n, splat(-0.693147181f), x);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(n, splat(-0.693147181f), x);
+#else
+  return x - n * kLn2High - n * kLn2Low;
+#endif
 }
 
-// exp(x) = 2^power (1 + excess).
-struct Exponential {
-  Ints power;
-  Vec excess;
+// The whole number n nearest to x, and 2^n. That is 0 at n = -127 and infinity at 128, which spares
+// tests for underflow and overflow, and is garbage beyond.
+struct Octave {
+  Vec n, power;
 };
 
-KANCIL_INLINE Exponential split_exp(Vec x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
-  const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
-  return {Ints(shifted) - Ints(splat(kRounder)), small_expm1(x - n * kLn2High - n * kLn2Low)};
+KANCIL_INLINE Octave octave(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves an exponent's bits at the bottom
+  using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+  const Vec shifted = x + kRounder;
+  return {shifted - kRounder, Vec(Bits(shifted) << 23)};
 }
 
-// Results below the smallest normal number are 0. It is cheaper if x is known not to be positive.
-template <bool kMayBePositive = true>
+constexpr float kLog2E = 1.44269504f;
+
+// exp(r) for |r| <= ln(2) / 2. This and the next are minimax fits of the relative error.
+KANCIL_INLINE Vec small_exp(Vec r) {
+  return polynomial(r, 1.f, 0.9999997f, 0.49999148f, 0.16667649f, 0.041898202f, 0.008289655f);
+}
+
+KANCIL_INLINE Vec small_expm1(Vec r) {
+  return r *
+         polynomial(r, 1.f, 0.49999997f, 0.16666546f, 0.041667435f, 0.008366265f, 0.0013870674f);
+}
+
+// For x from -88, where it is 0, to 89. It is infinite from 88.4, a little early.
+KANCIL_INLINE Vec bounded_exp(Vec x) {
+  const auto [n, power] = octave(x * kLog2E);
+  return small_exp(minus_ln2_times(x, n)) * power;
+}
+
+// Results below the smallest normal number are 0. It is cheaper if x is known to be below 88.
+template <bool kMayOverflow = true>
 KANCIL_INLINE Vec exp(Vec x) {
-  const auto [power, excess] = split_exp(clip(x, splat(-87.3f), splat(89.f)));
-  const Vec fraction = 1 + excess;
-  // 2^n in two factors, since 2^128 is not a float.
-  const Ints part = power >> 1;
-  const Vec result = kMayBePositive
-                         ? fraction * Vec((part + 127) << 23) * Vec((power - part + 127) << 23)
-                         : fraction * Vec((power + 127) << 23);
-  return x < -87.3f ? Vec{} : result;
+  x = at_least(x, splat(-88));
+  if (!kMayOverflow) return bounded_exp(x);
+  x = at_most(x, splat(89));
+  const auto [n, power] = octave(x * kLog2E);
+  // In two factors, since 2^128 is not a float.
+  return small_exp(minus_ln2_times(x, n)) * at_least(n - 126, splat(1)) *
+         at_most(power, splat(0x1p127f));
 }
 
-KANCIL_INLINE Vec expm1(Vec x) { return abs(x) < 0.34f ? small_expm1(x) : exp(x) - 1; }
+// exp(x) - 1 for x <= 0, summed so that nothing cancels.
+KANCIL_INLINE Vec expm1(Vec x) {
+  x = at_least(x, splat(-88));
+  const auto [n, power] = octave(x * kLog2E);
+  return power * small_expm1(minus_ln2_times(x, n)) + (power - 1);
+}
 
 // 2 atanh(s) = log((1 + s) / (1 - s)), for |s| <= 1/3.
 KANCIL_INLINE Vec log_ratio(Vec s) {
@@ -83,13 +108,16 @@ KANCIL_INLINE Vec log(Vec x) {
   return x > 0 ? (x < kInf ? result : x) : x == 0 ? splat(-kInf) : splat(__builtin_nanf(""));
 }
 
-// The 1 hides a result too small to be normal, and 2^128 is infinity, so neither needs care.
-KANCIL_INLINE Vec one_plus_exp(Vec x) {
-  const auto [power, excess] = split_exp(clip(x, splat(-87.f), splat(89.f)));
-  return (1 + excess) * Vec((power + 127) << 23) + 1;
-}
+// Beyond these bounds a sigmoid is exactly 0 or 1.
+KANCIL_INLINE Vec above_floor(Vec x) { return at_least(x, splat(-89)); }
+KANCIL_INLINE Vec unsaturated(Vec x) { return at_most(above_floor(x), splat(88)); }
 
-KANCIL_INLINE Vec sigmoid(Vec x) { return 1 / one_plus_exp(-x); }
+KANCIL_INLINE Vec one_plus_exp_minus(Vec x) { return 1 + bounded_exp(-unsaturated(x)); }
+KANCIL_INLINE Vec sigmoid(Vec x) { return 1 / one_plus_exp_minus(x); }
+KANCIL_INLINE Vec swish(Vec x) { return above_floor(x) / one_plus_exp_minus(x); }
+KANCIL_INLINE Vec swish_slope(Vec x) {
+  return sigmoid(x) * (1 + unsaturated(x) * (1 - sigmoid(x)));
+}
 
 // log(1 + exp(-|x|)).
 KANCIL_INLINE Vec softplus_tail(Vec x) {
@@ -99,32 +127,43 @@ KANCIL_INLINE Vec softplus_tail(Vec x) {
 
 KANCIL_INLINE Vec softplus(Vec x) { return (x > 0 ? x : Vec{}) + softplus_tail(x); }
 
-// From e = exp(-2 |x|) - 1, which is 2^power excess + (2^power - 1) without cancellation.
 KANCIL_INLINE Vec tanh(Vec x) {
-  const Vec twice = -2 * abs(x);
-  const auto [power, excess] = split_exp(twice < -40.f ? splat(-40.f) : twice);
-  const Vec scale = Vec((power + 127) << 23), e = scale * excess + (scale - 1);
+  const Vec e = expm1(-2 * abs(x));
   return with_sign_of(abs(e / (e + 2)), x);
 }
 
-// erfc(|x|) / exp(-x^2), by formula 7.1.26 of Abramowitz and Stegun, whose erfc is within 2e-7.
-KANCIL_INLINE Vec scaled_erfc(Vec x) {
-  const Vec t = 1 / (1 + 0.3275911f * abs(x));
-  return t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+// The standard normal distribution at t = |x|: its density is `bell` / sqrt(2 pi), and its mass
+// beyond t is `bell * ratio`, within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+struct NormalTail {
+  Vec t, bell, ratio;
+};
+
+KANCIL_INLINE NormalTail normal_tail(Vec x) {
+  const Vec t = at_most(abs(x), splat(13.25f));  // where the bell is 0
+  const Vec k = 1 / (1 + 0.2316419f * t), exponent = t * t * (-kLog2E / 2);
+  const auto [n, power] = octave(exponent);
+  const Vec fraction = polynomial(exponent - n, 1.f, 0.693147f, 0.24022247f, 0.055507112f,
+                                  0.009671294f, 0.0013269403f);  // 2 to that power
+  return {
+      t, power * fraction,
+      k * polynomial(k, 0.127414796f, -0.142248368f, 0.710706871f, -0.726576014f, 0.530702715f)};
+}
+
+KANCIL_INLINE Vec gelu(Vec x) {
+  const auto [t, bell, ratio] = normal_tail(x);
+  return at_least(x, Vec{}) - t * ratio * bell;
+}
+
+KANCIL_INLINE Vec gelu_slope(Vec x) {
+  const auto [t, bell, ratio] = normal_tail(x);
+  const Vec left = bell * (ratio - 0.39894228f * t);
+  return Ints(x) < 0 ? left : 1 - left;
 }
 
 KANCIL_INLINE Vec erf(Vec x) {
   const Vec series = polynomial(x * x, 1.f, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f);
-  return abs(x) < 0.5f ? 1.12837917f * x * series
-                       : with_sign_of(1 - scaled_erfc(x) * exp<false>(-x * x), x);
-}
-
-KANCIL_INLINE Vec bell(Vec x) { return exp<false>(-0.5f * x * x); }
-
-// The standard normal distribution function.
-KANCIL_INLINE Vec normal_cdf(Vec x) {
-  const Vec tail = 0.5f * scaled_erfc(x * 0.70710678f) * bell(x);
-  return x < 0 ? tail : 1 - tail;
+  const NormalTail tail = normal_tail(1.41421356f * x);
+  return abs(x) < 0.5f ? 1.12837917f * x * series : with_sign_of(1 - 2 * tail.ratio * tail.bell, x);
 }
 
 }  // namespace
