@@ -5,103 +5,111 @@
 namespace kancil::simd {
 namespace {
 
-// Calls body(start, Count<n>) over [0, total) in near-equal groups of at most kMost.
-template <int kMost, class Body>
-KANCIL_INLINE void in_groups(int64_t total, Body body) {
-  const int64_t groups = (total + kMost - 1) / kMost, size = (total + groups - 1) / groups;
-  for (int64_t start = 0; start < total; start += size)
-    with_count<kMost>(least(size, total - start), [&](auto count) { body(start, count); });
-}
-
-[[gnu::flatten]] void fill(const void* data, const Box& from, float* tile, const int64_t* size,
-                           const int64_t* corner) {
-  const Box box = from;
-  const int64_t width = size[2];
-  with_type(box.half, [&]<class T>(T) {
-    for (int64_t d = -corner[0]; d < size[0] - corner[0]; ++d)
-      for (int64_t h = -corner[1]; h < size[1] - corner[1]; ++h, tile += width * W) {
-        int64_t w = 0;
-        if (d >= 0 && d < box.size[0] && h >= 0 && h < box.size[1] && box.size[2] > 0) {
-          const T* row = static_cast<const T*>(data) + d * box.step[0] + h * box.step[1];
-          for (const int64_t start = corner[2]; w < start; ++w) store(tile + w * W, Vec{});
-          for (int64_t i = box.size[2]; i > 0; --i, ++w, row += box.step[2]) {
-            fetch_ahead(row);
-            store(tile + w * W, load(row, box.lanes));
-          }
-        }
-        for (; w < width; ++w) store(tile + w * W, Vec{});
-      }
-  });
-}
-
-// kCount positions of each row, from column w. A kStep of 0 allows any step and any lanes.
-template <int kCount, int kStep, class T>
-[[gnu::noinline]] void columns(const Stencil& stencil, const float* weights, Vec start, T* data,
-                               const Box& to, int64_t w) {
-  const Stencil s = stencil;
-  const Box box = to;
-  const int64_t step = kStep ? kStep : s.step[2];
-  for (int64_t d = 0; d < box.size[0]; ++d) {
-    const float* in = s.tile + d * s.step[0] + w * step;
-    T* out = data + d * box.step[0] + w * box.step[2];
-    for (int64_t h = box.size[1]; h > 0; --h, in += s.step[1], out += box.step[1]) {
-      Vec sums[kCount];
-#pragma GCC unroll 16
-      for (int i = 0; i < kCount; ++i) sums[i] = start;
-      for (int64_t t = 0; t < s.taps; ++t) {
-        const Vec weight = load(weights + s.weight[t]);
-        const float* tap = in + s.offset[t];
-        asm("" : "+r"(tap));  // so that each load has one register and a constant
-#pragma GCC unroll 16
-        for (int i = 0; i < kCount; ++i) sums[i] += weight * load(tap + i * step);
-      }
-      Cursor<T> cells{out, box.step[2]};
-#pragma GCC unroll 16
-      for (int i = 0; i < kCount; ++i) store(cells.next(), sums[i], kStep ? W : box.lanes);
-    }
+// One line's work on a strip of positions, which are `held` in registers. They are sums that gain
+// the taps' products, or for the weights' gradient the factors from which the taps gain.
+template <int kTaps, int kStride, int kCount, class T, class Weight>
+KANCIL_INLINE void apply(Vec (&held)[kCount], const T* column, int64_t step, int first, int end,
+                         int lanes, Weight* weights, int64_t weight_step) {
+  constexpr bool kCorrelates = __is_same(Weight, float);
+  Vec taps[kTaps];
+#pragma GCC unroll 8
+  for (int k = 0; k < kTaps; ++k) taps[k] = kCorrelates ? Vec{} : load(weights + k * weight_step);
+#pragma GCC unroll 40
+  for (int j = 0; j < (kCount - 1) * kStride + kTaps; ++j, column += step) {
+    if (j >= end) break;
+    asm("" : "+r"(column));
+    if (__builtin_expect(j < first, 0)) continue;
+    Vec v = load(column, lanes);
+    asm("" : "+v"(v));
+#pragma GCC unroll 8
+    for (int k = 0; k < kTaps; ++k)
+      if (const int i = (j - k) / kStride; j >= k && (j - k) % kStride == 0 && i < kCount)
+        kCorrelates ? taps[k] += v * held[i] : held[i] += v * taps[k];
   }
+  if constexpr (kCorrelates)
+#pragma GCC unroll 8
+    for (int k = 0; k < kTaps; ++k, weights += weight_step) store(weights, load(weights) + taps[k]);
 }
 
-void convolve(const Stencil& s, const float* weights, const float* bias, void* data,
-              const Box& box) {
-  const Vec start = bias ? load(bias, box.lanes) : Vec{};
-  with_type(box.half, [&]<class T>(T) {
-    with_count<3>(box.lanes == W ? s.step[2] / W : 3, [&](auto stride) {
-      constexpr int kStep = stride.value < 3 ? stride.value * W : 0;
-      in_groups<14>(box.size[2], [&](int64_t w, auto count) {
-        columns<count.value, kStep>(s, weights, start, static_cast<T*>(data), box, w);
+// Weights that may be written select their gradient.
+template <int kTaps, int kStride, bool kWhole, class T, class Weight>
+[[gnu::noinline]] void rows(const Stencil& stencil, const StencilPart& part, Weight* weights,
+                            const StencilFinish& f, T* target) {
+  constexpr bool kCorrelates = __is_same(Weight, float);
+  constexpr int kCount = kIsa == Isa::avx512 ? 16 : kTaps > 3 ? 14 - kTaps : 10;
+  const int64_t step = stencil.source_step, target_step = stencil.target_step,
+                weight_step = stencil.weight_step;
+  const int lanes = kWhole ? W : part.lanes & (W - 1);
+  const bool bare = !f.addend && f.low == -kInf && f.high == kInf;
+  for (const StencilRow* row = part.row; row != part.end; ++row)
+    for (int at = 0; at < row->count; at += kCount) {
+      const int shift = at * kStride, count = row->count - at;
+      const T* source = static_cast<const T*>(part.source) + row->source + shift * step;
+      T* cell = target + row->target + at * target_step;
+      Vec held[kCount];
+      const Vec bias = f.bias ? load(f.bias) : Vec{};
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i) held[i] = kCorrelates ? Vec{} : bias;
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount * kCorrelates; ++i, cell += target_step) {
+        if (i >= count) break;
+        if (i * W * sizeof(T) % 64 == 0) fetch_ahead(cell);
+        held[i] = load(cell, lanes);
+      }
+      const Line* line = stencil.lines + row->line;
+#pragma GCC unroll 32
+      for (int i = 0; i < kCount * kStride * W; i += 64 / sizeof(T)) {
+        fetch_ahead(source + i);
+        if (kStride > 1 && row->lines > 1) fetch_ahead(source + line[1].source + i);
+      }
+      for (const Line* last = line + row->lines; line != last; ++line) {
+        const int first = line->first - shift, end = line->end - shift;
+        const T* column = source + line->source;
+        Weight* taps = weights + line->weight;
+        if (line->taps == kTaps)
+          apply<kTaps, kStride>(held, column, step, first, end, lanes, taps, weight_step);
+        else
+          apply<kTaps - 1, kStride>(held, column, step, first, end, lanes, taps, weight_step);
+      }
+      if (kCorrelates) continue;
+      if (!bare) {
+        const T* addend = f.addend ? static_cast<const T*>(f.addend) + (cell - target) : nullptr;
+#pragma GCC unroll 16
+        for (int i = 0; i < kCount; ++i) {
+          if (addend && i < count) held[i] += load(addend + i * target_step, lanes);
+          held[i] = clip(held[i], splat(f.low), splat(f.high));
+        }
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i, cell += target_step) {
+        if (i >= count) break;
+        if (i * W * sizeof(T) % 64 == 0) fetch_ahead(cell);
+        store(cell, held[i], lanes);
+      }
+    }
+}
+
+template <class Weight>
+void run(const Stencil& s, const StencilPart& part, Weight* weights, const StencilFinish& f,
+         void* target) {
+  with_type(s.half, [&]<class T>(T) {
+    with_count<4>(4 - (s.taps - 1) / 2, [&](auto index) {
+      with_count<2>(s.stride, [&](auto stride) {
+        with_flag(part.lanes == W, [&](auto whole) {
+          rows<kLineTaps[index.value - 1], stride.value, decltype(whole){}>(
+              s, part, weights, f, static_cast<T*>(target));
+        });
       });
     });
   });
 }
 
-[[gnu::flatten]] void correlate(const Stencil& stencil, float* weights, const void* data,
-                                const Box& from) {
-  const Stencil s = stencil;
-  const Box box = from;
-  with_type(box.half, [&]<class T>(T) {
-    in_groups<9>(s.taps, [&](int64_t t, auto count) {
-      Vec sums[count.value] = {};
-      const int64_t* offset = s.offset + t;
-      for (int64_t d = 0; d < box.size[0]; ++d)
-        for (int64_t h = 0; h < box.size[1]; ++h) {
-          const float* in = s.tile + d * s.step[0] + h * s.step[1];
-          const T* dy = static_cast<const T*>(data) + d * box.step[0] + h * box.step[1];
-          for (int64_t w = box.size[2]; w > 0; --w, in += s.step[2], dy += box.step[2]) {
-            const Vec g = load(dy, box.lanes);
-#pragma GCC unroll 16
-            for (int i = 0; i < count.value; ++i) sums[i] += g * load(in + offset[i]);
-          }
-        }
-#pragma GCC unroll 16
-      for (int i = 0; i < count.value; ++i)
-        store(weights + s.weight[t + i], load(weights + s.weight[t + i]) + sums[i]);
-    });
-  });
+void correlate(const Stencil& s, const StencilPart& part, float* weights, const void* target) {
+  run(s, part, weights, {}, const_cast<void*>(target));
 }
 
 }  // namespace
 
-KANCIL_EXPORT_LOOPS(DepthwiseLoops, fill, convolve, correlate)
+KANCIL_EXPORT_LOOPS(DepthwiseLoops, run<const float>, correlate)
 
 }  // namespace kancil::simd

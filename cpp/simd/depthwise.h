@@ -1,33 +1,53 @@
-// Depthwise convolution of one vector of channels, on a tile that already holds its padding.
+// Depthwise convolution of one vector of channels, read in place. Padding is skipped, not stored.
 #pragma once
 
 #include "simd/simd.h"
 
 namespace kancil::simd {
 
-// A box of positions in a tensor, with its steps in elements. Each has `lanes` channels.
-struct Box {
-  int64_t size[3], step[3];
-  int lanes;
+// Taps that read neighbouring columns, so that one load serves them all. Tap k of a row's position
+// i reads column i * stride + k, which is padding unless it is in [first, end).
+struct Line {
+  int64_t source, weight;  // of column 0, from the row's source; and of tap 0
+  int32_t taps, first, end;
+};
+
+// Positions of the target that lie evenly along its last axis.
+struct StencilRow {
+  int64_t source, target;
+  int32_t count, line, lines;
+};
+
+// Lines have this many taps, or one fewer.
+constexpr int kLineTaps[] = {7, 5, 3, 2};
+
+// The steps are in elements, and lead to the next column, position and tap.
+struct Stencil {
+  const Line* lines;
+  int64_t source_step, target_step, weight_step;
+  int taps, stride;  // one of kLineTaps; 1 or 2
   bool half;
 };
 
-// Position (d, h, w) of a box reads tile[d * step[0] + h * step[1] + w * step[2] + offset[t]] for
-// each tap t, whose weights are the vector at weight[t]. All count floats.
-struct Stencil {
-  const float* tile;
-  int64_t step[3];
-  const int64_t *offset, *weight;
-  int64_t taps;
+// Some rows of one map, in `lanes` channels.
+struct StencilPart {
+  const StencilRow *row, *end;
+  const void* source;
+  int lanes;
+};
+
+// target = clip(sum + bias + addend). The bias is a whole vector. Either pointer may be null.
+struct StencilFinish {
+  const float* bias;
+  const void* addend;
+  float low, high;
 };
 
 struct DepthwiseLoops {
-  // Fills a dense tile of `size` vectors with the box at `corner`, and zeros around it.
-  void (*fill)(const void* from, const Box&, float* tile, const int64_t* size,
-               const int64_t* corner);
-  void (*convolve)(const Stencil&, const float* weights, const float* bias, void* out, const Box&);
-  // Adds each tap's sum of products with `dy` to its weights.
-  void (*correlate)(const Stencil&, float* weights, const void* dy, const Box&);
+  void (*convolve)(const Stencil&, const StencilPart&, const float* weights, const StencilFinish&,
+                   void* target);
+  // Adds to each tap's weights its sum of products with the target.
+  void (*correlate)(const Stencil&, const StencilPart&, float* weights, const void* target);
 };
 
 }  // namespace kancil::simd

@@ -1,8 +1,12 @@
-// Depthwise convolution with any kernel, stride and dilation. A task copies a box of one vector of
-// channels into a zero-padded tile, so the loops over it have no edge cases.
+// Depthwise convolution with any kernel, stride and dilation. The plan lists, for each row of the
+// result, the lines of taps that reach it, so the loops know nothing of axes, directions or
+// padding.
 #include "simd/depthwise.h"
 
-#include <array>
+#include <cmath>
+#include <numeric>
+#include <ranges>
+#include <utility>
 
 #include "kernels/chain.h"
 #include "kernels/conv/conv.h"
@@ -10,211 +14,223 @@
 namespace kancil {
 namespace {
 
-using Triple = std::array<int64_t, 3>;
-constexpr int64_t kTileBytes = 32 << 10, kMostTileBytes = 4 << 20;
+constexpr int64_t kLongestRow = 480;   // whole strips, at any vector width
+constexpr int64_t kBand = 1024;        // positions in a task
+constexpr int64_t kLongestSum = 8192;  // positions whose products go into one running sum
 
-int64_t volume(const Triple& t) { return t[0] * t[1] * t[2]; }
-int64_t floor_div(int64_t a, int64_t b) { return a >= 0 ? a / b : -ceil_div(-a, b); }
+const simd::DepthwiseLoops& loops() { return simd::loops<simd::DepthwiseLoops>(); }
 
-// A tensor as vectors of channels.
-struct Volume {
-  Planes view;
-  Triple size;
-  int64_t channels;
-  bool half;
+// One spatial axis, from the source to the target. Those are x and y, or if `transposed` y and x.
+struct Reach {
+  int64_t source, target, taps, stride, dilation, before;
+  bool transposed;
 
-  // The elements from `corner` on, every `gap` positions.
-  std::pair<int64_t, simd::Box> box(int64_t n, int64_t channel, int width, Triple corner,
-                                    Triple count, Triple gap) const {
-    const Triple step = {size[1] * size[2] * view.lanes, size[2] * view.lanes, view.lanes};
-    int64_t offset = (n * view.blocks + channel / view.lanes) * view.positions * view.lanes +
-                     channel % view.lanes;
-    simd::Box result{{}, {}, static_cast<int>(std::min<int64_t>(width, channels - channel)), half};
-    for (int i = 0; i < 3; ++i) {
-      offset += corner[i] * step[i];
-      result.size[i] = count[i];
-      result.step[i] = gap[i] * step[i];
+  Reach(const Sliding& s, size_t i, bool transposed)
+      : source(transposed ? s.out[i] : s.in[i]),
+        target(transposed ? s.in[i] : s.out[i]),
+        taps(s.kernel[i]),
+        stride(s.stride[i]),
+        dilation(s.dilation[i]),
+        before(s.before[i]),
+        transposed(transposed) {}
+
+  struct Read {
+    int64_t cell, tap;
+  };
+
+  // What a cell of the target reads, padding included, from the lowest cell up.
+  std::vector<Read> reads(int64_t at) const {
+    std::vector<Read> all;
+    for (int64_t k = 0; k < taps; ++k) {
+      const int64_t back = at + before - (taps - 1 - k) * dilation;
+      if (!transposed)
+        all.push_back({at * stride + k * dilation - before, k});
+      else if (back % stride == 0)
+        all.push_back({back / stride, taps - 1 - k});
     }
-    return {offset, result};
+    return all;
   }
 };
 
-// A walk over part of the target: its position first + i * gap reads the source at
-// i * stride + shift, for each tap's shift. A strided input gradient has one for each remainder.
-struct Phase {
-  Triple first, count;
-  std::vector<Triple> shifts = {};
-  Shape weights = {}, offsets = {};
+// A tensor as vectors of channels.
+struct Maps {
+  Planes view;
+  int64_t offset(int64_t sample, int64_t channel) const {
+    return (sample * view.blocks + channel / view.lanes) * view.positions * view.lanes +
+           channel % view.lanes;
+  }
 };
 
 struct Plan {
-  Volume source, target;
-  Triple stride, gap, low, box = {}, tile = {}, boxes = {};
-  std::vector<Phase> phases;
-  int width;
-  int64_t taps, vectors;
+  Maps source, target;
+  simd::Stencil stencil;
+  std::vector<simd::Line> lines;
+  std::vector<simd::StencilRow> rows;
+  std::vector<int64_t> bands = {0};  // the first row of each, and the end
+  int64_t channels;                  // with those that pad a block
 
-  explicit Plan(const Conv& c, const Layout& x, const Layout& y, Format format);
+  Plan(const Conv& c, const Layout& x, Format format);
 
-  // Fills the tile for one box, then calls body(stencil, offset in the target, its box) per phase.
-  template <class Body>
-  void visit(const void* from, float* cells, int64_t n, int64_t vector, int64_t index,
-             Body body) const {
-    const Triple at = {index / boxes[2] / boxes[1], index / boxes[2] % boxes[1], index % boxes[2]};
-    Triple corner, count, margin, start;
-    for (int i = 0; i < 3; ++i) {
-      const int64_t origin = at[i] * box[i] * stride[i] + low[i];
-      corner[i] = std::clamp<int64_t>(origin, 0, source.size[i]);
-      count[i] = std::clamp<int64_t>(origin + tile[i], 0, source.size[i]) - corner[i];
-      margin[i] = corner[i] - origin;
-    }
-    const auto [offset, part] = source.box(n, vector * width, width, corner, count, {1, 1, 1});
-    simd::loops<simd::DepthwiseLoops>().fill(advance(from, offset, source.half), part, cells,
-                                             tile.data(), margin.data());
-    for (const Phase& phase : phases) {
-      for (int i = 0; i < 3; ++i) {
-        start[i] = phase.first[i] + at[i] * box[i] * gap[i];
-        count[i] = std::clamp<int64_t>(phase.count[i] - at[i] * box[i], 0, box[i]);
-      }
-      if (volume(count) == 0) continue;
-      const auto [to, region] = target.box(n, vector * width, width, start, count, gap);
-      body(simd::Stencil{cells,
-                         {stride[0] * tile[1] * tile[2] * width, stride[1] * tile[2] * width,
-                          stride[2] * width},
-                         phase.offsets.data(),
-                         phase.weights.data(),
-                         std::ssize(phase.offsets)},
-           to, region);
+  int64_t band_count() const { return std::ssize(bands) - 1; }
+
+  // Calls body(part, its map's offset in the target) for parts [first, end) of the batch's bands.
+  void each_part(const void* from, int64_t channel, int64_t first, int64_t end, auto body) const {
+    const int lanes = std::min(machine().lanes, channels - channel);
+    int64_t sample = first / band_count(), band = first % band_count();
+    int64_t in = source.offset(sample, channel), out = target.offset(sample, channel);
+    for (; first < end; ++first) {
+      body(simd::StencilPart{&rows[bands[band]], rows.data() + bands[band + 1],
+                             advance(from, in, stencil.half), lanes},
+           out);
+      if (++band < band_count()) continue;
+      band = 0, in += source.offset(1, 0), out += target.offset(1, 0);
     }
   }
 };
 
-Plan::Plan(const Conv& c, const Layout& x, const Layout& y, Format format)
-    : width(machine().lanes), taps(product(c.window.kernel)) {
-  const Sliding s = c.window.widened(3);
-  const auto triple = [](const Shape& v) { return Triple{v[0], v[1], v[2]}; };
-  const int64_t channels = x.stored() / c.batch / product(s.in);
-  source = {planes(c.x, format), triple(s.in), channels, x.half()};
-  target = {planes(c.y, format), triple(s.out), channels, y.half()};
-  vectors = ceil_div(channels, width);
-  stride = triple(s.stride);
-  gap = {1, 1, 1};
+// The longest lines into which each of these numbers of taps divides.
+int line_taps(int64_t fewest, int64_t most) {
+  return *std::ranges::find_if(simd::kLineTaps, [=](int64_t taps) {
+    return ceil_div(fewest, taps) * (taps - 1) <= fewest &&
+           ceil_div(most, taps) * (taps - 1) <= most && (taps <= most + 1 || taps == 2);
+  });
+}
+
+Plan::Plan(const Conv& c, const Layout& x, Format format)
+    : source{planes(c.x, format)},
+      target{planes(c.y, format)},
+      channels(x.stored() / c.batch / product(c.window.in)) {
   const bool transposed = c.direction == Direction::data;
-  if (transposed) {
-    std::swap(source, target);
-    std::swap(stride, gap);
-  }
+  if (transposed) std::swap(source, target);
+  const Sliding s = c.window.widened(3);
+  const Reach depth(s, 0, transposed), height(s, 1, transposed), width(s, 2, transposed);
 
-  low.fill(INT64_MAX);
-  Triple high = {INT64_MIN, INT64_MIN, INT64_MIN}, most = {};
-  for (int64_t index = 0; index < volume(gap); ++index) {
-    Phase phase{{index / gap[2] / gap[1], index / gap[2] % gap[1], index % gap[2]}, {}};
-    for (int i = 0; i < 3; ++i) {
-      phase.count[i] = ceil_div(target.size[i] - phase.first[i], gap[i]);
-      most[i] = std::max(most[i], phase.count[i]);
-    }
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      Triple shift;
-      bool lands = true;
-      for (int i = 0; i < 3; ++i) {
-        shift[i] = tap / product(s.kernel, i + 1) % s.kernel[i] * s.dilation[i] - s.before[i];
-        if (!transposed) continue;
-        lands &= (phase.first[i] - shift[i]) % gap[i] == 0;
-        shift[i] = floor_div(phase.first[i] - shift[i], gap[i]);
-      }
-      if (!lands) continue;
-      phase.shifts.push_back(shift);
-      phase.weights.push_back(tap * width);
-      for (int i = 0; i < 3; ++i) {
-        low[i] = std::min(low[i], shift[i]);
-        high[i] = std::max(high[i], shift[i]);
-      }
-    }
-    phases.push_back(std::move(phase));
-  }
+  // Positions that are `gap` apart read columns that are `unit` apart, at a small stride. Where
+  // that would leave rows too short, or the stride too long, each tap is a line of its own.
+  const int64_t common = std::gcd(width.stride, width.dilation), spread = width.dilation / common;
+  const int64_t phases = transposed ? width.stride : 1,
+                tap_step = phases / (transposed ? common : 1);
+  int64_t gap = phases * spread, unit = transposed ? spread : width.dilation;
+  int64_t stride = transposed ? 1 : width.stride / common;
+  const bool lone = stride > 2 || (spread > 1 && width.target < 4 * gap);
+  if (lone) gap = phases, unit = transposed ? 1 : width.stride, stride = 1;
+  const int taps = lone ? 2 : line_taps(width.taps / tap_step, ceil_div(width.taps, tap_step));
+  const int64_t lanes = source.view.lanes, vector = machine().lanes;
+  stencil = {nullptr, unit * lanes, gap * lanes, (transposed ? -tap_step : 1) * vector,
+             taps,    int(stride),  x.half()};
 
-  // Halve the box, outer axes first, while the tile is large and the box outweighs its margin.
-  box = most;
-  const auto measure = [&] {
-    for (int i = 0; i < 3; ++i) {
-      tile[i] = (box[i] - 1) * stride[i] + high[i] - low[i] + 1;
-      boxes[i] = ceil_div(most[i], box[i]);
-    }
-    return 4.0 * width * tile[0] * tile[1] * tile[2];
+  std::map<Shape, int32_t> known;  // rows that meet the padding alike share their lines
+  int64_t positions = 0;
+  const auto add_row = [&](int64_t d, int64_t h, int64_t w, int64_t count) {
+    const auto across = width.reads(w);
+    const int64_t pieces = lone ? across.size() : ceil_div(across.size(), taps);
+    simd::StencilRow row{0, ((d * height.target + h) * width.target + w) * lanes, int32_t(count),
+                         int32_t(lines.size()), 0};
+    Shape key;
+    // From the last line back, so that the row's source is where it reads new memory.
+    for (const auto& a : depth.reads(d) | std::views::reverse)
+      for (const auto& b : height.reads(h) | std::views::reverse) {
+        if (a.cell < 0 || a.cell >= depth.source || b.cell < 0 || b.cell >= height.source) continue;
+        for (int64_t piece = 0; piece < pieces; ++piece) {
+          const int64_t k = across.size() * piece / pieces,
+                        used = across.size() * (piece + 1) / pieces - k;
+          const auto [cell, tap] = across[k];
+          const auto columns_before = [&](int64_t limit) -> int32_t {
+            return std::min(ceil_div(std::max<int64_t>(limit - cell, 0), unit),
+                            (count - 1) * stride + used);
+          };
+          const int32_t first = columns_before(0), end = columns_before(width.source);
+          if (first == end) continue;
+          const int64_t at = ((a.cell * height.source + b.cell) * width.source + cell) * lanes;
+          if (row.lines++ == 0) row.source = at;
+          lines.push_back({at - row.source,
+                           ((a.tap * height.taps + b.tap) * width.taps + tap) * vector,
+                           int32_t(used), first, end});
+          key.insert(key.end(), {lines.back().source, lines.back().weight, used, first, end});
+        }
+      }
+    const auto [found, fresh] = known.emplace(key, row.line);
+    if (!fresh) lines.resize(std::exchange(row.line, found->second));
+    rows.push_back(row);
   };
-  for (int i = 0; i < 3; ++i)
-    while (measure() > kTileBytes && box[i] > 1 && box[i] * stride[i] > 4 * (high[i] - low[i]) &&
-           (i < 2 || box[i] > 128))
-      box[i] = ceil_div(box[i], 2);
-  if (measure() > kMostTileBytes) phases.clear();
-  for (Phase& phase : phases)
-    for (const Triple& shift : phase.shifts)
-      phase.offsets.push_back(
-          (((shift[0] - low[0]) * tile[1] + shift[1] - low[1]) * tile[2] + shift[2] - low[2]) *
-          width);
+  for (int64_t d = 0; d < depth.target; ++d)
+    for (int64_t h = 0; h < height.target; ++h)
+      for (int64_t start = 0; start < width.target; start += kLongestRow * gap) {
+        const int64_t end = std::min(start + kLongestRow * gap, width.target);
+        if (positions >= kBand) bands.push_back(rows.size()), positions = 0;
+        for (int64_t w = start; w < std::min(start + gap, end); ++w)
+          add_row(d, h, w, ceil_div(end - w, gap));
+        positions += end - start;
+      }
+  bands.push_back(rows.size());
+  stencil.lines = lines.data();
 }
 
 std::optional<Kernel> make(const Conv& c, bool both) {
-  if (!c.depthwise() || c.fused()) return std::nullopt;
-  if (c.window.rank() > 3 || std::ranges::max(c.window.stride) > 16) return std::nullopt;
+  if (!c.depthwise() || c.fused() || c.window.rank() > 3) return std::nullopt;
   const Format format = c.own_format();
   const Layout x(c.x, c.device.compute_type, format), y(c.y, c.device.compute_type, format);
-  const Plan plan(c, x, y, format);
-  if (plan.phases.empty()) return std::nullopt;
+  const auto plan = std::make_shared<const Plan>(c, x, format);
 
   // Weights are float32 (vector, tap, lane), whatever the precision.
   using Tag = dnnl::memory::format_tag;
-  const Tag tag = plan.width == 16 ? Tag::Abcd16a : plan.width == 8 ? Tag::Abcd8a : Tag::Abcd4a;
-  const Layout w(c.w, Desc({c.groups, 1, 1, plan.taps}, Type::f32, tag));
+  const int64_t lanes = machine().lanes, taps = product(c.window.kernel), filter = taps * lanes;
+  const Tag tag = lanes == 16 ? Tag::Abcd16a : lanes == 8 ? Tag::Abcd8a : Tag::Abcd4a;
+  const Layout w(c.w, Desc({c.groups, 1, 1, taps}, Type::f32, tag));
   Kernel kernel = c.kernel("kancil:depthwise", x, w, y);
-  const int64_t cells = volume(plan.tile) * plan.width, boxes = volume(plan.boxes);
-  const int64_t filter = plan.taps * plan.width, used = ceil_div(c.groups, plan.width),
-                batch = c.batch;
-  kernel.reserve(cells * c.device.threads);
-  const auto& loops = simd::loops<simd::DepthwiseLoops>();
-
   const int threads = c.device.threads;
   kernel.slices = std::min(slices_of(x, threads), slices_of(y, threads));
+  const int64_t vectors = ceil_div(c.groups, lanes), bands = plan->band_count(),
+                parts = c.batch * bands;
+  const int64_t positions = plan->target.view.positions / bands;
+  const bool half = x.half(), spare_vectors = vectors * lanes < plan->channels;
 
-  // Each of these two takes one vector of channels through boxes [first, end) of the batch.
+  // Each of these two takes one vector of channels through parts [first, end).
   if (c.direction != Direction::weights && !both) {
-    const auto convolve = [=, &loops, biased = c.biased, channels = c.groups](
-                              const Call& call, int64_t vector, int64_t first, int64_t end,
-                              int thread) {
+    const auto convolve = [=, biased = c.biased, channels = c.groups](
+                              const Call& call, int64_t vector, int64_t first, int64_t end) {
       float bias[16] = {};
-      if (const int64_t channel = vector * plan.width; biased)
-        std::copy_n(call.in(2) + channel, std::min<int64_t>(plan.width, channels - channel), bias);
-      for (int64_t i = first; i < end; ++i)
-        plan.visit(call.in(0), call.temporary(0) + thread * cells, i / boxes, vector, i % boxes,
-                   [&](const simd::Stencil& stencil, int64_t to, const simd::Box& box) {
-                     loops.convolve(stencil, call.in(1) + vector * filter, bias,
-                                    advance(call.out(0), to, box.half), box);
-                   });
+      if (const int64_t channel = vector * lanes; biased)
+        std::copy_n(call.in(2) + channel, std::min(lanes, channels - channel), bias);
+      plan->each_part(
+          call.in(0), vector * lanes, first, end, [&](const simd::StencilPart& part, int64_t at) {
+            loops().convolve(plan->stencil, part, call.in(1) + vector * filter,
+                             {bias, nullptr, -INFINITY, INFINITY}, advance(call.out(0), at, half));
+          });
     };
+    // Tasks go in the order of memory.
+    const int64_t run = format == Format::channels_last ? 1 : bands;
     kernel.run = [=, result = kernel.outputs[0]](const Call& call) {
-      parallel_for(batch * used * boxes, cells * 4, [&](int64_t task, int thread) {
-        const int64_t i = task / boxes / used * boxes + task % boxes;
-        convolve(call, task / boxes % used, i, i + 1, thread);
+      parallel_for(parts * vectors, positions * filter / 2, [&](int64_t task, int) {
+        const int64_t part = task / run / vectors * run + task % run;
+        convolve(call, task / run % vectors, part, part + 1);
       });
-      if (used < plan.vectors) result.clear_padding(call.out(0));
+      if (spare_vectors) result.clear_padding(call.out(0));
     };
     kernel.run_slice = [=](const Call& call, Slice slice) {
-      convolve(call, slice.index, 0, batch * boxes, slice.thread);
+      convolve(call, slice.index, 0, parts);
     };
     return kernel;
   }
-  const auto correlate = [=, &loops](const Call& call, int64_t vector, int64_t first, int64_t end,
-                                     int thread, float* sums) {
-    std::fill_n(sums, filter, 0.f);
-    for (int64_t i = first; i < end; ++i)
-      plan.visit(call.in(0), call.temporary(0) + thread * cells, i / boxes, vector, i % boxes,
-                 [&](const simd::Stencil& stencil, int64_t at, const simd::Box& box) {
-                   if (stencil.taps)
-                     loops.correlate(stencil, sums, advance(call.in(1 + both), at, box.half), box);
-                   if (both)
-                     loops.convolve(stencil, call.in(1) + vector * filter, nullptr,
-                                    advance(call.out(0), at, box.half), box);
-                 });
+  const int64_t pitch = round_up(filter, 32), together = ceil_div(kLongestSum, positions);
+  kernel.reserve(threads * pitch);
+  const auto correlate = [=](const Call& call, int64_t vector, int64_t first, int64_t end,
+                             int thread, float* total) {
+    float* sums = call.temporary(0) + thread * pitch;
+    std::fill_n(total, filter, 0.f);
+    for (; first < end; first += together) {
+      std::fill_n(sums, filter, 0.f);
+      plan->each_part(call.in(0), vector * lanes, first, std::min(first + together, end),
+                      [&](const simd::StencilPart& part, int64_t at) {
+                        loops().correlate(plan->stencil, part, sums,
+                                          advance(call.in(1 + both), at, half));
+                        if (both)
+                          loops().convolve(plan->stencil, part, call.in(1) + vector * filter,
+                                           {nullptr, nullptr, -INFINITY, INFINITY},
+                                           advance(call.out(0), at, half));
+                      });
+      for (int64_t i = 0; i < filter; ++i) total[i] += sums[i];
+    }
   };
   if (both) {
     kernel.inputs.push_back(x);
@@ -222,21 +238,21 @@ std::optional<Kernel> make(const Conv& c, bool both) {
     kernel.flops *= 2;
     kernel.may_overwrite = {{0, 2}};
   }
-  // Each share of the boxes sums into its own copy of the gradient.
-  const int64_t shares = std::min(batch * boxes, round_up(ceil_div(64, used), 2));
-  const size_t copies = kernel.reserve(shares * used * filter);
+  // Each share of the parts sums into its own copy of the gradient.
+  const int64_t shares = std::min(parts, round_up(ceil_div(64, vectors), 2));
+  const size_t copies = kernel.reserve(shares * vectors * filter);
   kernel.run_slice = [=](const Call& call, Slice slice) {
-    correlate(call, slice.index, 0, batch * boxes, slice.thread,
-              call.out(both) + slice.index * filter);
+    correlate(call, slice.index, 0, parts, slice.thread, call.out(both) + slice.index * filter);
   };
   kernel.run = [=](const Call& call) {
-    parallel_for(shares * used, cells * 4 * batch * boxes / shares, [&](int64_t task, int thread) {
-      const int64_t share = task / used, total = batch * boxes;
-      correlate(call, task % used, total * share / shares, total * (share + 1) / shares, thread,
-                call.temporary(copies) + task * filter);
-    });
-    sum_parts(call.out(both), call.temporary(copies), shares, used * filter);
-    if (both && used < plan.vectors) x.clear_padding(call.out(0));
+    parallel_for(
+        shares * vectors, positions * filter / 2 * parts / shares, [&](int64_t task, int thread) {
+          const int64_t share = task / vectors;
+          correlate(call, task % vectors, parts * share / shares, parts * (share + 1) / shares,
+                    thread, call.temporary(copies) + task * filter);
+        });
+    sum_parts(call.out(both), call.temporary(copies), shares, vectors * filter);
+    if (both && spare_vectors) x.clear_padding(call.out(0));
   };
   return kernel;
 }
@@ -245,7 +261,7 @@ std::optional<Kernel> make(const Conv& c, bool both) {
 
 std::optional<Kernel> depthwise_conv(const Conv& c) { return make(c, false); }
 
-// One tile of dy serves both gradients, and dx lands on the x that was just read.
+// One pass over dy serves both gradients, and dx lands on the x that was just read.
 std::optional<Kernel> depthwise_gradients(const Conv& c) { return make(c, true); }
 
 }  // namespace kancil
