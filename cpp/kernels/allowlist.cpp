@@ -64,7 +64,7 @@ bool allowed(const Matmul& p) {
   const int64_t count = product(p.batch), longest = std::max({p.m, p.n, p.k});
   if (p.a_batch != p.b_batch || count > kLargestBatch) return false;
   if (longest > (count > 1 ? kLongestBatchedSide : kLongestSide)) return false;
-  if (p.k > (p.transposed_a ? kLongestGradientSum : kLongestSum)) return false;
+  if (p.k > (p.transposed_a && p.m > 1 ? kLongestGradientSum : kLongestSum)) return false;
   return count * std::max({p.m * p.k, p.k * p.n, p.m * p.n}) < 1 << 28;
 }
 

@@ -5,93 +5,182 @@
 namespace kancil::simd {
 namespace {
 
-constexpr int kVectors = panel_of(kIsa) / W;
+// The most rows of a tile of so many vectors that leave registers for a row of b.
+constexpr int kWidest = 4;
+constexpr int tallest(int wide) {
+  constexpr int kOf16[] = {8, 6, 4, 2}, kOf32[] = {12, 12, 8, 6};
+  return (W == 16 ? kOf32 : kOf16)[wide - 1];
+}
 
-// A block of c in registers. Its last vector has `last` lanes. It fetches a cache line at `next`,
-// moving by `next_step`, for each k.
-template <int kRows, int kWide, bool kWhole>
-[[gnu::noinline]] void block(const Product& p, const float* a, const float* b, float* c,
-                             const float* bias, int last, const float* next, int64_t next_step) {
-  const auto lanes = [last](int v) { return kWhole || v < kWide - 1 ? W : last & (W - 1); };
-  const int64_t a_row = p.a_row, a_column = p.a_column, b_row = p.b_row, c_row = p.c_row;
+KANCIL_INLINE Vec multiply_add(Vec sum, Vec a, Vec b, float) { return sum + a * b; }
+#if defined(__AVX512F__)
+KANCIL_INLINE Vec multiply_add(Vec sum, Vec a, Vec b, Half) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+#endif
+
+// Without arithmetic, which would flush a pair that looks like a denormal float.
+KANCIL_INLINE Vec spread(const float* word) {
+  return Vec(*reinterpret_cast<const int32_t*>(word) + Ints{});
+}
+
+// A tile's place in a product. At each k it fetches a cache line at `next`, and moves that on.
+struct Tile {
+  const float *a, *b, *bias;
+  int64_t at;  // in c
+  int last;    // the lanes of its last vector
+  const char* next;
+  int64_t next_step;
+};
+
+// The microkernel: a tile of c in registers.
+template <int kRows, int kWide, bool kWhole, class Operand>
+[[gnu::noinline]] void tile(const Product& p, const Tile& t) {
+  const auto lanes = [last = t.last](int v) {
+    return kWhole || v < kWide - 1 ? W : last & (W - 1);
+  };
   Vec sums[kRows][kWide];
-#pragma GCC unroll 32
-  for (int i = 0; i < kRows * kWide; ++i) {
-    sums[i / kWide][i % kWide] = bias ? load(bias + i % kWide * W, lanes(i % kWide)) : Vec{};
-    __builtin_prefetch(c + i / kWide * c_row + i % kWide * W, 1);
-  }
-#pragma GCC unroll 2
-  for (int64_t k = p.k; k > 0; --k, a += a_column, b += b_row, next += next_step) {
-    Vec right[kWide];
-    __builtin_prefetch(next, 0, 2);
-#pragma GCC unroll 4
-    for (int v = 0; v < kWide; ++v) right[v] = load(b + v * W, lanes(v));
-#pragma GCC unroll 8
+  const auto each = [&]<class T>(T, const float* data, auto body) {
+    Cursor<T> rows{reinterpret_cast<T*>(const_cast<float*>(data)) + t.at, p.c_row};
+    const int64_t c_vector = p.c_vector;
+#pragma GCC unroll 12
     for (int r = 0; r < kRows; ++r) {
-      const Vec left = splat(a[r * a_row]);
+      T* row = rows.next();
 #pragma GCC unroll 4
-      for (int v = 0; v < kWide; ++v) sums[r][v] += left * right[v];
+      for (int v = 0; v < kWide; ++v) body(sums[r][v], row + v * c_vector, lanes(v));
     }
+  };
+  with_type(p.half, [&]<class T>(T) {
+    each(T{}, p.c, [](Vec&, T* cell, int) { __builtin_prefetch(cell, 1); });
+  });
+#pragma GCC unroll 4
+  for (int v = 0; v < kWide; ++v) {
+    const Vec bias = t.bias ? load(t.bias + v * W, lanes(v)) : Vec{};
+#pragma GCC unroll 12
+    for (int r = 0; r < kRows; ++r) sums[r][v] = bias;
   }
-  const bool accumulate = p.accumulate;
-#pragma GCC unroll 32
-  for (int i = 0; i < kRows * kWide; ++i) {
-    const int r = i / kWide, v = i % kWide;
-    float* out = c + r * c_row + v * W;
-    store(out, accumulate ? sums[r][v] + load(out, lanes(v)) : sums[r][v], lanes(v));
-  }
-}
-
-template <int kWide, bool kWhole>
-KANCIL_INLINE void panel(const Product& p, int64_t column, int last, int64_t& fetched) {
-  // The most rows that leave registers for a row of b.
-  constexpr int kMost = kWide == kVectors ? 6 : 8;
-  const int64_t blocks = (p.m + kMost - 1) / kMost, tall = p.m % blocks, rows = p.m / blocks;
-  const float* b = p.b + column;
-  const float* bias = p.bias ? p.bias + column : nullptr;
-  for (int64_t i = 0, row = 0; i < blocks; row += rows + (i++ < tall)) {
-    const bool fetches = fetched < p.next_count;
-    with_count<kMost>(rows + (i < tall), [&](auto count) {
-      block<count.value, kWide, kWhole>(p, p.a + row * p.a_row, b, p.c + row * p.c_row + column,
-                                        bias, last, fetches ? p.next + fetched : p.b,
-                                        fetches ? 16 : 0);
-    });
-    fetched += 16 * p.k;
-  }
-}
-
-void multiply(const Product& p) {
-  int64_t fetched = 0;
-  for (int64_t column = 0; column < p.n && p.m > 0; column += kVectors * W) {
-    const int width = least(kVectors * W, p.n - column);
-    with_count<kVectors>((width + W - 1) / W, [&](auto wide) {
-      with_flag(width % W == 0, [&](auto whole) {
-        panel<wide.value, decltype(whole){}>(p, column, width % W, fetched);
-      });
-    });
-  }
-}
-
-void multiply_packed(const Product& p, const Packed& packed) {
-  const float* a = p.a;
-  for (int64_t row = 0, run = 0; row < p.m; row += kStrip, a += packed.a_strip)
-    with_count<kStrip>(p.m - row, [&](auto rows) {
-      const float* b = p.b;
-      for (int64_t column = 0; column < p.n; column += kVectors * W, b += packed.b_panel, ++run) {
-        const int width = least(kVectors * W, p.n - column);
-        const bool of_a = run < packed.a.runs;
-        const Ahead& ahead = of_a ? packed.a : packed.b;
-        const int64_t nth = of_a ? run : run - packed.a.runs;
-        const bool fetches = nth < ahead.runs;
-        with_count<kVectors>((width + W - 1) / W, [&](auto wide) {
-          with_flag(width % W == 0, [&](auto whole) {
-            block<rows.value, wide.value, decltype(whole){}>(
-                p, a, b, p.c + row * p.c_row + column, p.bias ? p.bias + column : nullptr,
-                width % W, fetches ? ahead.first + nth * ahead.run_step : a,
-                fetches ? ahead.step : 0);
-          });
-        });
+  // Two pointers share their rows' offsets, since there are too few registers for one each.
+  constexpr int kFirst = kRows > 4 ? (kRows + 1) / 2 : kRows;
+  const int64_t a_row = p.a_row, a_column = p.a_column, b_row = p.b_row, b_vector = p.b_vector;
+  const int64_t next_step = t.next_step;
+  const char* next = t.next;
+  int64_t group = 0;
+  do {
+    const float *upper = t.a + group * p.a_group, *lower = upper + kFirst * a_row;
+    const float* b = t.b + group * p.b_group;
+    int64_t k = p.k;
+    do {
+      asm("" : "+r"(upper), "+r"(b));
+      if (kFirst < kRows) asm("" : "+r"(lower));
+      __builtin_prefetch(next, 0, 2);
+      Vec right[kWide];
+#pragma GCC unroll 4
+      for (int v = 0; v < kWide; ++v) right[v] = load(b + v * b_vector, lanes(v));
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+        const Vec left = spread((r < kFirst ? upper : lower) + r % kFirst * a_row);
+#pragma GCC unroll 4
+        for (int v = 0; v < kWide; ++v)
+          sums[r][v] = multiply_add(sums[r][v], left, right[v], Operand{});
       }
+      upper += a_column, lower += a_column, b += b_row, next += next_step;
+    } while (--k > 0);
+  } while (++group < p.groups);
+  with_type(p.half, [&]<class T>(T) {
+    if (p.addend) each(T{}, p.addend, [](Vec& sum, T* cell, int n) { sum += load(cell, n); });
+    if (p.low != -kInf || p.high != kInf) {
+      const Vec low = splat(p.low), high = splat(p.high);
+#pragma GCC unroll 24
+      for (int i = 0; i < kRows * kWide; ++i)
+        sums[i / kWide][i % kWide] = clip(sums[i / kWide][i % kWide], low, high);
+    }
+    each(T{}, p.c, [](Vec& sum, T* cell, int n) { store(cell, sum, n); });
+  });
+}
+
+// Deals a product's regions out to its tiles, so that they are fetched at an even pace.
+class Fetcher {
+ public:
+  Fetcher(const Product& p, int64_t tiles) : steps_(p.groups * p.k), idle_(p.a) {
+    const Region regions[] = {p.next_count ? Region{p.next, p.next_count} : p.later[0], p.later[1]};
+    const int64_t first = regions[0].count * regions[0].rows;
+    const int64_t total = first + regions[1].count * regions[1].rows;
+    if (total == 0) return;
+    const int64_t share = first < total ? (tiles * first + total / 2) / total : tiles;
+    walks_[0] = walk(regions[0], share), walks_[1] = walk(regions[1], tiles - walks_[0].tiles);
+  }
+
+  KANCIL_INLINE void deal(Tile& t) {
+    Walk& w = walks_[walks_[0].tiles == 0];
+    if (w.tiles == 0) return void((t.next = reinterpret_cast<const char*>(idle_), t.next_step = 0));
+    t.next = w.at, t.next_step = w.step;
+    w.at += w.tile_step, --w.tiles;
+  }
+
+ private:
+  struct Walk {
+    const char* at;
+    int64_t tiles, tile_step, step;  // in bytes
+  };
+
+  // A tile takes a stretch of the only row, or a whole row, or a cache line of each row.
+  Walk walk(Region r, int64_t tiles) const {
+    const char* at = reinterpret_cast<const char*>(r.first);
+    if (r.count * r.rows == 0 || tiles == 0) return {};
+    if (r.rows == 1 || r.pitch == r.count) {
+      const int64_t step = least((4 * r.count * r.rows - 1) / (tiles * steps_) + 1, 64);
+      return {at, least(tiles, (4 * r.count * r.rows - 1) / (step * steps_) + 1), step * steps_,
+              step};
+    }
+    if (r.rows <= tiles) return {at, r.rows, 4 * r.pitch, least(4 * r.count / steps_ + 1, 64)};
+    return {at, least(tiles, (r.count + 15) / 16 + (r.pitch % 16 > 0)), 64, 4 * r.pitch};
+  }
+
+  int64_t steps_;
+  const float* idle_;
+  Walk walks_[2] = {};
+};
+
+// Panels of near-equal widths, each in tiles of near-equal heights.
+void multiply(const Product& given) {
+  if (given.m <= 0 || given.n <= 0) return;
+  Product p = given;
+  if (p.accumulate) p.addend = p.c;
+  if (!p.b_vector) p.b_vector = W;
+  if (!p.c_vector) p.c_vector = W;
+  const uint32_t m = p.m, vectors = (p.n + W - 1) / W;
+  // With 16 registers, a panel of one vector would wait for its loads, so one of three takes it.
+  const uint32_t panels = W == 16 || m <= 2            ? (vectors + 3) / 4
+                          : m <= 4 || m == 7 || m == 8 ? (vectors + 2) / 3
+                                                       : vectors / 2 + (vectors == 1);
+  const uint32_t narrow = vectors / panels, broad = vectors % panels;
+  const auto tiles_of = [m](int wide) {
+    uint32_t tiles;
+    with_count<kWidest>(wide, [&](auto w) { tiles = (m - 1) / tallest(w.value) + 1; });
+    return tiles;
+  };
+  Fetcher fetcher(p, int64_t{panels} * tiles_of(narrow));
+  for (int64_t panel = 0, vector = 0; panel < panels; vector += narrow + (panel++ < broad))
+    with_count<kWidest>(narrow + (panel < broad), [&](auto wide) {
+      const int last = least(p.n - (vector + wide.value - 1) * W, W);
+      const uint32_t tiles = tiles_of(wide.value), rows = m / tiles, tall = m % tiles;
+      Tile t{p.a,
+             p.b + vector * p.b_vector,
+             p.bias ? p.bias + vector * W : nullptr,
+             vector * p.c_vector,
+             last,
+             nullptr,
+             0};
+      for (uint32_t i = 0; i < tiles; ++i)
+        with_count<tallest(wide.value)>(rows + (i < tall), [&](auto count) {
+          fetcher.deal(t);
+          with_flag(last == W, [&](auto whole) {
+            with_type(p.paired, [&]<class T>(T) {
+              tile<count.value, wide.value, decltype(whole){}, T>(p, t);
+            });
+          });
+          t.a += count.value * p.a_row, t.at += count.value * p.c_row;
+        });
     });
 }
 
@@ -115,8 +204,10 @@ template <int kRows, int kColumns>
 #pragma GCC unroll 16
   for (int i = 0; i < kRows * kColumns; ++i) {
     const int r = i / kColumns, c = i % kColumns;
-    float& out = p.c[(row + r) * p.c_row + column + c];
-    out = total(sums[r][c]) + (p.accumulate ? out : 0) + (p.bias ? p.bias[column + c] : 0);
+    const int64_t at = (row + r) * p.c_row + column + c;
+    const float sum =
+        total(sums[r][c]) + (p.addend ? p.addend[at] : 0) + (p.bias ? p.bias[column + c] : 0);
+    p.c[at] = sum < p.low ? p.low : sum > p.high ? p.high : sum;
   }
 }
 
@@ -136,27 +227,24 @@ void dots(const Product& p) {
       for (int64_t column = 0; column < p.n; column += 4) block(row, column);
 }
 
-// Rows are taken a few at a time, so that each panel gets whole cache lines.
-template <int kPanel>
+// Rows are taken a few at a time, so that both sides move whole cache lines.
 [[gnu::flatten]] void pack(const Packing& packing) {
-  constexpr int kTogether = 8, kRead = (kPanel + W - 1) / W * W;
-  const Packing p = packing;
-  for (int64_t top = 0; top < p.depth; top += kTogether) {
-    const int64_t count = least(kTogether, p.depth - top);
-    float* to = p.to + top * kPanel;
-    for (int64_t first = 0; first < p.width; first += kPanel, to += p.step) {
-      const float* from = p.from + top * p.pitch + first;
-      const auto copy = [&](int64_t width) {
-        for (int64_t k = 0; k < count; ++k) {
-          __builtin_prefetch(from + (k + kTogether) * p.pitch, 0, 2);
-          each_vector(width, [&](int64_t i, int n) {
-            store(to + k * kPanel + i, load(from + k * p.pitch + i, n));
-          });
-        }
-      };
-      p.width - first >= kRead ? copy(kRead) : copy(p.width - first);
+  constexpr int kTogether = 8;
+  with_type(packing.half, [p = packing]<class T>(T) {
+    for (int64_t top = 0; top < p.rows; top += kTogether) {
+      const T* from = static_cast<const T*>(p.from) + top * p.from_row;
+      float* to = p.to + top * p.to_row;
+      with_flag(p.rows - top >= kTogether, [&](auto whole) {
+        each_vector(p.width, [&](int64_t, int n) {
+          Cursor<const T> in{from, p.from_row};
+          Cursor<float> out{to, p.to_row};
+          for (int i = 0; i < (whole ? kTogether : p.rows - top); ++i)
+            store(out.next(), load(in.next(), n));
+          from += p.from_vector, to += p.to_vector;
+        });
+      });
     }
-  }
+  });
 }
 
 // Transposes W vectors, by swapping ever smaller squares across the diagonal.
@@ -178,25 +266,29 @@ KANCIL_INLINE void turn(Vec (&rows)[W]) {
 }
 
 [[gnu::flatten]] void pack_turned(const Packing& packing) {
-  const Packing p = packing;
-  for (int64_t column = 0; column < p.width; column += W) {
-    const float* from = p.from + column * p.pitch;
-    float* to = p.to + column / (kVectors * W) * p.step + column % (kVectors * W);
-    with_flag(p.width - column >= W, [&](auto whole) {
-      each_vector(p.depth, [&](int64_t k, int n) {
-        Vec square[W];
+  with_type(packing.half, [p = packing]<class T>(T) {
+    for (int64_t top = 0; top < p.rows; top += W) {
+      const T* from = static_cast<const T*>(p.from) + top * p.from_row;
+      Cursor<float> out{p.to + top / W * p.to_vector, p.to_row};
+      with_flag(p.rows - top >= W, [&](auto whole) {
+        each_vector(p.width, [&](int64_t, int n) {
+          Cursor<const T> in{from, p.from_row};
+          Vec square[W];
 #pragma GCC unroll 16
-        for (int i = 0; i < W; ++i) {
-          if (k % 16 == 0) __builtin_prefetch(from + (i + W) * p.pitch + k, 0, 2);
-          square[i] = whole || column + i < p.width ? load(from + i * p.pitch + k, n) : Vec{};
-        }
-        turn(square);
+          for (int i = 0; i < W; ++i) {
+            const T* row = in.next();
+            __builtin_prefetch(row + W * p.from_row, 0, 2);
+            square[i] = whole || top + i < p.rows ? load(row, n) : Vec{};
+          }
+          turn(square);
 #pragma GCC unroll 16
-        for (int i = 0; i < W; ++i)
-          if (i < n) store(to + (k + i) * kVectors * W, square[i]);
+          for (int i = 0; i < W; ++i)
+            if (i < n) store(out.next(), square[i]);
+          from += p.from_vector;
+        });
       });
-    });
-  }
+    }
+  });
 }
 
 // Calls move(cell of the tile, cell of the image, lanes, padding) for each vector of each run.
@@ -259,7 +351,6 @@ KANCIL_INLINE void each_run(const Windows w, Move move) {
 
 }  // namespace
 
-KANCIL_EXPORT_LOOPS(ProductLoops, multiply, multiply_packed, dots, pack<kVectors * W>, pack_turned,
-                    pack<kStrip>, gather, scatter, widen, narrow)
+KANCIL_EXPORT_LOOPS(ProductLoops, multiply, dots, pack, pack_turned, gather, scatter, widen, narrow)
 
 }  // namespace kancil::simd

@@ -5,44 +5,44 @@
 
 namespace kancil::simd {
 
-// The columns that one pass over `a` computes. A `b` of this width is read as a single stream.
+// The most columns that one pass over `a` computes with six of its rows.
 constexpr int panel_of(Isa isa) { return lanes_of(isa) * (isa == Isa::avx512 ? 4 : 2); }
 
-// c (m, n) = a (m, k) b (k, n), added to c if `accumulate`. Rows of b and c are dense.
+// Memory to fetch: `rows` of `count` floats, `pitch` apart.
+struct Region {
+  const float* first = nullptr;
+  int64_t count = 0, rows = 1, pitch = 0;
+};
+
+// c (m, n) = clip(a (m, k) b (k, n) + bias + addend), where the addend is c if `accumulate`.
+// The columns of b and c are dense within each vector.
 struct Product {
   const float *a, *b;
   float* c;
   int64_t m, n, k, a_row, a_column, b_row, c_row;
-  bool accumulate;
+  bool accumulate = false;
   // Memory that the next product reads, to be fetched while this one computes.
   const float* next = nullptr;
   int64_t next_count = 0;
-  const float* bias = nullptr;  // added to each row
+  const float* bias = nullptr;         // added to each row
+  int64_t b_vector = 0, c_vector = 0;  // between the vectors of a row, or 0 if it is dense
+  // The sum runs over so many stretches of k, which start so far apart.
+  int64_t groups = 1, a_group = 0, b_group = 0;
+  const float* addend = nullptr;  // stored as c is
+  float low = -__builtin_inff(), high = __builtin_inff();
+  bool half = false;     // c and the addend are bfloat16
+  bool paired = false;   // an element of a or b is two bfloat16, whose products are both summed
+  Region later[2] = {};  // fetched in place of `next`
 };
 
-// The rows of `a` that go through the registers together.
-constexpr int kStrip = 6;
-
-// Memory to fetch during a product: runs that are `run_step` apart, of k cells that are `step`
-// apart.
-struct Ahead {
-  const float* first;
-  int64_t runs, run_step, step;
-};
-
-// The distances between strips of `a` and between panels of `b`, and what later products will read.
-struct Packed {
-  int64_t a_strip, b_panel;
-  Ahead a, b;
-};
-
-// Copies `depth` rows of `width` into panels that are `step` apart. The source's rows, or if it is
-// turned its columns, are dense and `pitch` apart.
+// A copy of `rows` of `width` into float32. The steps lead to the next row, and to a row's next
+// vector. A product reads b fastest as (n / lanes, k, lanes), which is called packed.
 struct Packing {
-  const float* from;
-  int64_t pitch, depth, width;
+  const void* from;
+  int64_t rows, width, from_row, from_vector;
   float* to;
-  int64_t step;
+  int64_t to_row, to_vector;
+  bool half = false;
 };
 
 // Adjacent cells of a row that are adjacent in an image too, or that are all padding.
@@ -66,14 +66,12 @@ struct Strip {
 
 struct ProductLoops {
   void (*multiply)(const Product&);
-  void (*multiply_packed)(const Product&, const Packed&);
-  // For a whose rows are dense, and b whose columns are, `b_row` apart.
+  // For a whose rows are dense, and b whose columns are, `b_row` apart. Of the optional fields
+  // it reads the bias, the addend and the bounds.
   void (*dots)(const Product&);
-  // These fill whole vectors, with zeros past the width. Strips are panels of kStrip columns, and
-  // filling them may spoil a vector past each.
+  // These fill whole vectors, with zeros past a row's end. The second writes the transpose.
   void (*pack)(const Packing&);
   void (*pack_turned)(const Packing&);
-  void (*pack_strips)(const Packing&);
   // Fills rows from their runs, or adds them to those. Filling may spoil a vector past each row.
   void (*gather)(float* rows, const float* image, const Windows&);
   void (*scatter)(const float* rows, float* image, const Windows&);

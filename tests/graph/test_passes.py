@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from graph.twins import Net, Run, agree, programs, without
 from kancil import _debug, autograd, layer, model, tensor
+from kancil._engine.dispatch import plain_layout
 from ops.harness import Setting
 from oracle.bound import assert_close, round_to, terms
 
@@ -166,8 +167,8 @@ def test_inference_packs_the_weights_of_a_matrix_product(sizes, transposed, stac
         assert_close(np.asarray(y), terms(x) @ W + b)
     (program,) = programs(net)
     (step,) = [step for step in program.main.steps if step.name == "matmul"]
-    if columns > 1 and run.dev.isa != "baseline":  # Otherwise oneDNN has only its GEMM.
-        assert step.kernel.implementation.startswith("onednn:inner_product")
+    if columns > 16 and depth > 1 and precision == "float32":
+        assert step.kernel.inputs[1] != plain_layout(net.W._value.spec)
 
 
 def test_unused_results_are_not_computed():

@@ -6,6 +6,7 @@ namespace kancil {
 namespace {
 
 Desc matrices(int64_t count, int64_t rows, int64_t columns, Type type, bool transposed = false) {
+  transposed &= rows > 1 && columns > 1;
   const int64_t row = transposed ? 1 : columns, column = transposed ? rows : 1;
   if (count == 1) return Desc({rows, columns}, type, Shape{row, column});
   return Desc({count, rows, columns}, type, Shape{rows * columns, row, column});
@@ -20,10 +21,8 @@ Kernel running(Kernel kernel, const char* kind, const dnnl::primitive_desc& desc
   return kernel;
 }
 
-}  // namespace
-
-std::optional<Kernel> onednn_packed_matmul(const Matmul& p) {
-  if (!allowed(p)) return std::nullopt;
+// For constant weights, which oneDNN lays out as it likes.
+std::optional<Kernel> packed_matmul(const Matmul& p) {
   const Device& device = p.problem.device;
   const Type type = device.compute_type;
   using Tag = dnnl::memory::format_tag;
@@ -34,13 +33,18 @@ std::optional<Kernel> onednn_packed_matmul(const Matmul& p) {
   if (!allowed(descriptor)) return std::nullopt;
   const Desc b = descriptor.weights_desc();
   Kernel kernel = p.kernel("");
-  kernel.inputs[1] =
-      Layout(p.problem.shape(1), p.problem.op.flag("transpose_b") ? b : b.permute_axes({1, 0}));
+  kernel.inputs[1] = Layout(p.problem.shape(1), p.transposed_b ? b : b.permute_axes({1, 0}));
   return running(kernel, "inner_product", descriptor);
 }
 
+}  // namespace
+
 std::optional<Kernel> onednn_matmul(const Matmul& p) {
-  if (!allowed(p)) return std::nullopt;
+  // Leading axes lie along the inner one only in a weight gradient.
+  const bool scattered = p.problem.op.flag("folds") && (!p.transposed_a || p.transposed_b);
+  if (!allowed(p) || scattered || p.problem.op.outputs.size() > 1) return std::nullopt;
+  if (p.packs && !p.transposed_a)
+    if (std::optional<Kernel> packed = packed_matmul(p)) return packed;
   const Device& device = p.problem.device;
   const Type type = device.compute_type;
   const int64_t count = product(p.batch);

@@ -77,7 +77,9 @@ def check_once(reading: str, **keywords: bool) -> None:
             raise TypeError(f"{reading}, but {name}= is given too")
 
 
-def check_width(reading: str, stated: object, shape: tuple[int, ...], advice: str = "") -> None:
-    """The length that the arguments state for the input's axis 1, if any, must be its own."""
-    if stated is not None and stated != shape[1]:
-        raise ValueError(f"{reading}, but input {shape} has {shape[1]} on axis 1{advice}")
+def check_width(
+    reading: str, stated: object, shape: tuple[int, ...], advice: str = "", axis: int = 1
+) -> None:
+    """The length that the arguments state for the input's axis, if any, must be its own."""
+    if stated is not None and stated != shape[axis]:
+        raise ValueError(f"{reading}, but input {shape} has {shape[axis]} on axis {axis}{advice}")

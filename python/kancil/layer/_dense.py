@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +10,15 @@ from numpy.typing import ArrayLike
 
 from kancil import autograd, initializer
 from kancil._engine import checks
+from kancil._ops.matmul import Matmul
 from kancil.layer._arguments import as_read, check_once, check_width, with_hints
 from kancil.layer._base import Layer, check_rank, parameter
 from kancil.tensor import Tensor
-from kancil.tensor._base import check_tensors
+from kancil.tensor._base import call, check_tensors
 
 
 class Linear(Layer):
-    """x @ W + b, for x of (N, in): `Linear(out)`, `Linear(in, out)` or `Linear(in, out, bias)`.
+    """x @ W + b, for x of (..., in): `Linear(out)`, `Linear(in, out)` or `Linear(in, out, bias)`.
 
     `W` is (in, out), with `in` from the first call, which sets `in_features`.
     """
@@ -39,21 +41,30 @@ class Linear(Layer):
         self.bias = checks.flag(op, "bias", bias)
 
     def initialize(self, x: Tensor) -> None:
-        check_rank(self, x, 2)
-        check_width(self._reading, self._stated_features, x.shape)
-        self.in_features = x.shape[1]
+        self._check(x)
+        check_width(self._reading, self._stated_features, x.shape, axis=x.ndim() - 1)
+        self.in_features = x.shape[-1]
         self.W = parameter(x, (self.in_features, self.out_features))
         initializer.glorot_normal(self.W)
         self.b = parameter(x, (self.out_features,)) if self.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        check_rank(self, x, 2)
-        if x.shape[1] != self.W.shape[0]:
+        self._check(x)
+        if x.shape[-1] != self.W.shape[0]:
             raise ValueError(
-                f"Linear: input {x.shape} has {x.shape[1]} features, but weight {self.W.shape} "
+                f"Linear: input {x.shape} has {x.shape[-1]} features, but weight {self.W.shape} "
                 f"expects {self.W.shape[0]}"
             )
-        return autograd.gemm(x, self.W, self.b)
+        if x.ndim() > 2 and (self.b is None or self.b.shape == self.W.shape[1:]) and self.W.size():
+            return call(Matmul(), x, self.W, *([] if self.b is None else [self.b]))
+        if x.ndim() == 2:
+            return autograd.gemm(x, self.W, self.b)
+        y = autograd.gemm(x.reshape((math.prod(x.shape[:-1]), x.shape[-1])), self.W, self.b)
+        return y.reshape((*x.shape[:-1], y.shape[1]))
+
+    def _check(self, x: Tensor) -> None:
+        check_tensors("Linear", x)
+        check_rank(self, x, max(x.ndim(), 1))
 
 
 class Gemm(Layer):
