@@ -45,6 +45,7 @@ ACTIVATIONS = {
     "elu": (autograd.elu, F.elu),
     "selu": (autograd.selu, F.selu),
     "sigmoid": (autograd.sigmoid, torch.sigmoid),
+    "logsigmoid": (autograd.logsigmoid, F.logsigmoid),
     "tanh": (autograd.tanh, torch.tanh),
     "softplus": (autograd.softplus, F.softplus),
     "hardsigmoid": (lambda x: autograd.hardsigmoid(x, 1 / 6), F.hardsigmoid),

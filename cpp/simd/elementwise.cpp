@@ -73,6 +73,7 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
     UNARY("leakyrelu", x > 0 ? x : a * x, x > 0 ? dy : a * dy),
     UNARY("elu", x > 0 ? x : a * expm1(at_most(x, Vec{})), x > 0 ? dy : dy * a * exp(x)),
     UNARY("sigmoid", sigmoid(x), (dy * y * (1 - y))),
+    UNARY("logsigmoid", -softplus(-x), (dy * sigmoid(-x))),
     UNARY("tanh", tanh(x), (dy * (1 - y * y))),
     UNARY("softplus", softplus(x), (dy * sigmoid(x))),
     UNARY("swish", swish(x), (dy * swish_slope(x))),

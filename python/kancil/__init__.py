@@ -6,7 +6,6 @@ import types as _types
 import typing as _typing
 
 from kancil import (
-    _absent,
     autograd,
     device,
     handles,
@@ -18,6 +17,7 @@ from kancil import (
     profiler,
     tensor,
 )
+from kancil._singa import absent as _absent
 
 if _typing.TYPE_CHECKING:
     from kancil import data, sonnx

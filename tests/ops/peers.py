@@ -245,6 +245,7 @@ PEERS = {
     "clip": lambda x, min=-math.inf, max=math.inf: x.clamp(min, max),
     "leakyrelu": lambda x, a=0.01: F.leaky_relu(x, a),
     "softplus": F.softplus,
+    "logsigmoid": F.logsigmoid,
     "softmax_cross_entropy": softmax_cross_entropy,
     "bce_with_logits": lambda x, t: F.binary_cross_entropy_with_logits(x, t)[None],
     "l1_loss": lambda x, t: F.l1_loss(x, t)[None],

@@ -217,6 +217,7 @@ ROWS = [
     op(elementwise.abs, draws.unary()),
     op(elementwise.negative, draws.unary()),
     op(elementwise.softplus, draws.unary()),
+    op(elementwise.logsigmoid, draws.unary()),
     op(elementwise.erf, draws.unary(("normal",))),
     op(elementwise.swish, draws.unary()),
     op(elementwise.hardswish, draws.unary()),

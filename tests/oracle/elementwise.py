@@ -82,6 +82,10 @@ def softplus(x):
     return _unary(x, np.logaddexp(0, x), _logistic(x))
 
 
+def logsigmoid(x):
+    return _unary(x, -np.logaddexp(0, -x), _logistic(-x))
+
+
 def erf(x):
     return _unary(x, _erf(x), 2 / math.sqrt(math.pi) * np.exp(-x * x))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -24,13 +26,38 @@ from kancil._engine.ir import (
 from kancil._ops.create import scalar
 from kancil._ops.shape import reshape
 
-# Their slope follows from the output, so the input need not be kept.
-_FROM_OUTPUT = frozenset(["clip", "sigmoid", "tanh", "exp", "sqrt", "root", "reciprocal"])
-_ON_INTEGERS = frozenset(["add", "sub", "mul", "mul_or_zero", "floor_div", "max", "min", "left"])
 COMPARISONS = frozenset(["less", "less_equal", "equal", "not_equal"])
-# Their slope is 0 wherever they have one.
-STEPWISE = COMPARISONS | {"floor_div", "sign", "ceil", "floor", "round", "rounde"}
-_REMAINDERS = ("mod", "fmod")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Row:
+    """Python's half of a function whose formula is a row in cpp/simd/elementwise.cpp.
+
+    As a decorator, it is the row of the formula that has the decorated function's name.
+    """
+
+    # What the gradient reads, and so what is kept. Only a function of two may read both.
+    reads: Literal["input", "output", "both", "nothing"] = "input"
+    # An ONNX op, followed by the attributes that stand for the constants; or a composition, which
+    # takes (writer, node, the inputs' names) to the result's name.
+    onnx: str | Callable[..., str] | None = None
+    # For a function of two: each takes (a, b, y, dy) to that input's gradient, still broadcast.
+    slopes: tuple[Callable[[Value, Value, Value, Value], Value], ...] = ()
+    stepwise: bool = False  # whether its slope is 0 wherever it has one
+    on_integers: bool = False  # whether two int32 give an int32
+
+    def __call__(self, function: F) -> F:
+        ROWS[function.__name__] = self
+        return function
+
+    def keeps(self, inputs: Shape) -> Kept:
+        return inputs * (self.reads in ("input", "both")), (0,) * (self.reads in ("output", "both"))
+
+
+def row_of(function: str) -> Row:
+    """A formula that only gradients use needs no row."""
+    return ROWS.get(function) or Row()
 
 
 def _just_above(bound: float) -> float:
@@ -60,9 +87,7 @@ class Unary(Op):
         return xs[:1]
 
     def keeps(self) -> Kept:
-        if self.function == "affine":
-            return (), ()
-        return ((), (0,)) if self.function in _FROM_OUTPUT and not self.closed else ((0,), ())
+        return ((0,), ()) if self.closed else row_of(self.function).keeps((0,))
 
     def backward(self) -> UnaryBackward:
         """The op that takes (the value kept, dy) to dx."""
@@ -103,7 +128,7 @@ class Binary(Op):
         return self.function
 
     def closed_on_integers(self) -> bool:
-        return self.function in _ON_INTEGERS
+        return row_of(self.function).on_integers
 
     def infer(self, xs: Specs) -> Specs:
         shape = broadcast_shapes(self.function, xs[0].shape, xs[1].shape)
@@ -114,57 +139,16 @@ class Binary(Op):
         return (Spec(shape),)
 
     def keeps(self) -> Kept:
-        reads = self.function not in STEPWISE | {"add", "sub"}
-        return (0, 1) * reads, (0,) * (self.function in ("div", "pow", *_REMAINDERS))
+        return row_of(self.function).keeps((0, 1))
 
     def gradient(self, c: Backward) -> Gradients:
-        if self.function in STEPWISE:
-            return ()
         return [
-            sum_to(slope(c), x.shape) if needed else None
-            for slope, x, needed in zip((self._left, self._right), c.x, c.needs, strict=True)
+            sum_to(slope(c.x[0], c.x[1], c.y[0], c.dy), x.shape) if needed else None
+            for slope, x, needed in zip(row_of(self.function).slopes, c.x, c.needs, strict=False)
         ]
 
-    def _left(self, c: Backward) -> Value:
-        a, b = c.x
-        if self.function in ("add", "sub", *_REMAINDERS):
-            return c.dy
-        if self.function == "pow":
-            lower = run(Binary("pow"), a, run(Unary("affine", 1, -1), b))
-            return run(MUL, run(Binary("mul_or_zero"), lower, b), c.dy)
-        if self.function in ("bce", "prelu"):
-            return run(MUL, run(Binary(f"{self.function}_slope"), a, b), c.dy)
-        if self.function in ("max", "min"):  # a tie goes to the left
-            return run(MASK, c.dy, run(Binary("less_equal"), *self._if_left_wins(a, b)))
-        return run(self, c.dy, b)
 
-    def _right(self, c: Backward) -> Value:
-        a, b = c.x
-        if self.function in ("add", "sub"):
-            return c.dy if self.function == "add" else scaled(c.dy, -1)
-        if self.function == "pow":
-            # At 0 ** 0 the slope is taken from above, where it is 0.
-            both_zero = run(MUL, *(run(Binary("equal"), v, scalar(0, v.device)) for v in (a, b)))
-            log = run(Unary("log"), run(ADD, a, both_zero))
-            return run(MUL, run(Binary("mul_or_zero"), log, c.y[0]), c.dy)
-        if self.function == "div":
-            return scaled(run(self, run(MUL, c.dy, c.y[0]), b), -1)
-        if self.function in ("max", "min"):
-            return run(MASK, c.dy, run(Binary("less"), *self._if_left_wins(b, a)))
-        if self.function in _REMAINDERS:
-            a = run(Binary("div"), run(Binary("sub"), c.y[0], a), b)
-        if self.function == "bce":
-            a = scaled(a, -1)
-        if self.function == "prelu":
-            a = run(Unary("clip", -math.inf, 0), a)
-        return run(MUL, c.dy, a)
-
-    def _if_left_wins(self, a: Value, b: Value) -> tuple[Value, Value]:
-        """The two in rising order."""
-        return (b, a) if self.function == "max" else (a, b)
-
-
-ADD, MUL = Binary("add"), Binary("mul")
+ADD, SUB, MUL, DIV = Binary("add"), Binary("sub"), Binary("mul"), Binary("div")
 
 
 @dataclass(frozen=True)
@@ -259,3 +243,104 @@ def sum_to(x: Value, shape: Shape) -> Value:
 def channel_sums(x: Value) -> Value:
     """The gradient of a bias on axis 1."""
     return reshape(run(Sum((0, *range(2, len(x.shape)))), x), x.shape[1:2])
+
+
+def _pow_by_base(a: Value, b: Value, y: Value, dy: Value) -> Value:
+    lower = run(Binary("pow"), a, run(Unary("affine", 1, -1), b))
+    return run(MUL, run(Binary("mul_or_zero"), lower, b), dy)
+
+
+def _pow_by_exponent(a: Value, b: Value, y: Value, dy: Value) -> Value:
+    # At 0 ** 0 the slope is taken from above, where it is 0.
+    both_zero = run(MUL, *(run(Binary("equal"), v, scalar(0, v.device)) for v in (a, b)))
+    return run(MUL, run(Binary("mul_or_zero"), run(Unary("log"), run(ADD, a, both_zero)), y), dy)
+
+
+def _where(comparison: str, a: Value, b: Value, dy: Value) -> Value:
+    return run(MASK, dy, run(Binary(comparison), a, b))
+
+
+def _write_clip(w: Any, node: Any, x: str) -> Any:
+    low, high = node.op.a, node.op.b
+    relu = (low, high) == (0, math.inf)
+    return w("Relu", x) if relu else w("Clip", x, w.floats(low), w.floats(high))
+
+
+def _write_affine(w: Any, node: Any, x: str) -> Any:
+    x = w("Mul", x, w.floats(node.op.a))
+    return w("Add", x, w.floats(node.op.b)) if node.op.b else x
+
+
+def _write_mask(w: Any, node: Any, a: str, b: str) -> Any:
+    zero = w.store(np.zeros((), np.int32 if node.outputs[0].spec.dtype == int32 else np.float32))
+    return w("Where", w("Equal", b, zero), zero, w("Mul", a, b))
+
+
+def _write_mod(w: Any, node: Any, a: str, b: str) -> Any:
+    rest = w("Mod", a, b, fmod=1)
+    opposed = w("Less", w("Mul", rest, w("Sign", b)), w.floats(0))
+    return w("Where", opposed, w("Add", rest, b), rest)
+
+
+_REMAINDER = (lambda a, b, y, dy: dy, lambda a, b, y, dy: run(MUL, dy, run(DIV, run(SUB, y, a), b)))
+
+# What operators and gradient rules are made of. The functions that users call by name have their
+# rows in autograd/_functions.py.
+ROWS: dict[str, Row] = {
+    "clip": Row("output", _write_clip),
+    "affine": Row("nothing", _write_affine),
+    "square": Row("input", lambda w, node, x: w("Mul", x, x)),
+    "root": Row("output", lambda w, node, x: w("Sqrt", x)),  # with a gradient of 0 at 0
+    "half": Row("input", lambda w, node, x: w.cast(w.cast(x, np.float16), np.float32)),
+    "add": Row("nothing", "Add", (lambda a, b, y, dy: dy,) * 2, on_integers=True),
+    "sub": Row(
+        "nothing",
+        "Sub",
+        (lambda a, b, y, dy: dy, lambda a, b, y, dy: scaled(dy, -1)),
+        on_integers=True,
+    ),
+    "mul": Row(
+        "input",
+        "Mul",
+        (lambda a, b, y, dy: run(MUL, dy, b), lambda a, b, y, dy: run(MUL, dy, a)),
+        on_integers=True,
+    ),
+    "div": Row(
+        "both",
+        "Div",
+        (
+            lambda a, b, y, dy: run(DIV, dy, b),
+            lambda a, b, y, dy: scaled(run(DIV, run(MUL, dy, y), b), -1),
+        ),
+    ),
+    "pow": Row("both", "Pow", (_pow_by_base, _pow_by_exponent)),
+    "mod": Row("both", _write_mod, _REMAINDER),
+    "fmod": Row("both", lambda w, node, a, b: w("Mod", a, b, fmod=1), _REMAINDER),
+    "floor_div": Row(
+        "nothing", lambda w, node, a, b: w("Floor", w("Div", a, b)), stepwise=True, on_integers=True
+    ),
+    # A tie goes to the left.
+    "max": Row(
+        "input",
+        "Max",
+        (
+            lambda a, b, y, dy: _where("less_equal", b, a, dy),
+            lambda a, b, y, dy: _where("less", a, b, dy),
+        ),
+        on_integers=True,
+    ),
+    "min": Row(
+        "input",
+        "Min",
+        (
+            lambda a, b, y, dy: _where("less_equal", a, b, dy),
+            lambda a, b, y, dy: _where("less", b, a, dy),
+        ),
+        on_integers=True,
+    ),
+    "mul_or_zero": Row(onnx=_write_mask, on_integers=True),
+    "less": Row("nothing", "Less", stepwise=True),
+    "less_equal": Row("nothing", "LessOrEqual", stepwise=True),
+    "equal": Row("nothing", "Equal", stepwise=True),
+    "not_equal": Row("nothing", lambda w, node, a, b: w("Not", w("Equal", a, b)), stepwise=True),
+}

@@ -14,10 +14,10 @@ from kancil._engine.ir import float32
 from kancil._engine.mode import is_training, saves_gradients
 from kancil._ops.create import Random, draw
 from kancil._ops.pointwise import Scale, Unary
-from kancil.tensor import Tensor, eq, gt, lt
+from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors, mark
 from kancil.tensor._combine import combine
-from kancil.tensor._math import unary
+from kancil.tensor._math import compared, unary
 from kancil.tensor._measure import gaps_of
 
 
@@ -62,185 +62,6 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
         return mark(y, gaps_of(low, high)) if saves_gradients() else y
     y = combine("min", combine("max", x, low), high)
     return as_one_op(y, x, *(bound for bound in given if isinstance(bound, Tensor)))
-
-
-def leakyrelu(x: Tensor, a: float = 0.01) -> Tensor:
-    """x where it is positive, else a * x."""
-    return unary("leakyrelu", x, checks.real("leakyrelu", "a", a))
-
-
-def elu(x: Tensor, alpha: float = 1) -> Tensor:
-    """x where it is positive, else alpha * (exp(x) - 1)."""
-    return unary("elu", x, checks.real("elu", "alpha", alpha))
-
-
-def sigmoid(x: Tensor) -> Tensor:
-    """1 / (1 + exp(-x))."""
-    return unary("sigmoid", x)
-
-
-def tanh(x: Tensor) -> Tensor:
-    """The hyperbolic tangent."""
-    return unary("tanh", x)
-
-
-def softplus(x: Tensor) -> Tensor:
-    """log(1 + exp(x))."""
-    return unary("softplus", x)
-
-
-def swish(x: Tensor) -> Tensor:
-    """x * sigmoid(x)."""
-    return unary("swish", x)
-
-
-def hardswish(x: Tensor) -> Tensor:
-    """x * clip(x + 3, 0, 6) / 6."""
-    return unary("hardswish", x)
-
-
-def mish(x: Tensor) -> Tensor:
-    """x * tanh(softplus(x))."""
-    return unary("mish", x)
-
-
-def gelu(x: Tensor) -> Tensor:
-    """x * (1 + erf(x / sqrt(2))) / 2."""
-    return unary("gelu", x)
-
-
-def erf(x: Tensor) -> Tensor:
-    """The error function."""
-    return unary("erf", x)
-
-
-def exp(x: Tensor) -> Tensor:
-    """e to the power x."""
-    return unary("exp", x)
-
-
-def log(x: Tensor) -> Tensor:
-    """The natural logarithm."""
-    return unary("log", x)
-
-
-def sqrt(x: Tensor) -> Tensor:
-    """The square root."""
-    return unary("sqrt", x)
-
-
-def reciprocal(x: Tensor) -> Tensor:
-    """1 / x."""
-    return unary("reciprocal", x)
-
-
-def abs(x: Tensor) -> Tensor:
-    """The absolute value."""
-    check_tensors("abs", x)
-    return x.__abs__()
-
-
-def sign(x: Tensor) -> Tensor:
-    """-1, 0 or 1."""
-    return unary("sign", x)
-
-
-def selu(x: Tensor, alpha: float = 1.67326, gamma: float = 1.0507) -> Tensor:
-    """gamma * elu(x, alpha)."""
-    return unary(
-        "selu", x, checks.real("selu", "alpha", alpha), checks.real("selu", "gamma", gamma)
-    )
-
-
-def hardsigmoid(x: Tensor, alpha: float = 0.2, gamma: float = 0.5) -> Tensor:
-    """clip(alpha * x + gamma, 0, 1)."""
-    op = "hardsigmoid"
-    return unary(op, x, checks.real(op, "alpha", alpha), checks.real(op, "gamma", gamma))
-
-
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    """x where it is positive, else slope * x. The two broadcast."""
-    return _binary("prelu", x, slope)
-
-
-def softsign(x: Tensor) -> Tensor:
-    """x / (1 + abs(x))."""
-    return unary("softsign", x)
-
-
-def ceil(x: Tensor) -> Tensor:
-    """Rounds up."""
-    return unary("ceil", x)
-
-
-def floor(x: Tensor) -> Tensor:
-    """Rounds down."""
-    return unary("floor", x)
-
-
-def round(x: Tensor) -> Tensor:
-    """To the nearest whole number; halves go away from zero."""
-    return unary("round", x)
-
-
-def rounde(x: Tensor) -> Tensor:
-    """To the nearest whole number; halves go to the even one."""
-    return unary("rounde", x)
-
-
-def sin(x: Tensor) -> Tensor:
-    """The sine."""
-    return unary("sin", x)
-
-
-def cos(x: Tensor) -> Tensor:
-    """The cosine."""
-    return unary("cos", x)
-
-
-def tan(x: Tensor) -> Tensor:
-    """The tangent."""
-    return unary("tan", x)
-
-
-def asin(x: Tensor) -> Tensor:
-    """The inverse sine."""
-    return unary("asin", x)
-
-
-def acos(x: Tensor) -> Tensor:
-    """The inverse cosine."""
-    return unary("acos", x)
-
-
-def atan(x: Tensor) -> Tensor:
-    """The inverse tangent."""
-    return unary("atan", x)
-
-
-def sinh(x: Tensor) -> Tensor:
-    """The hyperbolic sine."""
-    return unary("sinh", x)
-
-
-def cosh(x: Tensor) -> Tensor:
-    """The hyperbolic cosine."""
-    return unary("cosh", x)
-
-
-def asinh(x: Tensor) -> Tensor:
-    """The inverse hyperbolic sine."""
-    return unary("asinh", x)
-
-
-def acosh(x: Tensor) -> Tensor:
-    """The inverse hyperbolic cosine."""
-    return unary("acosh", x)
-
-
-def atanh(x: Tensor) -> Tensor:
-    """The inverse hyperbolic tangent."""
-    return unary("atanh", x)
 
 
 def negative(x: Tensor) -> Tensor:
@@ -308,7 +129,7 @@ def dropout(x: Tensor, *args: float, seed: int | None = None, ratio: float | Non
     return call(Scale("mul"), x, Tensor(data=mask, requires_grad=False))
 
 
-def _across(op: str, function: str, xs: tuple[Tensor, ...]) -> Tensor:
+def across(op: str, function: str, xs: tuple[Tensor, ...]) -> Tensor:
     check_tensors(op, *xs)
     if not xs:
         raise ValueError(f"{op}: needs at least one tensor, but was given none")
@@ -320,42 +141,37 @@ def _across(op: str, function: str, xs: tuple[Tensor, ...]) -> Tensor:
 
 def sum(*xs: Tensor) -> Tensor:
     """The tensors added together. `reduce_sum` sums within one."""
-    return _across("sum", "add", xs)
-
-
-def add_all(*xs: Tensor) -> Tensor:
-    """The same as `sum`."""
-    return _across("add_all", "add", xs)
+    return across("sum", "add", xs)
 
 
 def mean(*xs: Tensor) -> Tensor:
     """The mean of the tensors' elements at each place. `reduce_mean` averages within one."""
-    return _across("mean", "add", xs)
+    return across("mean", "add", xs)
 
 
 def max(*xs: Tensor) -> Tensor:
     """The largest of the tensors' elements at each place. The first of equals gets the gradient."""
-    return _across("max", "max", xs)
+    return across("max", "max", xs)
 
 
 def min(*xs: Tensor) -> Tensor:
     """As `max`, for the smallest."""
-    return _across("min", "min", xs)
+    return across("min", "min", xs)
 
 
 def less(x: Tensor, y: Tensor) -> Tensor:
     """1 where x < y, and else 0."""
-    return lt(x, y)
+    return compared("lt", x, y)
 
 
 def greater(x: Tensor, y: Tensor) -> Tensor:
     """1 where x > y, and else 0."""
-    return gt(x, y)
+    return compared("gt", x, y)
 
 
 def equal(x: Tensor, y: Tensor) -> Tensor:
     """1 where x == y, and else 0."""
-    return eq(x, y)
+    return compared("eq", x, y)
 
 
 def _logical(op: str, function: str, a: Tensor, b: Tensor) -> Tensor:

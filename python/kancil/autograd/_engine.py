@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
-
-from numpy.typing import NDArray
 
 from kancil._engine.ir import Value
 from kancil._engine.mode import setting
 from kancil._engine.tape import GRADIENT, Edge, Gaps, Node, walk
 from kancil._ops.create import filled
-from kancil._ops.pointwise import broadcast_shapes
 from kancil._ops.shape import alias
-from kancil.tensor import Tensor, to_numpy
+from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors, gradient_seed, mark
 from kancil.tensor._gaps import check_gaps, gaps_from
-from kancil.tensor._math import summed
 
 
 def enable_grad() -> AbstractContextManager[None]:
@@ -108,35 +102,3 @@ def grad(
         else Tensor._of(filled(x._value.spec, 0, x.device))
         for key, x in zip(keys, inputs, strict=True)
     ]
-
-
-def infer_dependency(op: Node) -> tuple[Counter[Node], Counter[int]]:
-    """How often the ops behind `op` use each creator, and each tensor, which is given by its id."""
-    creators: Counter[Node] = Counter()
-    tensors: Counter[int] = Counter()
-    waiting = [op]
-    while waiting:
-        for creator, key, _, _ in getattr(waiting.pop(), "src", ()):
-            if creator not in creators:
-                waiting.append(creator)
-            creators[creator] += 1
-            tensors[key] += 1
-    return creators, tensors
-
-
-def ctensor2numpy(x: Tensor) -> NDArray[Any]:
-    """The same as `tensor.to_numpy`."""
-    return to_numpy(x)
-
-
-def axis_helper(y_shape: Sequence[int], x_shape: Sequence[int]) -> tuple[int, ...]:
-    """The axes of `y_shape` along which `x_shape` is broadcast."""
-    y, x = tuple(y_shape), tuple(x_shape)
-    if broadcast_shapes("axis_helper", y, x) != y:
-        raise ValueError(f"axis_helper: shape {x} does not broadcast to {y}")
-    return tuple(i for i, n in enumerate((None,) * (len(y) - len(x)) + x) if n != y[i])
-
-
-def back_broadcast(y_shape: Sequence[int], x_shape: Sequence[int], x: Tensor) -> Tensor:
-    """Sums a gradient `x` of `y_shape` to `x_shape`."""
-    return summed("back_broadcast", x, axis_helper(y_shape, x_shape), True).reshape(x_shape)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from numpy.typing import ArrayLike
 
 from kancil._engine import checks
+from kancil._engine.dispatch import run
 from kancil._engine.ir import float32
-from kancil._ops.pointwise import Binary, Sum
+from kancil._ops.pointwise import MUL, ROWS, Binary, Row, Sum, scaled
 from kancil._ops.softmax import CrossEntropy
-from kancil.autograd._elementwise import clip, log
+from kancil.autograd._elementwise import clip
+from kancil.autograd._functions import log
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors, mark
 from kancil.tensor._gaps import gaps_if_tracked
@@ -92,6 +96,22 @@ def mse_loss(x: Tensor, t: Tensor) -> Tensor:
 def l1_loss(x: Tensor, t: Tensor) -> Tensor:
     """The mean of |x - t| over all elements."""
     return _as_one_loss(_mean(_against("l1_loss", "sub", x, t), "abs"), x, t)
+
+
+def _write_bce(w: Any, node: Any, x: str, t: str) -> Any:
+    zero = w.floats(0)
+    factor = w("Sub", w.cast(w("Greater", x, zero), "float32"), t)
+    line = w("Where", w("Equal", factor, zero), zero, w("Mul", factor, x))
+    return w("Add", line, w("Softplus", w("Neg", w("Abs", x))))
+
+
+ROWS["bce"] = Row(
+    onnx=_write_bce,
+    slopes=(
+        lambda x, t, y, dy: run(MUL, run(Binary("bce_slope"), x, t), dy),
+        lambda x, t, y, dy: run(MUL, dy, scaled(x, -1)),
+    ),
+)
 
 
 def bce_with_logits(x: Tensor, t: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from kancil._engine import checks
 from kancil._ops.matmul import Matmul
 from kancil._ops.pointwise import ADD, Scale, Sum, broadcast_shapes
 from kancil._ops.softmax import Softmax
-from kancil.tensor import Tensor, sqrt
+from kancil.autograd._functions import sqrt
+from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._math import Axes, summed
 

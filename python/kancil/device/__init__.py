@@ -3,7 +3,7 @@
 `default_device` is `get_default_device()`.
 """
 
-from kancil.device._absent import (
+from kancil._singa.absent import (
     create_cuda_gpu,
     create_cuda_gpu_on,
     create_cuda_gpus,

@@ -1,6 +1,6 @@
 """Layers: functions with parameters, which they make at their first call."""
 
-from kancil.layer._absent import LSTM, RNN, CudnnRNN
+from kancil._singa.recurrent import LSTM, RNN, CudnnRNN
 from kancil.layer._base import Layer
 from kancil.layer._basic import (
     Add,

@@ -13,6 +13,8 @@ import numpy as np
 from kancil import autograd
 from kancil._engine import checks
 from kancil._ops.integers import IntegerSum
+from kancil._ops.pointwise import ROWS
+from kancil.autograd import _functions
 from kancil.autograd._elementwise import relu6
 from kancil.sonnx._dtypes import DType, fits, is_wide
 from kancil.sonnx._node import Array, Call, Function, Operand, as_tensor, floating, like
@@ -20,11 +22,6 @@ from kancil.tensor import Tensor, float32, int32
 from kancil.tensor._base import call
 from kancil.tensor._combine import combine, exactly
 from kancil.tensor._math import unary
-
-_SAME_NAME = (
-    "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor HardSwish Log Mish "
-    "Reciprocal Sigmoid Sign Sin Sinh Softplus Softsign Tan Tanh"
-)
 
 
 def _unary(function: Callable[..., Tensor], **defaults: float) -> Function:
@@ -250,10 +247,17 @@ def _position(n: Call) -> Tensor:
 
 
 OPS: dict[str, Function] = {
-    **{name: _unary(getattr(autograd, name.lower())) for name in _SAME_NAME.split()},
+    # A function of one element that is written as one ONNX op is read from it, unless listed below.
+    **{
+        row.onnx: _unary(getattr(autograd, name))
+        for name, row in ROWS.items()
+        if name in _functions.__all__
+        and isinstance(row.onnx, str)
+        and " " not in row.onnx
+        and not row.slopes
+    },
     "Abs": lambda n: _abs(n, n.tensor()),
     "Relu": _relu,
-    "Round": _unary(autograd.rounde),
     "Elu": _unary(autograd.elu, alpha=1),
     "Celu": _unary(lambda x, a: autograd.elu(x / a) * a, alpha=1),
     "Selu": _unary(autograd.selu, alpha=1.6732632423543772, gamma=1.0507009873554805),

@@ -26,86 +26,28 @@ from kancil._ops import (
 from kancil.sonnx import _write_windows
 from kancil.sonnx._writer import Writer, Written, onnx_dtype
 
-_SAME_NAME = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Gelu HardSwish Log Mish "
-    "Reciprocal Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
-)
-# The ONNX op, then the attributes that stand for a and b.
-_UNARY = {name.lower(): (name,) for name in _SAME_NAME.split()} | {
-    "rounde": ("Round",),
-    "root": ("Sqrt",),
-    "leakyrelu": ("LeakyRelu", "alpha"),
-    "elu": ("Elu", "alpha"),
-    "selu": ("Selu", "alpha", "gamma"),
-    "hardsigmoid": ("HardSigmoid", "alpha", "beta"),
-}
-_BINARY = {name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")}
-_COMPARING = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal", "not_equal": "Equal"}
-
 
 def _unsupported(what: str) -> NotImplementedError:
     return NotImplementedError(f"export: forward uses {what}, which has no ONNX form")
 
 
-def _unary(w: Writer, op: pointwise.Unary, node: Node, x: str) -> str:
-    match op.function:
-        case "clip" if (op.a, op.b) == (0, math.inf):
-            return w("Relu", x)
-        case "clip":
-            return w("Clip", x, w.floats(op.a), w.floats(op.b))
-        case "affine":
-            x = w("Mul", x, w.floats(op.a))
-            return w("Add", x, w.floats(op.b)) if op.b else x
-        case "swish":
-            return w("Mul", x, w("Sigmoid", x))
-        case "square":
-            return w("Mul", x, x)
-        case "half":
-            return _cast(w, node, w("Cast", x, to=TensorProto.FLOAT16))
-        case "round":
-            under_half = w.floats(np.nextafter(np.float32(0.5), np.float32(0)))
-            return w("Mul", w("Sign", x), w("Floor", w("Add", w("Abs", x), under_half)))
-    if op.function not in _UNARY:
+def _pointwise(w: Writer, op: Any, node: Node, *xs: str) -> str:
+    form = pointwise.row_of(op.function).onnx
+    if form is None:
         raise _unsupported(op.function)
-    name, *attributes = _UNARY[op.function]
-    return w(name, x, **dict(zip(attributes, (float(op.a), float(op.b)), strict=False)))
+    if callable(form):
+        return form(w, node, *xs)
+    name, *attributes = form.split()
+    return w(name, *xs, **{key: float(getattr(op, "ab"[i])) for i, key in enumerate(attributes)})
 
 
-def _binary(w: Writer, op: pointwise.Binary, node: Node, a: str, b: str) -> str:
-    dtype = node.outputs[0].spec.dtype
-    if dtype == int32 and op.function in integers.DIVISIONS:
-        return _exact(w, op, node, a, b)
+def _binary(w: Writer, op: pointwise.Binary, node: Node, *xs: str) -> str:
+    if node.outputs[0].spec.dtype == int32 and op.function in integers.DIVISIONS:
+        return _exact(w, op, node, *xs)
     if op.function == "floor_div" or len({x.spec.dtype for x in node.inputs}) > 1:
-        a, b = (w("Cast", x, to=TensorProto.DOUBLE) for x in (a, b))
-    if op.function in _COMPARING:
-        truth = w(_COMPARING[op.function], a, b)
-        truth = w("Not", truth) if op.function == "not_equal" else truth
-        return w("Cast", truth, to=onnx_dtype(dtype))
-    match op.function:
-        case "floor_div":
-            return w("Cast", w("Floor", w("Div", a, b)), to=onnx_dtype(dtype))
-        case "mul_or_zero":
-            zero = w.store(np.zeros((), np.int32 if dtype == int32 else np.float32))
-            return w("Where", w("Equal", b, zero), zero, w("Mul", a, b))
-        case "prelu":
-            # ONNX broadcasts only the slope.
-            wide = node.outputs[0].shape
-            spreads = wide != node.inputs[0].shape
-            return w("PRelu", w("Expand", a, w.ints(wide)) if spreads else a, b)
-        case "bce":
-            zero = w.floats(0)
-            factor = w("Sub", _cast(w, node, w("Greater", a, zero)), b)
-            line = w("Where", w("Equal", factor, zero), zero, w("Mul", factor, a))
-            return w("Add", line, w("Softplus", w("Neg", w("Abs", a))))
-        case "fmod":
-            return w("Mod", a, b, fmod=1)
-        case "mod":
-            rest = w("Mod", a, b, fmod=1)
-            opposed = w("Less", w("Mul", rest, w("Sign", b)), w.floats(0))
-            return w("Where", opposed, w("Add", rest, b), rest)
-    if op.function not in _BINARY:
-        raise _unsupported(op.function)
-    return w(_BINARY[op.function], a, b)
+        xs = tuple(w.cast(x, np.float64) for x in xs)
+    y = _pointwise(w, op, node, *xs)
+    return _cast(w, node, y) if pointwise.row_of(op.function).stepwise else y
 
 
 def _exact(w: Writer, op: integers.Exact | pointwise.Binary, node: Node, *xs: str) -> str:
@@ -120,7 +62,7 @@ def _exact(w: Writer, op: integers.Exact | pointwise.Binary, node: Node, *xs: st
             inexact = w("Not", w("Equal", w("Mod", a, b), w("Mod", a, b, fmod=1)))
             y = w("Sub", w("Div", a, b), w("Cast", inexact, to=TensorProto.INT64))
         case _:
-            y = w(_BINARY[op.function], a, b)
+            y = _pointwise(w, op, node, a, b)
     return _cast(w, node, y)
 
 
@@ -246,7 +188,7 @@ _RULES: dict[type, Callable[..., str | Sequence[str]]] = {
     pool.AveragePool: _write_windows.pool,
     pool.Upsample: _write_windows.upsample,
     pool.GlobalAverage: lambda w, op, node, x: w("GlobalAveragePool", x),
-    pointwise.Unary: _unary,
+    pointwise.Unary: _pointwise,
     pointwise.Binary: _binary,
     pointwise.Scale: _binary,
     pointwise.Sum: _sum,

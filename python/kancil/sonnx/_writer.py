@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from kancil._engine.dispatch import download
@@ -71,6 +71,9 @@ class Writer:
         name = self.name(name or "constant", numbered=not name)
         self.constants[name] = value
         return name
+
+    def cast(self, x: str, dtype: DTypeLike) -> str:
+        return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def floats(self, values: ArrayLike) -> str:
         return self.store(np.asarray(values, np.float32))

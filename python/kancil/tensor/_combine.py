@@ -13,7 +13,7 @@ from kancil._engine.ir import float32, int32
 from kancil._engine.mode import current, saves_gradients
 from kancil._ops import create
 from kancil._ops.integers import DIVISIONS, Exact
-from kancil._ops.pointwise import COMPARISONS, STEPWISE, Binary, Scale, Unary
+from kancil._ops.pointwise import COMPARISONS, Binary, Scale, Unary, row_of
 from kancil.tensor._base import TensorBase, as_one_op, call, mark
 from kancil.tensor._convert import by_value
 from kancil.tensor._measure import Measure, gaps_of
@@ -60,7 +60,7 @@ def combine(function: str, a: Any, b: Any) -> Tensor:
     y = _combined(function, a, b)
     if (
         (type(a) is Measure or type(b) is Measure)
-        and function not in STEPWISE
+        and not row_of(function).stepwise
         and saves_gradients()
     ):
         mark(y, gaps_of(a, b))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kancil._engine.mode import current, saves_gradients
 from kancil._engine.tape import GRADIENT, Edge, Gap, Gaps, Node, next_serial
-from kancil._ops.pointwise import STEPWISE, Binary
+from kancil._ops.pointwise import Binary, row_of
 from kancil.tensor._base import TensorBase
 
 _MOST_LEAVES = 16  # that a Gap lists
@@ -18,8 +18,8 @@ _MOST_LEAVES = 16  # that a Gap lists
 _MOVES = ("add", False, True), ("add", True, False), ("sub", False, True)
 
 
-def _function(node: Node) -> object:
-    return getattr(getattr(node, "_op", None), "function", None)
+def _function(node: Node) -> str:
+    return getattr(getattr(node, "_op", None), "function", "")
 
 
 def _behind(*starts: Node, passes: Callable[[Edge], bool] = lambda edge: True) -> Iterator[Node]:
@@ -27,7 +27,7 @@ def _behind(*starts: Node, passes: Callable[[Edge], bool] = lambda edge: True) -
     seen, stack = set(starts), list(starts)
     while stack:
         node = stack.pop()
-        if _function(node) in STEPWISE:
+        if row_of(_function(node)).stepwise:
             continue
         yield node
         for edge in node._edges:

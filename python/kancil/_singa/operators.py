@@ -6,12 +6,30 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from kancil.autograd import _by_handle, _index, _loss, _math, _pool, _shape
+from kancil._singa import by_handle
 from kancil.autograd import _elementwise as _each
+from kancil.autograd import _functions, _index, _loss, _math, _pool, _shape
 from kancil.autograd._engine import enable_grad
 from kancil.autograd._operator import Operator
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
+
+__all__ = [
+    "Abs", "Acos", "Acosh", "Add", "AddBias", "And", "Asin", "Asinh", "Atan", "Atanh",
+    "BinaryCrossEntropy", "Cast", "Ceil", "Clip", "Concat", "ConstantOfShape", "Cos", "CosSim",
+    "Cosh", "CrossEntropy", "DepthToSpace", "Div", "Dropout", "Elu", "Embedding", "Equal", "Erf",
+    "Exp", "Expand", "Flatten", "Floor", "Gather", "Gemm", "GlobalAveragePool", "Greater",
+    "HardSigmoid", "Identity", "LeakyRelu", "Less", "Log", "Matmul", "Max", "Mean",
+    "MeanSquareError", "Min", "Mul", "Negative", "NonZero", "Not", "OneHot", "Operation", "Or",
+    "PRelu", "Pad", "Pow", "RankingLoss", "ReLU", "Reciprocal", "ReduceMean", "ReduceSum",
+    "Reshape", "Round", "Rounde", "ScatterElements", "SeLU", "Shape", "Sigmoid", "Sign", "Sin",
+    "Sinh", "Slice", "SoftMax", "SoftMaxCrossEntropy", "SoftPlus", "SoftSign", "SpaceToDepth",
+    "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tan", "Tanh", "Tile", "Transpose", "Unsqueeze",
+    "UpSample", "Where", "Xor", "_BatchNorm2d", "_Conv2d", "_Pooling2d",
+]  # fmt: skip
+
+Operation = Operator
+_MODULE = "kancil.autograd"
 
 
 class _Builtin(Operator):
@@ -76,7 +94,7 @@ def _class(name: str, function: Callable[..., Any], inputs: str = "x") -> type[_
         [p.replace(kind=kind) for p in parameters if p.name not in inputs.split()]
     )
     members = {"_function": function, "_inputs": inputs.split(), "_settings": settings}
-    shown = {"__doc__": function.__doc__, "__signature__": settings, "__module__": __package__}
+    shown = {"__doc__": function.__doc__, "__signature__": settings, "__module__": _MODULE}
     return type(name, (_Builtin,), members | shown)
 
 
@@ -91,48 +109,48 @@ def _mean_square_error(x: Tensor, t: Tensor) -> Tensor:
 
 
 class Dropout(_class("Dropout", _each.dropout, "x args")):  # type: ignore[misc]
-    __doc__, __module__, __signature__ = _each.dropout.__doc__, __package__, None
+    __doc__, __module__, __signature__ = _each.dropout.__doc__, _MODULE, None
 
     def __init__(self, *args: float, seed: int | None = None, ratio: float | None = None) -> None:
         super().__init__(seed, _each.dropout_ratio(*args, seed=seed, ratio=ratio))
 
 
 ReLU = _class("ReLU", _each.relu)
-Sigmoid = _class("Sigmoid", _each.sigmoid)
-Tanh = _class("Tanh", _each.tanh)
-SoftPlus = _class("SoftPlus", _each.softplus)
-SoftSign = _class("SoftSign", _each.softsign)
+Sigmoid = _class("Sigmoid", _functions.sigmoid)
+Tanh = _class("Tanh", _functions.tanh)
+SoftPlus = _class("SoftPlus", _functions.softplus)
+SoftSign = _class("SoftSign", _functions.softsign)
 Identity = _class("Identity", _each.identity)
-Abs = _class("Abs", _each.abs)
-Exp = _class("Exp", _each.exp)
-Log = _class("Log", _each.log)
-Sqrt = _class("Sqrt", _each.sqrt)
-Sign = _class("Sign", _each.sign)
+Abs = _class("Abs", _functions.abs)
+Exp = _class("Exp", _functions.exp)
+Log = _class("Log", _functions.log)
+Sqrt = _class("Sqrt", _functions.sqrt)
+Sign = _class("Sign", _functions.sign)
 Negative = _class("Negative", _each.negative)
-Reciprocal = _class("Reciprocal", _each.reciprocal)
-Erf = _class("Erf", _each.erf)
-Ceil = _class("Ceil", _each.ceil)
-Floor = _class("Floor", _each.floor)
-Round = _class("Round", _each.round)
-Rounde = _class("Rounde", _each.rounde)
-Sin = _class("Sin", _each.sin)
-Cos = _class("Cos", _each.cos)
-Tan = _class("Tan", _each.tan)
-Asin = _class("Asin", _each.asin)
-Acos = _class("Acos", _each.acos)
-Atan = _class("Atan", _each.atan)
-Sinh = _class("Sinh", _each.sinh)
-Cosh = _class("Cosh", _each.cosh)
-Asinh = _class("Asinh", _each.asinh)
-Acosh = _class("Acosh", _each.acosh)
-Atanh = _class("Atanh", _each.atanh)
-LeakyRelu = _class("LeakyRelu", _each.leakyrelu)
-Elu = _class("Elu", _each.elu)
-SeLU = _class("SeLU", _each.selu)
-HardSigmoid = _class("HardSigmoid", _each.hardsigmoid)
+Reciprocal = _class("Reciprocal", _functions.reciprocal)
+Erf = _class("Erf", _functions.erf)
+Ceil = _class("Ceil", _functions.ceil)
+Floor = _class("Floor", _functions.floor)
+Round = _class("Round", _functions.round)
+Rounde = _class("Rounde", _functions.rounde)
+Sin = _class("Sin", _functions.sin)
+Cos = _class("Cos", _functions.cos)
+Tan = _class("Tan", _functions.tan)
+Asin = _class("Asin", _functions.asin)
+Acos = _class("Acos", _functions.acos)
+Atan = _class("Atan", _functions.atan)
+Sinh = _class("Sinh", _functions.sinh)
+Cosh = _class("Cosh", _functions.cosh)
+Asinh = _class("Asinh", _functions.asinh)
+Acosh = _class("Acosh", _functions.acosh)
+Atanh = _class("Atanh", _functions.atanh)
+LeakyRelu = _class("LeakyRelu", _functions.leakyrelu)
+Elu = _class("Elu", _functions.elu)
+SeLU = _class("SeLU", _functions.selu)
+HardSigmoid = _class("HardSigmoid", _functions.hardsigmoid)
 Clip = _class("Clip", _each.clip)
 Cast = _class("Cast", _each.cast)
-PRelu = _class("PRelu", _each.prelu, "x slope")
+PRelu = _class("PRelu", _functions.prelu, "x slope")
 Not = _class("Not", _each._not)
 Add = _class("Add", _each.add, "a b")
 Sub = _class("Sub", _each.sub, "a b")
@@ -184,6 +202,6 @@ CrossEntropy = _class("CrossEntropy", _loss.cross_entropy)
 BinaryCrossEntropy = _class("BinaryCrossEntropy", _loss.binary_cross_entropy)
 MeanSquareError = _class("MeanSquareError", _mean_square_error)
 RankingLoss = _class("RankingLoss", _loss.ranking_loss, "pos neg")
-_Conv2d = _class("_Conv2d", _by_handle.conv2d, "x W b")
-_BatchNorm2d = _class("_BatchNorm2d", _by_handle.batchnorm_2d, "x scale bias")
-_Pooling2d = _class("_Pooling2d", _by_handle.pooling_2d)
+_Conv2d = _class("_Conv2d", by_handle.conv2d, "x W b")
+_BatchNorm2d = _class("_BatchNorm2d", by_handle.batchnorm_2d, "x scale bias")
+_Pooling2d = _class("_Pooling2d", by_handle.pooling_2d)
