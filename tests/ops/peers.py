@@ -194,6 +194,17 @@ def _activated(function):
     return lambda *xs, activation, **kw: _ACTIVATIONS[activation.lower()](function(*xs, **kw))
 
 
+def attention(q, k, v, mask=None, *, causal, scale):
+    """PyTorch takes a mask or is_causal, and wants the scores to have the mask's axes."""
+    q = q.expand(*torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v))), -1, -1)
+    if mask is not None and causal:
+        seen = torch.ones(q.shape[-2], k.shape[-2], dtype=bool).tril()
+        mask = mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)
+    if mask is not None:
+        mask, causal = torch.atleast_2d(mask), False
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
+
+
 PEERS = {
     **_ACTIVATIONS,
     **{name: getattr(torch, name) for name in ["sigmoid", "exp", "log", "sqrt", "abs", "erf"]},
@@ -204,6 +215,8 @@ PEERS = {
     **{f.__name__: f for f in [depth_to_space, space_to_depth, torch.sign, torch.reciprocal]},
     **{name: getattr(torch, name) for name in ["ceil", "floor", "sin", "cos", "tan", "sinh"]},
     **{name: getattr(torch, name) for name in ["cosh", "asin", "acos", "atan", "asinh", "acosh"]},
+    "attention": attention,
+    "attention_keep": lambda q, k, v, keep, **options: attention(q, k, v, keep != 0, **options),
     "atanh": torch.atanh,
     "round": lambda x: x.sign() * (x.abs() + 0.5).floor(),
     "rounde": torch.round,

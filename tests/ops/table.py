@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from kancil import autograd, layer, tensor
 from kancil.layer._activation import activation_function
 from oracle import arithmetic, convolution, elementwise, losses, movement, normalization, pooling
+from oracle.attention import attention
 from oracle.bound import Result
 from oracle.elementwise import activated
 
-from . import draws, window_draws
+from . import attention_draws, draws, window_draws
 from .draws import NONZERO, POSITIVE, PROBABILITY, WIDE
 
 
@@ -80,6 +81,14 @@ def _split(x, axis, parts, keep):
 
 def _cross_entropy(x, t, weight, **options):
     return autograd.softmax_cross_entropy(x, t, weight=weight, **options)
+
+
+def _attention(q, k, v, mask=None, **options):
+    return autograd.attention(q, k, v, mask=mask, **options)
+
+
+def _kept_attention(q, k, v, keep, **options):
+    return attention(q, k, v, keep=keep, **options)
 
 
 def _fused(x, W, b, addend, *, activation, **options):
@@ -227,6 +236,8 @@ ROWS = [
     op(elementwise.hardsigmoid, draws.unary(alpha=st.just(-0.5), gamma=st.just(0.25))),
     *(op(elementwise.plain(f), draws.unary(_DOMAINS.get(f, WIDE))) for f in elementwise.PLAIN),
     op(losses.softmax, draws.softmax(), share=3),
+    Row("attention", _attention, attention, attention_draws.attention(), share=8),
+    Row("attention_keep", _attention, _kept_attention, attention_draws.attention(True), share=3),
     Row(
         "softmax_cross_entropy",
         _cross_entropy,

@@ -11,6 +11,7 @@ from benchmarks.convolutions import CONVOLUTIONS
 from benchmarks.layers import LAYERS
 from benchmarks.networks import NETWORKS
 from benchmarks.suites import (
+    attention,
     chart,
     imported,
     imports,
@@ -78,6 +79,8 @@ def _parser() -> ArgumentParser:
         command.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     for command in (training, layers, kernels):
         command.add_argument("--mode", choices=["eager", "recorded"], default="eager")
+    attending = suite("attention", attention.run, attention.CASES, seconds=0.6)
+    for command in (training, layers, kernels, attending):
         command.add_argument("--isa", choices=["native", "avx2"], default="native")
     serving = suite("inference", inference.run, inference.WORKLOADS, seconds=0.4)
     for command in (training, serving, layers, kernels):

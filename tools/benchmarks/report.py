@@ -22,6 +22,7 @@ _COLUMNS = {
     "ours_mb": ("ours MB", ".0f"),
     "peer_mb": ("peer MB", ".0f"),
     "rss_ratio": ("RSS o/p", ".2f"),
+    "growth": ("MB, 4x/1x", ".2f"),
     "gflops": ("GFLOP/s", ".0f"),
     "of_peak": ("of peak", ".0%"),
     "record_s": ("record s", ".2f"),

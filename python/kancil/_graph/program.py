@@ -13,6 +13,7 @@ from kancil._engine.dispatch import HostFunction, changing, plain_layout, profil
 from kancil._engine.ir import Changes, Slot, Value
 from kancil._graph.graph import Graph
 from kancil._graph.passes import memory, options
+from kancil._graph.passes.attention import fuse_attention
 from kancil._graph.passes.chains import chain_steps
 from kancil._graph.passes.expressions import fuse_around_norms, fuse_runs
 from kancil._graph.passes.fuse_conv import fuse_convolutions, fuse_gradients
@@ -131,6 +132,8 @@ class Program:
         hoists = inference and options.enabled("constants")
         if options.enabled("dead_nodes"):
             drop_dead_nodes(graph)
+        if options.enabled("attention"):
+            fuse_attention(graph)
         if inference and options.enabled("inference"):
             fuse_convolutions(graph)
         if options.enabled("expressions"):

@@ -67,6 +67,6 @@ class Matmul(Op):
 
 def _summed_to(shape: Shape, op: Matmul, a: Value, b: Value) -> Value:
     """The product, with the broadcasting from `shape` undone."""
-    if math.prod(shape[:-2]) == 1 and max(len(a.shape), len(b.shape)) > 2:
+    if math.prod(shape[:-2]) == 1 and math.prod(a.shape[:-2] + b.shape[:-2]) != 1:
         return reshape(run(replace(op, folds=True), a, b), shape)
     return sum_to(run(op, a, b), shape)

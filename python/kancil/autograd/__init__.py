@@ -16,6 +16,7 @@ from kancil._singa.helpers import (
 from kancil._singa.operators import *  # noqa: F403
 from kancil.autograd import _flag as _flag
 from kancil.autograd import _functions
+from kancil.autograd._attention import attention
 from kancil.autograd._conv import col2im, conv, conv_transpose, im2col
 from kancil.autograd._elementwise import (
     _and,
@@ -96,17 +97,17 @@ from kancil.tensor._base import Dummy
 
 __all__ = [
     "Dummy", "Operator", "_and", "_not", "_or", "_xor", "add", "add_all", "add_bias", "argmax",
-    "argmin", "avg_pool", "axis_helper", "back_broadcast", "backward", "batch_norm", "batchnorm_2d",
-    "bce_with_logits", "binary_cross_entropy", "cast", "cat", "clip", "col2im", "constant_of_shape",
-    "conv", "conv2d", "conv_transpose", "cossim", "cross_entropy", "ctensor2numpy",
-    "depth_to_space", "div", "dropout", "embedding", "enable_grad", "equal", "expand", "flatten",
-    "gather", "gather_elements", "gemm", "globalaveragepool", "grad", "gradients", "greater",
-    "group_norm", "identity", "im2col", "infer_dependency", "instance_norm", "l1_loss",
-    "layer_norm", "less", "matmul", "max", "max_pool", "mean", "min", "mse_loss", "mul", "negative",
-    "no_grad", "nonzero", "onehot", "pad", "pooling_2d", "pow", "ranking_loss", "reduce_max",
-    "reduce_mean", "reduce_min", "reduce_sum", "relu", "reshape", "scatter_elements", "shape",
-    "slice", "softmax", "softmax_cross_entropy", "space_to_depth", "split", "squeeze", "sub", "sum",
-    "tile", "training", "transpose", "unsqueeze", "upsample", "where",
+    "argmin", "attention", "avg_pool", "axis_helper", "back_broadcast", "backward", "batch_norm",
+    "batchnorm_2d", "bce_with_logits", "binary_cross_entropy", "cast", "cat", "clip", "col2im",
+    "constant_of_shape", "conv", "conv2d", "conv_transpose", "cossim", "cross_entropy",
+    "ctensor2numpy", "depth_to_space", "div", "dropout", "embedding", "enable_grad", "equal",
+    "expand", "flatten", "gather", "gather_elements", "gemm", "globalaveragepool", "grad",
+    "gradients", "greater", "group_norm", "identity", "im2col", "infer_dependency", "instance_norm",
+    "l1_loss", "layer_norm", "less", "matmul", "max", "max_pool", "mean", "min", "mse_loss", "mul",
+    "negative", "no_grad", "nonzero", "onehot", "pad", "pooling_2d", "pow", "ranking_loss",
+    "reduce_max", "reduce_mean", "reduce_min", "reduce_sum", "relu", "reshape", "scatter_elements",
+    "shape", "slice", "softmax", "softmax_cross_entropy", "space_to_depth", "split", "squeeze",
+    "sub", "sum", "tile", "training", "transpose", "unsqueeze", "upsample", "where",
 ]  # fmt: skip
 __all__ += _operators.__all__
 __all__ += _functions.__all__

@@ -12,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 from kancil._engine.ir import Value, int32
 from kancil._graph.graph import Graph, Host, Node
 from kancil._ops import (
+    attention,
     conv,
     create,
     index,
@@ -23,7 +24,7 @@ from kancil._ops import (
     shape,
     softmax,
 )
-from kancil.sonnx import _write_windows
+from kancil.sonnx import _write_attention, _write_windows
 from kancil.sonnx._writer import Writer, Written, onnx_dtype
 
 
@@ -203,6 +204,7 @@ _RULES: dict[type, Callable[..., str | Sequence[str]]] = {
         "LayerNormalization", *xs, axis=-len(node.inputs[1].shape), epsilon=op.eps
     ),
     softmax.Softmax: _softmax,
+    attention.Attention: _write_attention.attention,
     shape.Reshape: lambda w, op, node, x: w.reshape(x, op.shape),
     shape.Transpose: lambda w, op, node, x: w("Transpose", x, perm=op.order),
     shape.Strided: _strided,

@@ -111,3 +111,14 @@ def single_layer(
 
     net = _OneStep(both_ways, mode)
     return lambda: net(*inputs, *targets, *dys)
+
+
+def attention(shape: list[int], causal: bool, threads: int) -> Step:
+    dev = _device("float32", threads)
+    q, k, v, dy = (tensor.from_numpy(x, dev) for x in noise([tuple(shape)] * 4, seed=0))
+
+    def step() -> object:
+        with autograd.enable_grad():
+            return autograd.grad(autograd.attention(q, k, v, causal=causal), [q, k, v], dy)
+
+    return step

@@ -90,6 +90,13 @@ def single_layer(name: str, layout: str, small: bool = False) -> Callable[[], li
     return step
 
 
+def attention(shape: list[int], causal: bool) -> Step:
+    *xs, dy = (_tensor(array, "contiguous") for array in noise([tuple(shape)] * 4, seed=0))
+    q, k, v = (x.requires_grad_() for x in xs)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return lambda: torch.autograd.grad(attend(q, k, v, is_causal=causal), [q, k, v], dy)
+
+
 def _materialized(t: Tensor, layout: str) -> Tensor:
     """A strided view would leave its copy for the next layer to pay. Either format will do."""
     return t if t.is_contiguous() else t.contiguous(memory_format=_memory_format(t.ndim, layout))

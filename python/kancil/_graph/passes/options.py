@@ -4,6 +4,7 @@ from __future__ import annotations
 
 PASSES = (
     "dead_nodes",
+    "attention",
     "fusion",
     "expressions",
     "recompute",

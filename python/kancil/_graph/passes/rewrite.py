@@ -8,6 +8,7 @@ from kancil import _core
 from kancil._engine.dispatch import describe, plain_layout
 from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
+from kancil._ops.attention import Attention
 from kancil._ops.index import Gather
 from kancil._ops.integers import can_fail
 from kancil._ops.pointwise import ADD, Cast
@@ -20,6 +21,7 @@ def drop_dead_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         pure = isinstance(node.op, Op) and not isinstance(node.op, CrossEntropy | Cast | Gather)
         pure = pure and not can_fail(node.op, tuple(x.spec for x in node.inputs))
+        pure = pure and not (isinstance(node.op, Attention) and node.op.checks_mask)
         if not pure or not live.isdisjoint(node.outputs):
             live.update(node.inputs)
             kept.append(node)

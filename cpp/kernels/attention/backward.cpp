@@ -1,0 +1,192 @@
+// Attention's gradients. After the forward pass's inputs come its outputs and dy, and the outputs
+// are the gradients of q, k, v and one mask, of which those that nobody wants are empty.
+//
+// Where cells are too few for the threads, their blocks of keys and of queries are dealt into
+// shares. In each round a task has one share of each to itself, so it adds straight to the results,
+// and the sums have a fixed order.
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "kernels/attention/attention.h"
+
+namespace kancil::attention {
+namespace {
+
+enum Output : size_t { kDq, kDk, kDv, kDmask };
+
+void clear(const simd::Rows& x, int64_t rows) {
+  for (int64_t r = 0; r < rows; ++r) std::memset(x.first + r * x.pitch, 0, 4 * x.width);
+}
+
+struct Backward : Attention {
+  size_t y_input, dy_input;
+  int64_t learned;  // the mask that gets a gradient, or -1
+  std::array<bool, 4> wants;
+  // Cells that add to the same part of the mask's gradient are a family, and are neighbours in
+  // `order`. A team of them takes turns in one task, and each team has a copy of that gradient.
+  std::vector<int64_t> order;
+  int64_t family = 1, teams = 1, mask_size, shares = 1;
+  Blocks key_blocks, query_blocks;
+  int64_t pitch, keys_room, queries_room, tile_room;
+
+  explicit Backward(const Problem& p)
+      : Attention(p, p.inputs.back().shape(), kDmask),
+        y_input(saved()),
+        dy_input(p.inputs.size() - 1),
+        learned(p.op.number("learned")),
+        order(cells),
+        mask_size(p.op.outputs[kDmask].count()) {
+    for (size_t i = 0; i < wants.size(); ++i) wants[i] = p.op.outputs[i].count() > 0;
+    std::iota(order.begin(), order.end(), 0);
+    const int64_t threads = p.device.threads;
+    if (wants[kDmask]) {
+      const auto place = [&](int64_t cell) { return outputs[kDmask].offset(cell); };
+      std::ranges::stable_sort(order, {}, place);
+      family = std::ranges::count(order, 0, place);
+      teams = std::min(family, ceil_div(threads, cells / family));
+    }
+    // A further round must repay its barrier and its smaller tiles.
+    const auto time = [&](int64_t n) {
+      return ceil_div(groups() * n, threads) * (1 + 0.05 * std::log2(n)) / n;
+    };
+    for (int64_t n = 2; n <= std::min({threads, queries / 24, keys / 32}); ++n)
+      if (time(n) < time(shares)) shares = n;
+    key_blocks = {keys, machine().lanes, round_up(ceil_div(keys, round_up(most_keys, 16)), shares)};
+    query_blocks = {queries, 6, round_up(ceil_div(queries, most_queries), shares)};
+    pitch = pitch_of(keeps ? keys : key_blocks.longest());
+    const int64_t widest = round_up(std::max(width, value_width), 16);
+    keys_room = pitch * widest, queries_room = query_blocks.longest() * widest;
+    tile_room = pitch * query_blocks.longest();
+  }
+
+  int64_t groups() const { return cells / family * teams; }
+  int64_t room() const { return 3 * keys_room + queries_room + 3 * tile_room; }
+
+  void run(const Call& call, int64_t task, int64_t round, float* scratch, float* dmasks) const {
+    const int64_t share = task % shares, team = task / shares % teams;
+    const Range members = Blocks{family, 1, teams}[team];
+    for (int64_t i = members.first; i < members.end(); ++i) {
+      const int64_t at = task / shares / teams * family + i;
+      for (int64_t block = share; block < key_blocks.count; block += shares)
+        visit(call, at, block, (share + round) % shares, scratch, dmasks + team * mask_size);
+    }
+  }
+
+  // One block of a cell's keys, against a share of its queries.
+  void visit(const Call& call, int64_t at, int64_t block, int64_t share, float* scratch,
+             float* dmask) const {
+    const auto take = [&](int64_t count) { return std::exchange(scratch, scratch + count); };
+    const int64_t cell = order[at];
+    const Range columns = key_blocks[block];
+    const float scale = *call.in(kScale);
+    const simd::Rows k = in(call, kK, cell, columns.first);
+    const Packed turned_k = pack_turned(k, keeps ? 0 : columns.count, take(keys_room), scale);
+    const Packed packed_k = pack(k, wants[kDq] * columns.count, take(keys_room), scale);
+    const Packed turned_v =
+        pack_turned(in(call, kV, cell, columns.first), columns.count, take(keys_room));
+    float *const room = take(queries_room), *const weights = take(tile_room);
+    float *const slopes = take(tile_room), *const factors = dropout.empty() ? nullptr : scratch;
+    const bool first_round = share == block % shares, last = block + shares >= key_blocks.count;
+    const int64_t next_cell = order[std::min(at + last, cells - 1)];
+    const Range next = key_blocks[last ? block % shares : block + shares];
+
+    for (int64_t strip = share; strip < query_blocks.count; strip += shares) {
+      const Range rows = query_blocks[strip];
+      const Tile t = tile(cell, rows, columns, pitch);
+      const int64_t seen = t.keys.count;
+      const bool new_keys = first_round && strip == share,
+                 new_queries = first_round && block == share;
+      for (const Output i : {kDk, kDv})
+        if (wants[i] && new_keys) clear(out(call, i, cell, t.keys.end()), columns.count - seen);
+      if (wants[kDq] && new_queries && seen == 0)
+        clear(out(call, kDq, cell, rows.first), rows.count);
+      if (seen == 0) continue;
+
+      const bool more = strip + shares < query_blocks.count;
+      const Range next_rows = query_blocks[more ? strip + shares : share];
+      const Range part = Blocks{next.count, 1, query_blocks.count / shares}[strip / shares];
+      const auto next_keys = [&](size_t i) {
+        return region(in(call, i, next_cell, next.first + part.first), part.count);
+      };
+      const auto next_queries = [&](size_t i) {
+        return region(in(call, i, more ? cell : next_cell, next_rows.first), next_rows.count);
+      };
+      const simd::Rows q = in(call, kQ, cell, rows.first),
+                       dy = in(call, dy_input, cell, rows.first);
+      float* kept = keeps ? in(call, y_input + 2, cell, rows.first).first + columns.first : nullptr;
+      if (!kept) score(call, t, turned_k, weights, {});
+      multiply({dy,
+                false,
+                turned_v,
+                {slopes, pitch, round_up(seen, machine().lanes)},
+                rows.count,
+                value_width,
+                false,
+                {region(t.rows(kept), keeps * rows.count)}});
+      if (factors) draw(call, t, factors);
+      loops().backward(t.shape, kept,
+                       call.in<simd::Softmax>(y_input + 1) + cell * queries + rows.first, factors,
+                       in(call, y_input, cell, rows.first), dy, weights, slopes);
+      for (int64_t i = masks.size(); i-- > 0;) {
+        if (std::strchr("*/&", masks[i])) loops().mask(t.shape, slopes, mask(call, t, i));
+        if (i != learned) continue;
+        const simd::Rows to = outputs[kDmask].at(dmask, cell, rows.first);
+        loops().add_to(t.shape, slopes, to.first + columns.first, to.pitch);
+      }
+      if (wants[kDv])
+        multiply({t.rows(weights),
+                  true,
+                  pack(dy, rows.count, room),
+                  out(call, kDv, cell, columns.first),
+                  seen,
+                  rows.count,
+                  !new_keys,
+                  {next_keys(kK), next_keys(kV)}});
+      if (wants[kDk])
+        multiply({t.rows(slopes),
+                  true,
+                  pack(q, rows.count, room, scale),
+                  out(call, kDk, cell, columns.first),
+                  seen,
+                  rows.count,
+                  !new_keys,
+                  {next_queries(kQ), next_queries(y_input)}});
+      if (wants[kDq])
+        multiply({t.rows(slopes),
+                  false,
+                  packed_k,
+                  out(call, kDq, cell, rows.first),
+                  rows.count,
+                  seen,
+                  !new_queries,
+                  {next_queries(dy_input)}});
+    }
+  }
+};
+
+Kernel backward(const Problem& p) {
+  const Backward plan(p);
+  const auto& wants = plan.wants;
+  Kernel kernel = plan.kernel(!plan.keeps + wants[kDq] + wants[kDk], 1 + wants[kDv]);
+  const int64_t tasks = kernel.tasks = plan.groups() * plan.shares;
+  kernel.reserve(plan.room() * p.device.threads);
+  const size_t copies = kernel.reserve(plan.teams > 1 ? plan.teams * plan.mask_size : 0);
+  const int64_t work = kernel.flops / 16 / tasks / plan.shares + 64;
+  kernel.run = [=](const Call& call) {
+    float* dmasks = plan.teams > 1 ? call.temporary(copies) : call.out(kDmask);
+    zero_bytes(dmasks, 4 * plan.teams * plan.mask_size);
+    for (int64_t round = 0; round < plan.shares; ++round)
+      parallel_for(tasks, work, [&](int64_t task, int thread) {
+        plan.run(call, task, round, call.temporary(0) + thread * plan.room(), dmasks);
+      });
+    if (plan.teams > 1) sum_parts(call.out(kDmask), dmasks, plan.teams, plan.mask_size);
+  };
+  return kernel;
+}
+
+const Family kBackward("attention_backward", Family::kAll, backward, Family::kStrides);
+
+}  // namespace
+}  // namespace kancil::attention

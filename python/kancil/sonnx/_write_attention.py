@@ -1,0 +1,34 @@
+"""Attention as ONNX nodes, written out in the form that a recorded step recognizes again."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from onnx import TensorProto
+
+from kancil._graph.graph import Node
+from kancil._ops.attention import Attention
+from kancil.sonnx._writer import Writer
+
+
+def attention(
+    w: Writer, op: Attention, node: Node, q: str, k: str, v: str, scale: str, *rest: str
+) -> str:
+    if op.dropout:
+        raise NotImplementedError("export: attention ran with dropout. Run it in eval mode")
+    *leading, row, column = range(len(node.inputs[1].shape))
+    scores = w("Mul", w("MatMul", q, w("Transpose", k, perm=(*leading, column, row))), scale)
+    if not (op.masks or op.causal):
+        return w("MatMul", w("Softmax", scores, axis=-1), v)
+    zero, never = w.floats(0), w.floats(-math.inf)
+    bias = rest[0] if op.masks else zero
+    if op.masks == "?":
+        bias = w("Where", w("Cast", bias, to=TensorProto.BOOL), zero, never)
+    if op.causal:
+        queries, keys = (np.arange(x.shape[-2], dtype=np.int32) for x in node.inputs[:2])
+        bias = w("Where", w("Less", w.store(queries[:, None]), w.store(keys)), never, bias)
+    # A query that sees no key gives zeros, where Softmax would give NaN.
+    blind = w("Equal", w("ReduceMax", w("Expand", bias, w.ints([1])), w.ints([-1])), never)
+    weights = w("Softmax", w("Add", scores, w("Where", blind, zero, bias)), axis=-1)
+    return w("Where", blind, zero, w("MatMul", weights, v))

@@ -1,0 +1,64 @@
+"""Attention exports, and an imported transformer's attention is recognized."""
+
+import numpy as np
+import pytest
+
+from kancil import autograd, sonnx, tensor
+from sonnx.helpers import assert_close, noise, replayed_kernels, runtime
+from sonnx.test_export import Function
+
+KEEP = np.tri(5, 7, -1, dtype=bool)  # the first query sees nothing
+
+
+def recorded(proto, *arrays):
+    """The imported model's result, and the names of its kernels."""
+    net, xs = sonnx.SONNXModel(proto), [tensor.from_numpy(array) for array in arrays]
+    net.compile(xs, is_train=False, use_graph=True)
+    return net(*xs)[0], [key[0] for key in replayed_kernels(net, *arrays).elements()]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dropout": 0.5},
+        {"causal": True, "scale": 0.2},
+        {"mask": KEEP},
+        {"mask": KEEP[:, 0:1] * -2.0},
+        {"mask": np.where(KEEP, noise(5, 7), -np.inf), "causal": True},
+    ],
+)
+def test_it_exports_with_the_batch_free_and_comes_back_fused(options):
+    net = Function(lambda q, k, v: autograd.attention(q, k, v, **options))
+    arrays = [noise(3, 2, 5, 8), noise(3, 1, 7, 8, seed=1), noise(3, 1, 7, 4, seed=2)]
+    proto = sonnx.export(net, [x[:2] for x in arrays])
+    net.eval()
+    expected = net(*map(tensor.from_numpy, arrays))
+    assert_close(runtime(proto, *arrays)[0], expected)
+    y, kernels = recorded(proto, *arrays)
+    assert_close(y, expected)
+    assert kernels.count("attention") == 1
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["tracing", "dynamo"])
+def test_pytorchs_transformers_import_fused(tmp_path, dynamo):
+    torch = pytest.importorskip("torch")
+    from sonnx.test_pytorch import exported
+
+    class Layers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+            self.weighing = torch.nn.MultiheadAttention(8, 2, batch_first=True)
+
+        def forward(self, x):
+            attend = torch.nn.functional.scaled_dot_product_attention
+            x = self.encoder(x)
+            x = self.weighing(x, x, x, key_padding_mask=x[..., 0] > 1)[0]
+            h = x.reshape(-1, 5, 2, 4).transpose(1, 2)
+            return attend(h, h, h, x[:, None, None, :, 0])
+
+    torch.manual_seed(0)
+    twin, x = Layers().eval(), noise(3, 5, 8)
+    y, kernels = recorded(exported(twin, x.shape, tmp_path / "m.onnx", dynamo), x)
+    assert_close(y, twin(torch.from_numpy(x)).detach())
+    assert kernels.count("attention") == 3
