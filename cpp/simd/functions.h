@@ -114,7 +114,10 @@ KANCIL_INLINE Vec unsaturated(Vec x) { return at_most(above_floor(x), splat(88))
 
 KANCIL_INLINE Vec one_plus_exp_minus(Vec x) { return 1 + bounded_exp(-unsaturated(x)); }
 KANCIL_INLINE Vec sigmoid(Vec x) { return 1 / one_plus_exp_minus(x); }
-KANCIL_INLINE Vec swish(Vec x) { return above_floor(x) / one_plus_exp_minus(x); }
+// A division of 16 lanes takes as long as all the rest, so there it is shared with the slope.
+KANCIL_INLINE Vec swish(Vec x) {
+  return W == 16 ? above_floor(x) * sigmoid(x) : above_floor(x) / one_plus_exp_minus(x);
+}
 KANCIL_INLINE Vec swish_slope(Vec x) {
   return sigmoid(x) * (1 + unsaturated(x) * (1 - sigmoid(x)));
 }
@@ -126,6 +129,16 @@ KANCIL_INLINE Vec softplus_tail(Vec x) {
 }
 
 KANCIL_INLINE Vec softplus(Vec x) { return (x > 0 ? x : Vec{}) + softplus_tail(x); }
+
+// tanh(softplus(x)), from e = exp(x). It is 1 from x = 20 on.
+KANCIL_INLINE Vec mish_gate(Vec e) { return e * (e + 2) / (e * (e + 2) + 2); }
+KANCIL_INLINE Vec mish(Vec x) {
+  return above_floor(x) * mish_gate(exp<false>(at_most(x, splat(20))));
+}
+KANCIL_INLINE Vec mish_slope(Vec x) {
+  const Vec bounded = at_most(x, splat(20)), e = exp<false>(bounded), gate = mish_gate(e);
+  return gate + above_floor(bounded) * (1 - gate * gate) * (e / (1 + e));
+}
 
 KANCIL_INLINE Vec tanh(Vec x) {
   const Vec e = expm1(-2 * abs(x));

@@ -34,7 +34,9 @@ def test_values_are_right_to_a_few_units_in_the_last_place(name, exact):
     np.testing.assert_allclose(both(name, X)[0], exact(np.float64(X)), 6e-7, 3e-38)
 
 
-@pytest.mark.parametrize("name", ["gelu", "erf", "swish", "sigmoid", "tanh", "elu", "softplus"])
+@pytest.mark.parametrize(
+    "name", ["gelu", "erf", "swish", "mish", "sigmoid", "tanh", "elu", "softplus"]
+)
 def test_values_and_slopes_beside_one(name):
     exact = getattr(elementwise, name)(np.float64(X))
     y, slope = both(name, X)
