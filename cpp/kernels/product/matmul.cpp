@@ -94,8 +94,10 @@ Kernel own_matmul(const Matmul& p) {
   const bool swaps = q.c.columns.step != 1 ||
                      (may_swap && q.n == 1 && q.a.columns.step != 1 && q.c.rows.step == 1);
   if (swaps) q = {q.n, q.m, q.k, q.b.turned(), q.a.turned(), q.c.turned(), q.batch};
-  if (p.packs && !swaps && !q.b.half && p.n >= machine().lanes)
+  if (p.packs && !swaps && !q.b.half && p.n >= machine().lanes) {
     kernel.inputs[1] = packed_weights(p), q.b = Matrix::packed(p.k);
+    q.b.batch.resize(q.batch.size());
+  }
 
   kernel.run = [=, run = plan_product(q, p.problem.device.threads, kernel), biased = p.biased,
                 sums = q.sums_columns](const Call& call) {
