@@ -107,6 +107,10 @@ Step make_step(std::shared_ptr<Device> device, std::shared_ptr<Kernel> kernel, c
 
 void bind_execution(py::module_& module) {
   using Layouts = std::vector<Layout>;
+  py::class_<Expression::Term>(module, "Term")
+      .def(py::init<std::string, bool, float, float, int, int, int>());
+  py::class_<Expression>(module, "Expression")
+      .def(py::init<size_t, size_t, std::vector<Expression::Term>>());
   py::class_<Request>(module, "Request")
       .def(py::init<std::string, std::map<std::string, Request::Attribute>, Layouts>())
       .def("wishing", &Request::wishing)
@@ -122,6 +126,8 @@ void bind_execution(py::module_& module) {
       .def_property_readonly("inputs", [](const Kernel& k) { return k.inputs; })
       .def_property_readonly("outputs", [](const Kernel& k) { return k.outputs; })
       .def_property_readonly("is_view", [](const Kernel& k) { return !k.run && !k.fallible; })
+      .def_property_readonly("has_epilogue",
+                             [](const Kernel& k) { return k.epilogue != Kernel::Form::left_out; })
       .def_readonly("may_overwrite", &Kernel::may_overwrite)
       .def_property_readonly("weight_transform",
                              [](const Kernel& k) { return exposed(k.weight_transform); })

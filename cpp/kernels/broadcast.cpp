@@ -58,9 +58,9 @@ Broadcast::Broadcast(const std::vector<Layout>& operands, const Layout& result)
     }
     half_[i] = layouts[i].half();
   }
-  for (size_t axis = 0; axis < axes.size(); ++axis) outer_.push(axes[axis].extent, steps[axis]);
-  columns_ = outer_.pop();
-  rows_ = outer_.pop();
+  for (size_t axis = 0; axis < axes.size(); ++axis) planes.push(axes[axis].extent, steps[axis]);
+  columns = planes.pop();
+  rows = planes.pop();
 }
 
 }  // namespace kancil

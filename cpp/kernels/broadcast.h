@@ -29,15 +29,14 @@ class Broadcast {
   template <class Body>
   void each(void* const* data, int64_t begin, int64_t end, int64_t most, Body body) const {
     for (Tile tile{begin, 0, 0, {}}; tile.at < end; tile.at += tile.rows * tile.count) {
-      const int64_t line = tile.at / columns_.extent, column = tile.at % columns_.extent;
-      const int64_t row = line % rows_.extent, room = std::min(most, end - tile.at);
-      tile.count = std::min(room, columns_.extent - column);
-      tile.rows =
-          tile.count < columns_.extent ? 1 : std::min(room / tile.count, rows_.extent - row);
-      const auto offsets = outer_.at(line / rows_.extent);
+      const int64_t line = tile.at / columns.extent, column = tile.at % columns.extent;
+      const int64_t row = line % rows.extent, room = std::min(most, end - tile.at);
+      tile.count = std::min(room, columns.extent - column);
+      tile.rows = tile.count < columns.extent ? 1 : std::min(room / tile.count, rows.extent - row);
+      const auto offsets = planes.at(line / rows.extent);
       for (size_t i = 0; i < layouts.size(); ++i) {
-        const int64_t at = offsets[i] + row * rows_.steps[i] + column * columns_.steps[i];
-        tile.operands[i] = {advance(data[i], at, half_[i]), rows_.steps[i], columns_.steps[i] != 0,
+        const int64_t at = offsets[i] + row * rows.steps[i] + column * columns.steps[i];
+        tile.operands[i] = {advance(data[i], at, half_[i]), rows.steps[i], columns.steps[i] != 0,
                             half_[i]};
       }
       body(tile);
@@ -48,17 +47,18 @@ class Broadcast {
   template <class Body>
   void all(void* const* data, int64_t most, Body body) const {
     // A task is several short rows, or part of a long one.
-    const int64_t size = columns_.extent < 8192 ? 8192 / columns_.extent * columns_.extent : 8192;
+    const int64_t size = columns.extent < 8192 ? 8192 / columns.extent * columns.extent : 8192;
     parallel_for(ceil_div(stored_, size), std::min(size, stored_), [&](int64_t task, int) {
       each(data, task * size, std::min((task + 1) * size, stored_), most, body);
     });
   }
 
   std::vector<Layout> layouts;  // that the operands must have
+  // The result's axes of memory, joined where all operands allow, with each operand's steps.
+  Odometer<kMostOperands> planes;
+  Odometer<kMostOperands>::Wheel rows, columns;
 
  private:
-  Odometer<kMostOperands> outer_;
-  Odometer<kMostOperands>::Wheel rows_, columns_;
   std::array<bool, kMostOperands> half_{};
   int64_t stored_;
 };

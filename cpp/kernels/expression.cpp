@@ -1,39 +1,145 @@
-#include "kernels/expression.h"
-
-#include <bit>
-#include <sstream>
+// An expression with no kernel around it. Some of its results may be sums.
+#include "kernels/evaluator.h"
+#include "kernels/reduce.h"
 
 namespace kancil {
 namespace {
 
-std::vector<Layout> widened(std::vector<Layout> layouts) {
-  for (Layout& layout : layouts) layout = layout.with(Type::f32);
-  return layouts;
-}
+using Tile = Broadcast::Tile;
 
-std::vector<Layout> operands_of(const Problem& p, size_t first, size_t last, const Layout& own) {
-  std::vector<Layout> operands(p.inputs.begin() + first, p.inputs.begin() + last);
-  operands.push_back(own);
-  return widened(operands);
+// Cuts each plane of the result into tasks: a few tiles, one below the other.
+struct Grid {
+  struct Task {
+    int64_t plane, cut_down, cut_across, row, column;
+  };
+
+  explicit Grid(const Broadcast& walk)
+      : rows(walk.rows.extent),
+        columns(walk.columns.extent),
+        width(std::min(columns, Evaluator::kTile)),
+        height(std::min(rows, Evaluator::kTile / width * 16)),
+        cuts_down(ceil_div(rows, height)),
+        cuts_across(ceil_div(columns, width)),
+        tasks(walk.planes.count() * cuts_down * cuts_across) {}
+
+  Task task(int64_t index) const {
+    const int64_t across = index % cuts_across, down = index / cuts_across % cuts_down;
+    return {index / cuts_across / cuts_down, down, across, down * height, across * width};
+  }
+
+  // Calls body(begin, end) for the task's runs of memory.
+  template <class Body>
+  void each_run(const Task& t, Body body) const {
+    const int64_t first = (t.plane * rows + t.row) * columns + t.column;
+    const int64_t end = first + std::min(height, rows - t.row) * columns;
+    if (cuts_across == 1) return body(first, end);
+    for (int64_t at = first; at < end; at += columns)
+      body(at, at + std::min(width, columns - t.column));
+  }
+
+  int64_t rows, columns, width, height, cuts_down, cuts_across, tasks;
+};
+
+// A sum as the tasks leave it. Each has cells of its own, so the threads do not change the order.
+struct Partial {
+  Partial(const Evaluator::Sum& sum, const Broadcast& walk, const Grid& grid, size_t operand,
+          Kernel& kernel)
+      : sum(sum),
+        across(walk.columns.steps[operand] == 0),
+        down(walk.rows.steps[operand] == 0),
+        width(across ? grid.cuts_across : walk.columns.extent),
+        height(down ? grid.cuts_down : walk.rows.extent),
+        cells(kernel.reserve(walk.planes.count() * height * width)),
+        rest(axes(walk, operand), kernel) {}
+
+  std::vector<Reduction::Axis> axes(const Broadcast& walk, size_t operand) const {
+    std::vector<Reduction::Axis> all;
+    for (const auto& wheel : walk.planes.wheels())
+      all.push_back({wheel.extent, wheel.steps[operand] == 0});
+    all.insert(all.end(), {{height, down}, {width, across}});
+    return all;
+  }
+
+  // `row` is the tile's first within its task.
+  void add(const Call& call, const Grid::Task& task, int64_t row, const Tile& tile,
+           const float* values) const {
+    const auto sum_rows = simd::loops<simd::ElementwiseLoops>().sum;
+    const int64_t line = task.plane * height + (down ? task.cut_down : task.row + row);
+    float* to = call.temporary(cells) + line * width + (across ? task.cut_across : task.column);
+    const bool adds = down && row > 0;
+    alignas(64) float term[Evaluator::kTile];
+    float* out = adds ? term : to;
+    const int64_t rows = down ? 1 : tile.rows, count = across ? 1 : tile.count;
+    const int64_t each = tile.rows * tile.count / (rows * count);
+    for (int64_t i = 0; i < rows; ++i)
+      sum_rows({values + i * tile.count, out + i * width, each, count, count, 1, false});
+    for (int64_t i = 0; adds && i < count; ++i) to[i] += term[i];
+  }
+
+  Evaluator::Sum sum;
+  bool across, down;  // whether it sums along the rows, and over them
+  int64_t width, height;
+  size_t cells;
+  Reduction rest;
+};
+
+Layout result_layout(const Problem& p, const Shape& shape) {
+  const Layout followed = Broadcast::followed(p.inputs, Layout(shape));
+  const bool sums_padding = std::ranges::any_of(p.op.outputs, [&](const Layout& y) {
+    return followed.padded() && shape.size() > 1 && (y.shape()[1] != shape[1] || y.count() == 1);
+  });
+  if (sums_padding) return Layout(shape);
+  const bool flat = Broadcast::is_flat(p.inputs, shape) && Broadcast::is_flat(p.op.outputs, shape);
+  const bool alike = std::ranges::all_of(
+      p.inputs, [&](const Layout& x) { return x.type() == followed.type() || x.shape() != shape; });
+  return flat && alike && !followed.padded() && !followed.half() ? followed : unpacked(followed);
 }
 
 Kernel expression(const Problem& p) {
-  const std::vector<Layout> operands = widened(p.inputs);
-  const Layout layout = Broadcast::followed(operands, p.op.outputs[0]);
-  const bool flat = Broadcast::is_flat(operands, p.result());
-  const Layout result = flat && !layout.padded() ? layout : unpacked(layout);
-  const Broadcast broadcast(operands, result);
-  const Expression program(p.op.text("expression"), operands.size());
-  const size_t outputs = p.op.outputs.size();
-  Kernel kernel{"kancil:expression", broadcast.layouts, {outputs, result}};
-  for (size_t output = 0; output < outputs; ++output)
-    for (size_t i = 0; i < operands.size(); ++i)
-      if (kernel.inputs[i] == result && program.may_overwrite(output, i))
+  const Shape shape = p.op.integers("shape");
+  const Layout result = result_layout(p, shape);
+  std::vector<Layout> tensors = p.inputs;
+  tensors.insert(tensors.begin(), result);
+  const Evaluator evaluator(*p.op.expression("expression"), tensors, shape);
+  const size_t inputs = p.inputs.size();
+  for (const auto& sum : evaluator.sums) tensors.push_back(p.op.outputs[sum.output]);
+  const Broadcast walk(tensors, result);
+  const Grid grid(walk);
+
+  Kernel kernel{"kancil:expression", {&walk.layouts[1], &walk.layouts[inputs] + 1}, {}};
+  for (const Type type : evaluator.types) kernel.outputs.push_back(result.with(type));
+  std::vector<Partial> partials;
+  for (const auto& sum : evaluator.sums) {
+    const size_t operand = 1 + inputs + partials.size();
+    kernel.outputs[sum.output] = walk.layouts[operand];
+    partials.emplace_back(sum, walk, grid, operand, kernel);
+  }
+  for (size_t output = 0; output < kernel.outputs.size(); ++output)
+    for (size_t i = 0; i < inputs; ++i)
+      if (kernel.inputs[i] == kernel.outputs[output] && evaluator.may_overwrite(output, 1 + i))
         kernel.may_overwrite.emplace_back(output, i);
-  kernel.run = [=](const Call& call) {
-    broadcast.all(call.inputs, Expression::kTile,
-                  [&](const Broadcast::Tile& tile) { program.evaluate(tile, call.outputs); });
-    for (size_t i = 0; i < outputs; ++i) result.clear_padding(call.out(i));
+  kernel.run = [=, outputs = kernel.outputs](const Call& call) {
+    void* data[Broadcast::kMostOperands];
+    std::fill(std::begin(data), std::end(data), call.inputs[0]);  // the others are never read
+    std::copy_n(call.inputs, inputs, data + 1);
+    parallel_for(grid.tasks, grid.height * grid.width, [&](int64_t index, int) {
+      const Grid::Task task = grid.task(index);
+      Evaluator::Frame frame;
+      int64_t row = 0;
+      grid.each_run(task, [&](int64_t begin, int64_t end) {
+        walk.each(data, begin, end, Evaluator::kTile, [&](const Tile& tile) {
+          evaluator.evaluate(tile, call.outputs, frame);
+          for (const Partial& partial : partials)
+            partial.add(call, task, row, tile,
+                        static_cast<const float*>(frame.values[partial.sum.value].data));
+          row += tile.rows;
+        });
+      });
+    });
+    for (const Partial& part : partials)
+      part.rest(call, {call.temporary(part.cells), call.out(part.sum.output), 0, 0, 0,
+                       part.sum.scale, false});
+    for (size_t i = 0; i < outputs.size(); ++i) outputs[i].clear_padding(call.out(i));
   };
   return kernel;
 }
@@ -41,88 +147,4 @@ Kernel expression(const Problem& p) {
 const Family kExpression("expression", Family::kAll, expression);
 
 }  // namespace
-
-Expression::Expression(const std::string& text, size_t operands)
-    : operands_(operands), last_read_(operands) {
-  const auto& loops = simd::loops<simd::ElementwiseLoops>();
-  std::istringstream lines(text);
-  lines.imbue(std::locale::classic());
-  std::string name;
-  uint32_t a, b;
-  for (int left, right, output; lines >> name >> a >> b >> left >> right >> output;) {
-    const bool gradient = name.ends_with('\''), unary = gradient || right < 0;
-    name.resize(name.size() - gradient);
-    const Term term{unary ? loops.unary(name.c_str()) : nullptr,
-                    unary ? nullptr : loops.binary(name.c_str()),
-                    std::bit_cast<float>(a),
-                    std::bit_cast<float>(b),
-                    left,
-                    right,
-                    output,
-                    0};
-    if (!term.unary && !term.binary) fail("expression: no function is called ", name);
-    for (int argument : {left, right})
-      if (argument >= 0) last_read_.at(argument) = terms_.size();
-    last_read_.push_back(terms_.size());
-    terms_.push_back(term);
-  }
-  if (terms_.empty() || terms_.size() > kMostTerms) fail("expression: ", terms_.size(), " terms");
-  std::vector<size_t> busy_until;
-  for (size_t i = 0; i < terms_.size(); ++i) {
-    if (terms_[i].output >= 0) continue;
-    const auto spent = std::ranges::find_if(busy_until, [i](size_t last) { return last <= i; });
-    terms_[i].temporary = spent - busy_until.begin();
-    (spent == busy_until.end() ? busy_until.emplace_back() : *spent) = last_read_[operands + i];
-  }
-  if (busy_until.size() > kMostTemporaries) fail("expression: too many values at once");
-}
-
-void Expression::evaluate(const Broadcast::Tile& tile, void* const* outputs) const {
-  alignas(64) float temporaries[kMostTemporaries][kTile + 16];
-  simd::Operand values[Broadcast::kMostOperands + kMostTerms];
-  simd::Operand* made = std::copy_n(tile.operands.begin(), operands_, values);
-  const int64_t size = tile.rows * tile.count;
-  // Without a broadcast, the rows are one.
-  const auto dense = [&](const simd::Operand& x) {
-    return x.row_step == (x.per_element ? tile.count : 0);
-  };
-  for (const Term& term : terms_) {
-    float* out = term.output < 0 ? temporaries[term.temporary]
-                                 : static_cast<float*>(outputs[term.output]) + tile.at;
-    const simd::Operand &left = values[term.left], &right = values[std::max(term.right, 0)];
-    if (term.unary)
-      term.unary({left.data, term.right < 0 ? nullptr : right.data, out, size, term.a, term.b,
-                  false, false});
-    else if (dense(left) && dense(right))
-      term.binary({left, right, out, 1, size, false});
-    else
-      term.binary({left, right, out, tile.rows, tile.count, false});
-    *made++ = {out, tile.count, true, false};
-  }
-}
-
-bool Expression::may_overwrite(size_t output, size_t operand) const {
-  const auto stored = std::ranges::find(terms_, static_cast<int>(output), &Term::output);
-  return last_read_[operand] <= static_cast<size_t>(stored - terms_.begin());
-}
-
-Fused::Fused(const Problem& p, const char* attribute, size_t first, size_t last,
-             const Layout& layout, Kernel& kernel)
-    : first_(first),
-      count_(last - first),
-      broadcast_(operands_of(p, first, last, layout), layout),
-      expression_(p.op.text(attribute), count_ + 1) {
-  std::copy_n(broadcast_.layouts.begin(), count_, kernel.inputs.begin() + first);
-}
-
-void Fused::apply(const Call& call, const float* made, int64_t at, int64_t count,
-                  void* output) const {
-  void* data[Broadcast::kMostOperands];
-  *std::copy_n(call.inputs + first_, count_, data) = output;
-  broadcast_.each(data, at, at + count, count, [&](Broadcast::Tile tile) {
-    tile.operands[count_].data = made + (tile.at - at);
-    expression_.evaluate(tile, &output);
-  });
-}
-
 }  // namespace kancil

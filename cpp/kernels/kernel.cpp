@@ -1,5 +1,6 @@
 #include "kernels/kernel.h"
 
+#include <array>
 #include <cstring>
 
 #include "simd/elementwise.h"
@@ -20,6 +21,45 @@ Kernel zeros(const Problem& p) {
           }};
 }
 
+template <class Items>
+void append(std::string& key, const Items& items) {
+  key += std::to_string(items.size()) + ':';
+  key.append(reinterpret_cast<const char*>(items.data()), items.size() * sizeof items[0]);
+}
+
+void append(std::string& key, const Expression& expression) {
+  append(key, std::array{expression.operands, expression.extras, expression.terms.size()});
+  for (const Expression::Term& t : expression.terms) {
+    append(key, t.function);
+    append(key, std::array{t.a, t.b});
+    append(key, std::array<int, 4>{t.gradient, t.left, t.right, t.output});
+  }
+}
+
+// Takes the expression's tensors off the ends of the lists.
+std::optional<Fusion> detach(const Expression* expression, std::vector<Layout>& inputs,
+                             std::vector<Layout>& outputs) {
+  if (!expression) return std::nullopt;
+  Fusion fusion{
+      *expression, {}, inputs.size() - expression->operands, outputs.size() - expression->extras};
+  for (size_t i = fusion.first_input; i < inputs.size(); ++i)
+    fusion.operands.push_back(inputs[i].compact());
+  inputs.erase(inputs.begin() + fusion.first_input, inputs.end());
+  outputs.erase(outputs.begin() + fusion.first_output, outputs.end());
+  return fusion;
+}
+
+// An expression leaves anything in the padding channels.
+void clear_padding_afterwards(Kernel& kernel, size_t first_extra) {
+  if (kernel.epilogue != Kernel::Form::interpreted || !kernel.outputs[0].padded()) return;
+  kernel.slices = 0;
+  kernel.run = [run = kernel.run, outputs = kernel.outputs, first_extra](const Call& call) {
+    run(call);
+    for (size_t i = 0; i < outputs.size(); ++i)
+      if (i == 0 || i >= first_extra) outputs[i].clear_padding(call.out(i));
+  };
+}
+
 }  // namespace
 
 Request::Request(std::string name, std::map<std::string, Attribute> attributes,
@@ -27,12 +67,7 @@ Request::Request(std::string name, std::map<std::string, Attribute> attributes,
     : name(std::move(name)), outputs(std::move(outputs)), attributes_(std::move(attributes)) {
   key_ = this->name + '\0';
   for (const auto& [attribute, value] : attributes_)
-    std::visit(
-        [&](const auto& items) {
-          key_ += std::to_string(items.size()) + ':';
-          key_.append(reinterpret_cast<const char*>(items.data()), items.size() * sizeof items[0]);
-        },
-        value);
+    std::visit([&](const auto& items) { append(key_, items); }, value);
   for (const Layout& output : this->outputs) key_ += output.key();
 }
 
@@ -49,6 +84,11 @@ Shape Request::integers(const char* attribute) const {
   return {values.begin(), values.end()};
 }
 
+const Expression* Request::expression(const char* attribute) const {
+  const auto found = attributes_.find(attribute);
+  return found == attributes_.end() ? nullptr : &std::get<Expression>(found->second);
+}
+
 Family::Family(const char* name, size_t leaders, Kernel (*make)(const Problem&), unsigned takes)
     : leaders(leaders), make(make), takes(takes) {
   families().emplace(name, *this);
@@ -58,12 +98,19 @@ bool takes_strides(const Request& op) { return families().at(op.name).takes & Fa
 
 KernelPtr prepare(Device& device, const Request& op, const std::vector<Layout>& inputs) {
   const Family& family = families().at(op.name);
+  const Expression *prologue = op.expression("prologue"), *epilogue = op.expression("epilogue");
+  const size_t own =
+      inputs.size() - (prologue ? prologue->operands : 0) - (epilogue ? epilogue->operands : 0);
   std::string key = op.key();
   for (size_t i = 0; i < inputs.size(); ++i)
-    key += i < family.leaders ? inputs[i].key() : inputs[i].logical_key();
+    key += i < family.leaders || i >= own ? inputs[i].key() : inputs[i].logical_key();
   return device.cache.get(key, [&] {
-    Problem problem{device, op, inputs};
-    for (size_t i = 0; i < inputs.size(); ++i) {
+    std::vector<Layout> given = inputs, outputs = op.outputs;
+    const std::optional<Fusion> after = detach(epilogue, given, outputs);
+    const std::optional<Fusion> before = detach(prologue, given, outputs);
+    const Request alone = op.wishing(outputs);
+    Problem problem{device, alone, given, before, after};
+    for (size_t i = 0; i < own; ++i) {
       Layout& x = problem.inputs[i];
       if (i >= family.leaders)
         x = Layout(x.shape(), x.type() == Type::s32 ? Type::s32 : Type::f32);
@@ -74,7 +121,9 @@ KernelPtr prepare(Device& device, const Request& op, const std::vector<Layout>& 
     if (std::ranges::all_of(op.outputs, empty) ||
         (!(family.takes & Family::kEmpty) && std::ranges::any_of(inputs, empty)))
       return zeros(problem);
-    return family.make(problem);
+    Kernel kernel = family.make(problem);
+    if (after) clear_padding_afterwards(kernel, after->first_output);
+    return kernel;
   });
 }
 

@@ -9,6 +9,7 @@
 #include "core/device.h"
 #include "core/error.h"
 #include "core/parallel.h"
+#include "kernels/expression.h"
 
 namespace kancil {
 
@@ -16,7 +17,7 @@ namespace kancil {
 // outputs. A kernel may make others.
 class Request {
  public:
-  using Attribute = std::variant<std::string, std::vector<double>>;
+  using Attribute = std::variant<std::string, std::vector<double>, Expression>;
   Request(std::string name, std::map<std::string, Attribute> attributes,
           std::vector<Layout> outputs);
 
@@ -27,6 +28,7 @@ class Request {
   double number(const char* attribute) const { return numbers(attribute).at(0); }
   bool flag(const char* attribute) const { return number(attribute) != 0; }
   Shape integers(const char* attribute) const;
+  const Expression* expression(const char* attribute) const;  // null if it has none
 
   const std::string name;
   const std::vector<Layout> outputs;
@@ -86,6 +88,8 @@ struct Kernel {
   // If not 0, running each slice does the work of `run`, and touches only that slice's channels.
   int64_t slices = 0;
   std::function<void(const Call&, Slice)> run_slice = nullptr;
+  // How it applies its op's epilogue, as epilogue.h describes.
+  enum class Form { left_out, compiled, interpreted } epilogue = Form::left_out;
 
   // Adds room to the scratch memory, and returns its offset.
   template <class T = float>
@@ -95,12 +99,24 @@ struct Kernel {
     return offset;
   }
 };
+// What a family of fused ops gives for a problem that its parts do better.
+inline Kernel declined() { return {"", {}, {}}; }
 using KernelPtr = std::shared_ptr<const Kernel>;
 
+// An expression that comes with an op. Its operands follow the op's own inputs, and its extra
+// results the op's own outputs.
+struct Fusion {
+  Expression expression;
+  std::vector<Layout> operands;
+  size_t first_input, first_output;
+};
+
+// `op` and `inputs` hold nothing of the expressions.
 struct Problem {
   Device& device;
   const Request& op;
   std::vector<Layout> inputs;
+  std::optional<Fusion> prologue = {}, epilogue = {};
 
   const Shape& shape(size_t i) const { return inputs[i].shape(); }
   const Shape& result(size_t i = 0) const { return op.outputs[i].shape(); }
@@ -131,7 +147,9 @@ Layout unpacked(const Layout& layout);
 
 // Whether a result would have left the cache before its reader came, and so is better written past
 // it.
-inline bool outgrows_cache(const Layout& layout) { return layout.bytes() >= 8 << 20; }
+inline bool outgrows_cache(const Layout& layout) {
+  return int64_t(layout.bytes()) >= machine().l3_share;
+}
 
 inline const void* advance(const void* data, int64_t elements, bool half) {
   return static_cast<const std::byte*>(data) + elements * (half ? 2 : 4);

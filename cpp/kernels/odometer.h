@@ -36,6 +36,8 @@ class Odometer {
     return last;
   }
 
+  const std::vector<Wheel>& wheels() const { return wheels_; }
+
   int64_t count() const {
     int64_t total = 1;
     for (const Wheel& wheel : wheels_) total *= wheel.extent;

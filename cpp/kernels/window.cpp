@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "kernels/kernel.h"
+#include "kernels/epilogue.h"
 
 namespace kancil {
 namespace {
@@ -103,28 +103,34 @@ Kernel windowed(const Problem& p, const char* name, const Tables& t, bool sums, 
   const Layout x(p.shape(0), rounds_often ? Type::f32 : p.inputs[0].type(), format);
   const Planes in = planes(x.shape(), format);
   const Layout y(p.result(), x.type(), format);
+  Kernel kernel{name, {x}, {y}};
+  if (p.op.name == "max_pool") kernel.outputs.push_back(y.with(Type::s32));
+  if (p.op.name == "max_pool_backward") kernel.inputs.push_back(x.with(Type::s32));
+  const std::optional<Epilogue> epilogue = Epilogue::take(p, kernel);
   const bool streams =
-      outgrows_cache(y) && !rounds_often && in.lanes % simd::lanes_of(simd::isa()) == 0;
-  const auto run = [=, half = x.half()](const Call& call) {
+      outgrows_cache(y) && !rounds_often && !epilogue && in.lanes % machine().lanes == 0;
+  kernel.run = [=, half = x.half()](const Call& call) {
     const int64_t depth = t[0].size(), height = t[1].size(), width = t[2].size();
     const int64_t work = std::max<int64_t>(width, t[2].taps.size()) * in.lanes * 2;
     parallel_ranges(
         in.batch * in.blocks * depth * height, work, [&](int64_t row, int64_t end, int) {
-          for (int64_t slice = row / height; slice * height < end; ++slice) {
-            const int64_t d = slice % depth, top = slice * height;
-            const int64_t from = slice / depth * in.positions * in.lanes,
-                          to = top * width * in.lanes;
+          const int64_t line = width * in.lanes, most = epilogue ? ceil_div(16384, line) : height;
+          for (int64_t rows; row < end; row += rows) {
+            const int64_t slice = row / height, d = slice % depth, top = slice * height;
+            const int64_t from = slice / depth * in.positions * in.lanes, to = top * line;
             const Tap* slices = t[0].taps.data();
+            rows = std::min({end - row, top + height - row, most});
             loop(call,
                  {advance(call.in(0), from, half), advance(call.out(0), to, half),
                   slices + t[0].starts[d], slices + t[0].starts[d + 1], t[1].view(), t[2].view(),
-                  std::max<int64_t>(row - top, 0), std::min(end - top, height), width, t[1].sources,
-                  t[2].sources, in.lanes, half, streams},
+                  row - top, row - top + rows, width, t[1].sources, t[2].sources, in.lanes, half,
+                  streams},
                  from, to, d * height * width);
+            if (epilogue) (*epilogue)(call, row* line, rows* line);
           }
         });
   };
-  return {name, {x}, {y}, run};
+  return kernel;
 }
 
 const simd::WindowLoops& loops() { return simd::loops<simd::WindowLoops>(); }
@@ -145,7 +151,6 @@ Kernel max_pool(const Problem& p) {
                            [](const Call& call, const simd::Windowing& w, int64_t, int64_t to,
                               int32_t) { loops().maximum(w, call.out<int32_t>(1) + to); });
   const Layout y = kernel.outputs[0];
-  kernel.outputs.push_back(y.with(Type::s32));
   // A window that lies wholly in the padding gives -inf, in the padding channels too.
   kernel.run = [y, pool = kernel.run](const Call& call) {
     pool(call);
@@ -158,13 +163,10 @@ Kernel max_pool_backward(const Problem& p) {
   // dy comes to the winners' Format, which is the forward pass's.
   Problem routed = p;
   routed.inputs[0] = p.inputs[1].with(p.inputs[0].type());
-  Kernel kernel = windowed(
-      routed, "kancil:max_pool", make_tables<pooling_table>(p.op, p.result(), p.shape(0), true),
-      true, [](const Call& call, const simd::Windowing& w, int64_t from, int64_t, int32_t first) {
-        loops().route(w, call.in<int32_t>(1) + from, first);
-      });
-  kernel.inputs.push_back(kernel.inputs[0].with(Type::s32));
-  return kernel;
+  return windowed(routed, "kancil:max_pool",
+                  make_tables<pooling_table>(p.op, p.result(), p.shape(0), true), true,
+                  [](const Call& call, const simd::Windowing& w, int64_t from, int64_t,
+                     int32_t first) { loops().route(w, call.in<int32_t>(1) + from, first); });
 }
 
 const Family kAveragePool("avg_pool", 1, weighted<pooling_table>);

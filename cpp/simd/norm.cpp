@@ -7,26 +7,25 @@ namespace {
 
 // Up to a vector's width of columns, down some rows.
 struct Strip {
-  int64_t offset, step, rows, column, word, word_step;
+  int64_t offset, step, rows, column;
 
-  // Calls body(element offset, mask word) for each row.
+  // Calls body(element offset) for each row.
   template <class Body>
   KANCIL_INLINE void each(Body body) const {
 #pragma GCC unroll 2
-    for (int64_t row = 0; row < rows; ++row) body(offset + row * step, word + row * word_step);
+    for (int64_t row = 0; row < rows; ++row) body(offset + row * step);
   }
 
-  // Adds to `sums` whatever body(element offset, mask word, sums) does. The rows take turns at
-  // several sets, so that an addition need not wait for the one before it.
+  // Adds to `sums` whatever body(element offset, sums) does. The rows take turns at several sets,
+  // so that an addition need not wait for the one before it.
   template <int kSets, int kCount, class Body>
   KANCIL_INLINE void sum(Vec (&sums)[kCount], Body body) const {
     Vec sets[kSets][kCount] = {};
     int64_t row = 0;
     for (; row + kSets <= rows; row += kSets)
 #pragma GCC unroll 4
-      for (int k = 0; k < kSets; ++k)
-        body(offset + (row + k) * step, word + (row + k) * word_step, sets[k]);
-    for (; row < rows; ++row) body(offset + row * step, word + row * word_step, sums);
+      for (int k = 0; k < kSets; ++k) body(offset + (row + k) * step, sets[k]);
+    for (; row < rows; ++row) body(offset + row * step, sums);
 #pragma GCC unroll 12
     for (int i = 0; i < kSets * kCount; ++i) sums[i % kCount] += sets[i / kCount][i % kCount];
   }
@@ -36,21 +35,38 @@ struct Strip {
 // streams that the prefetcher can follow while a column's sums stay in registers.
 template <class Body>
 KANCIL_INLINE void each_strip(const NormPiece piece, Body body) {
-  const int64_t columns = (piece.width + W - 1) / W, height = columns <= 2 ? 128 : 8;
+  const int64_t height = piece.width <= 2 * W ? 128 : 8;
   const int64_t full_rows = piece.length / piece.width, rest = piece.length % piece.width;
-  int64_t word = 0;
   for (int64_t plane = 0; plane < piece.planes; ++plane) {
     for (int64_t row = 0; row < full_rows + (rest > 0);) {
       const int64_t rows = row < full_rows ? least(height, full_rows - row) : 1;
       const int64_t start = piece.offset + plane * piece.step + row * piece.width;
       each_vector(row < full_rows ? piece.width : rest, [&](int64_t column, int n) {
-        body(Strip{start + column, piece.width, rows, column, word + column / W, columns}, n);
+        body(Strip{start + column, piece.width, rows, column}, n);
       });
       row += rows;
-      word += rows * columns;
     }
   }
 }
+
+// Both directions normalize by this one formula, and so agree on which side of a bound a value is.
+struct Affine {
+  Vec mean, gain, bias;
+  KANCIL_INLINE Affine(const float* table, int64_t width, int n)
+      : mean(load(table + kMean * width, n)),
+        gain(load(table + kGain * width, n)),
+        bias(load(table + kBias * width, n)) {}
+  KANCIL_INLINE Vec of_distance(Vec d) const { return d * gain + bias; }
+  KANCIL_INLINE Vec operator()(Vec x) const { return of_distance(x - mean); }
+};
+
+// NaN lets the gradient pass.
+struct Gate {
+  Vec low, high;
+  KANCIL_INLINE explicit Gate(const NormBackward& b)
+      : low(gate_bound(splat(b.low))), high(gate_bound(splat(b.high))) {}
+  KANCIL_INLINE Vec operator()(Vec v, Vec g) const { return (v <= low) | (v >= high) ? Vec{} : g; }
+};
 
 KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n) + v, n); }
 
@@ -65,7 +81,7 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
     each_strip(piece, [=](const Strip strip, int n) {
       const Vec shift = load(sums + strip.column, n);
       Vec totals[2] = {};
-      strip.sum<4>(totals, [&](int64_t i, int64_t, Vec* own) {
+      strip.sum<4>(totals, [&](int64_t i, Vec* own) {
         const Vec d = load(x + i, n) - shift;
         own[0] += d;
         own[1] += d * d;
@@ -79,20 +95,16 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
   const int64_t width = piece.width;
   const int64_t next = piece.next;
   const Vec low = splat(f.low), high = splat(f.high);
-  const Vec gate_low = gate_bound(splat(f.gate_low)), gate_high = gate_bound(splat(f.gate_high));
-  uint16_t* mask = f.mask;
   const bool streams = f.streams;
   with_type(piece.half, [&]<class T>(T) {
     const T *x = static_cast<const T*>(f.x), *residual = static_cast<const T*>(f.residual);
     T* y = static_cast<T*>(f.y);
     each_strip(piece, [=](const Strip strip, int n) {
-      const float* own = table + strip.column;
-      const Vec mean = load(own, n), gain = load(own + width, n), bias = load(own + 2 * width, n);
-      strip.each([&](int64_t i, int64_t word) {
+      const Affine normalized(table + strip.column, width, n);
+      strip.each([&](int64_t i) {
         __builtin_prefetch(x + i + next, 0, 1);
-        Vec v = (load(x + i, n) - mean) * gain + bias;
+        Vec v = normalized(load(x + i, n));
         if (residual) v += load(residual + i, n);
-        if (mask) mask[word] = inside(v, gate_low, gate_high);
         store(y + i, clip(v, low, high), n, streams);
       });
     });
@@ -100,52 +112,71 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
   finish_stores(streams);
 }
 
-[[gnu::flatten]] void gradient_sums(const NormPiece& piece, const NormBackward& b,
-                                    const float* means, float* sums) {
-  const int64_t width = piece.width;
-  const uint16_t* mask = b.mask;
-  __builtin_memset(sums, 0, 3 * width * sizeof(float));
+[[gnu::flatten]] void normalize(const NormPiece& piece, const void* data, int64_t at, int64_t count,
+                                const float* table, int64_t column, float* out) {
+  const int64_t width = piece.width, next = piece.next;
   with_type(piece.half, [&]<class T>(T) {
-    const T *x = static_cast<const T*>(b.x), *dy = static_cast<const T*>(b.dy);
-    const T* dy2 = static_cast<const T*>(b.dy2);
-    T* kept = static_cast<T*>(b.g);
-    each_strip(piece, [=](const Strip strip, int n) {
-      const Vec mean = load(means + strip.column, n);
-      Vec totals[3] = {};
-      strip.sum<2>(totals, [&](int64_t i, int64_t word, Vec* own) {
-        const Vec d = load(x + i, n) - mean;
-        Vec g = load(dy + i, n);
-        if (dy2) g += load(dy2 + i, n);
-        if (mask) g = keep(g, mask[word]);
-        if (kept) store(kept + i, g, n);
-        own[0] += g;
-        own[1] += g * d;
-        own[2] += d;
+    const T* x = static_cast<const T*>(data) + at;
+    each_strip({0, 1, 0, count, width, piece.lanes, false, 0}, [=](const Strip strip, int n) {
+      const Affine normalized(table + column + strip.column, width, n);
+      strip.each([&](int64_t i) {
+        __builtin_prefetch(x + i + next, 0, 1);
+        store(out + i, normalized(load(x + i, n)), n);
       });
-      for (int k = 0; k < 3; ++k) add_to(sums + k * width + strip.column, totals[k], n);
     });
   });
 }
 
-[[gnu::flatten]] void gradient(const NormPiece& piece, const NormBackward& back,
-                               const float* table) {
+[[gnu::flatten]] void gradient_sums(const NormPiece& piece, const NormBackward& b,
+                                    const float* table, void* place, float* sums) {
   const int64_t width = piece.width;
-  const uint16_t* mask = back.mask;
-  const int64_t next = piece.next;
+  const Gate pass(b);
+  __builtin_memset(sums, 0, 3 * width * sizeof(float));
+  with_type(piece.half, [&]<class T>(T) {
+    const T *x = static_cast<const T*>(b.x), *dy = static_cast<const T*>(b.dy);
+    const T *dy2 = static_cast<const T*>(b.dy2), *gate = static_cast<const T*>(b.gate);
+    T* kept = static_cast<T*>(place);
+    with_flag(b.gated, [&](auto gated) {
+      each_strip(piece, [=](const Strip strip, int n) {
+        const Affine normalized(table + strip.column, width, n);
+        Vec totals[3] = {};
+        strip.sum<2>(totals, [&](int64_t i, Vec* own) {
+          const Vec d = load(x + i, n) - normalized.mean;
+          Vec g = load(dy + i, n);
+          if (dy2) g += load(dy2 + i, n);
+          if (gated) g = pass(gate ? load(gate + i, n) : normalized.of_distance(d), g);
+          if (kept) store(kept + i, g, n);
+          own[0] += g;
+          own[1] += g * d;
+          own[2] += d;
+        });
+        for (int k = 0; k < 3; ++k) add_to(sums + k * width + strip.column, totals[k], n);
+      });
+    });
+  });
+}
+
+[[gnu::flatten]] void gradient(const NormPiece& piece, const NormBackward& back, const float* table,
+                               bool frozen, const void* term, void* result) {
+  const int64_t width = piece.width, next = piece.next;
+  const Gate pass(back);
   with_type(piece.half, [&]<class T>(T) {
     const T *x = static_cast<const T*>(back.x), *dy = static_cast<const T*>(back.dy);
-    const T* addend = static_cast<const T*>(back.addend);
-    T* dx = static_cast<T*>(back.dx);
-    each_strip(piece, [=](const Strip strip, int n) {
-      const float* own = table + strip.column;
-      const Vec mean = load(own, n), a = load(own + width, n), b = load(own + 2 * width, n);
-      const Vec c = load(own + 3 * width, n);
-      strip.each([&](int64_t i, int64_t word) {
-        if (x) __builtin_prefetch(x + i + next, 0, 1);
-        __builtin_prefetch(dy + i + next, 0, 1);
-        const Vec g = mask ? keep(load(dy + i, n), mask[word]) : load(dy + i, n);
-        const Vec v = x ? a * g + (b * (load(x + i, n) - mean) + c) : a * g;
-        store(dx + i, addend ? v + load(addend + i, n) : v, n);
+    const T* addend = static_cast<const T*>(term);
+    T* dx = static_cast<T*>(result);
+    with_flag(back.gated, [&](auto gated) {
+      each_strip(piece, [=](const Strip strip, int n) {
+        const float* own = table + strip.column;
+        const Affine normalized(own, width, n);
+        const Vec a = load(own + kOfGradient * width, n), b = load(own + kOfDistance * width, n);
+        const Vec c = load(own + kLevel * width, n);
+        strip.each([&](int64_t i) {
+          __builtin_prefetch(x + i + next, 0, 1), __builtin_prefetch(dy + i + next, 0, 1);
+          const Vec d = load(x + i, n) - normalized.mean;
+          const Vec g = gated ? pass(normalized.of_distance(d), load(dy + i, n)) : load(dy + i, n);
+          const Vec v = frozen ? a * g : a * g + (b * d + c);
+          store(dx + i, addend ? v + load(addend + i, n) : v, n);
+        });
       });
     });
   });
@@ -220,6 +251,7 @@ KANCIL_INLINE void row_means(int64_t width, double (&means)[kCount], Terms terms
 
 }  // namespace
 
-KANCIL_EXPORT_LOOPS(NormLoops, moments, apply, gradient_sums, gradient, rows, rows_gradient)
+KANCIL_EXPORT_LOOPS(NormLoops, moments, apply, normalize, gradient_sums, gradient, rows,
+                    rows_gradient)
 
 }  // namespace kancil::simd

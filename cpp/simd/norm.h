@@ -14,23 +14,23 @@ struct NormPiece {
   int64_t next;  // from this piece to the one that its thread will start soon, or 0
 };
 
-// y = clip((x - mean) * gain + bias + residual), from coefficients (mean, gain, bias).
-// `mask` gets a word per vector, with a bit set wherever the gradient passes the clip.
+// The rows of a table of coefficients. The normalized value is (x - mean) * gain + bias.
+enum NormRow { kMean, kGain, kBias, kOfGradient, kOfDistance, kLevel, kNormRows };
+
+// y = clip(normalized + residual).
 struct NormForward {
   const void *x, *residual;
   void* y;
-  uint16_t* mask;
   float low, high;
-  float gate_low, gate_high;  // a mask's bit is set strictly between these
-  bool streams;               // y is aligned, and too large to stay in cache for its reader
+  bool streams;  // y is aligned, and too large to stay in cache for its reader
 };
 
-// The gradient that reaches the normalization is g = mask * (dy + dy2).
+// The gradient that reaches the normalization is g = dy + dy2. If it is `gated`, g is 0 where
+// `gate`, or without one the normalized value, is not strictly between the bounds.
 struct NormBackward {
-  const void *x, *dy, *dy2;
-  const uint16_t* mask;
-  void *g, *dx;
-  const void* addend = nullptr;
+  const void *x, *dy, *dy2, *gate;
+  bool gated;
+  float low, high;
 };
 
 // Layer normalization of whole rows, whose scale and bias vary along the row.
@@ -44,12 +44,17 @@ struct NormLoops {
   // Sets sums to (shift, sum of d, sum of d^2), for d = x - shift. The shift is a sample of the
   // channel, so a large mean costs no precision.
   void (*moments)(const NormPiece&, const void* x, float* sums);
-  void (*apply)(const NormPiece&, const NormForward&, const float* coefficients);
+  void (*apply)(const NormPiece&, const NormForward&, const float* table);
+  // Normalizes `count` values, which start at x's element `at` and the table's `column`.
+  void (*normalize)(const NormPiece&, const void* x, int64_t at, int64_t count, const float* table,
+                    int64_t column, float* out);
   // Sets sums to those of (g, g * d, d), for d = x - mean, and writes g if it has a place.
-  void (*gradient_sums)(const NormPiece&, const NormBackward&, const float* mean, float* sums);
-  // dx = a * g + b * (x - mean) + c, from coefficients (mean, a, b, c); a * g if x is null.
-  // It adds the addend, if there is one, and ignores dy2.
-  void (*gradient)(const NormPiece&, const NormBackward&, const float* coefficients);
+  void (*gradient_sums)(const NormPiece&, const NormBackward&, const float* table, void* g,
+                        float* sums);
+  // dx = of_gradient * g + of_distance * d + level + addend; without the middle two if `frozen`.
+  // It ignores dy2 and `gate`.
+  void (*gradient)(const NormPiece&, const NormBackward&, const float* table, bool frozen,
+                   const void* addend, void* dx);
 
   void (*rows)(const NormRows&, const float* bias, float* y, float* mean, float* variance);
   // Adds to dscale and dbias.

@@ -61,6 +61,22 @@ class Array:
     def share(self) -> Array: ...
     def arrange(self, device: Device, layout: Layout, /) -> Array: ...
 
+class Term:
+    def __init__(
+        self,
+        function: str,
+        gradient: bool,
+        a: float,
+        b: float,
+        left: int,
+        right: int,
+        output: int,
+        /,
+    ) -> None: ...
+
+class Expression:
+    def __init__(self, operands: int, extras: int, terms: Sequence[Term], /) -> None: ...
+
 class Request:
     takes_strides: bool
     def __init__(
@@ -73,6 +89,7 @@ class Kernel:
     inputs: list[Layout]
     outputs: list[Layout]
     is_view: bool
+    has_epilogue: bool
     may_overwrite: list[tuple[int, int]]
     weight_transform: Kernel | None
     scratch: int

@@ -1,6 +1,6 @@
 #include "kernels/conv/conv.h"
 
-#include "simd/simd.h"
+#include "kernels/epilogue.h"
 
 namespace kancil {
 namespace {
@@ -22,26 +22,20 @@ double library_cost(const Conv& c, const Kernel& kernel) {
 
 bool insists_on_onednn(const Problem& p) { return p.device.onednn_only || p.op.flag("onednn"); }
 
-Kernel link_of_chain(const Problem& p, const std::optional<Kernel>& own) {
-  if (own && own->slices && !insists_on_onednn(p)) return *own;
-  fail<Unsupported>("conv: no kernel runs this by blocks of channels");
-}
-
 // The choice depends only on the problem and the machine, never on timing.
-template <Direction kDirection>
-Kernel choose(const Problem& p) {
-  const Conv conv(p, kDirection);
-  const bool insist = insists_on_onednn(p);
-  if (kDirection == Direction::forward && p.op.flag("sliced"))
-    return link_of_chain(p, depthwise_conv(conv));
+std::optional<Kernel> cheapest(const Conv& conv, bool insist) {
+  if (!insist && !conv.activation.empty() && conv.activation != "clip") {
+    Conv bare = conv;
+    bare.activation.clear();
+    if (winograd_conv(bare)) return std::nullopt;
+  }
   if (!insist)
     for (auto make : {winograd_conv, direct_conv, widened_conv})
       if (std::optional<Kernel> own = make(conv)) return *own;
-  if (kDirection == Direction::data && conv.adds)
-    fail<Unsupported>("conv: only Winograd adds to the input's gradient");
+  if (conv.fused() && !conv.inference) return std::nullopt;
   const std::optional<Kernel> library = onednn_conv(conv);
   if (library && (insist || conv.fused())) return *library;
-  if (conv.fused()) fail<Unsupported>("conv: no kernel fuses this activation or sum");
+  if (conv.fused()) return std::nullopt;
   if (conv.depthwise()) {
     // oneDNN's depthwise kernels are the faster ones where they reuse each load for few taps.
     const bool dedicated = library && library->implementation.find("dw") != std::string::npos;
@@ -55,14 +49,33 @@ Kernel choose(const Problem& p) {
   return general_conv(conv);
 }
 
+template <Direction kDirection>
+Kernel choose(const Problem& p) {
+  const Conv conv(p, kDirection);
+  const bool insist = insists_on_onednn(p);
+  if (kDirection == Direction::forward && p.op.flag("sliced") && !insist)
+    if (std::optional<Kernel> own = depthwise_conv(conv); own && own->slices) return *own;
+  const std::optional<SimpleEpilogue> simple = SimpleEpilogue::of(p);
+  if (simple && (kDirection == Direction::forward || simple->function.empty())) {
+    Conv fused = conv;
+    fused.adds = bool(simple->addend), fused.activation = simple->function;
+    fused.a = simple->a, fused.b = simple->b;
+    if (std::optional<Kernel> kernel = cheapest(fused, insist)) {
+      if (fused.adds) kernel->inputs.pop_back();
+      if (simple->take(*kernel)) return *kernel;
+    }
+  }
+  return *cheapest(conv, insist);
+}
+
 // With few taps, oneDNN's two kernels are the faster while their tensors stay in cache.
 Kernel both_gradients(const Problem& p) {
   const Conv conv(p, Direction::data);
-  if (p.op.flag("sliced")) return link_of_chain(p, depthwise_gradients(conv));
   const bool pays = product(conv.window.kernel) > 9 || product(conv.x) >= 1 << 22;
-  if (pays && !insists_on_onednn(p))
-    if (std::optional<Kernel> own = depthwise_gradients(conv)) return *own;
-  fail<Unsupported>("conv: no kernel gives both gradients");
+  if (!insists_on_onednn(p))
+    if (std::optional<Kernel> own = depthwise_gradients(conv))
+      if (pays || (p.op.flag("sliced") && own->slices)) return *own;
+  return declined();
 }
 
 const Family kBoth("conv_backward", 0, both_gradients);
@@ -86,14 +99,9 @@ Conv::Conv(const Problem& p, Direction direction)
              p.op.integers("stride"),  p.op.integers("dilation"), p.op.integers("pad_begin")} {
   for (size_t i = 0; i < window.rank(); ++i)
     if (window.kernel[i] == 1) window.dilation[i] = 1;
-  if (p.op.name == "conv_backward_data") adds = p.op.flag("accumulates");
   if (direction != Direction::forward) return;
   inference = p.op.flag("inference");
-  adds = p.op.flag("adds");
-  biased = p.inputs.size() - adds == 3;
-  activation = p.op.text("activation");
-  a = p.op.number("a");
-  b = p.op.number("b");
+  biased = p.inputs.size() == 3;
 }
 
 // oneDNN lays out inference channels-last, but on AVX2 its blocked kernels are the faster ones.

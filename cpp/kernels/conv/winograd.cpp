@@ -333,8 +333,7 @@ std::optional<Kernel> winograd_conv(const Conv& c) {
   const int side = cost(c, 2) < cost(c, 4) ? 2 : 4;
   if (std::min(c.in_channels, c.out_channels) < 8 || cost(c, side) > 0.85 * cost(c, 1))
     return std::nullopt;
-  if (!c.activation.empty() && c.activation != "clip")
-    fail<Unsupported>("conv: Winograd's output transform has no ", c.activation);
+  if (!c.activation.empty() && c.activation != "clip") return std::nullopt;
 
   const Format format = c.own_format();
   const Type type = c.device.compute_type;

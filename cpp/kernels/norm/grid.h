@@ -38,7 +38,6 @@ struct NormGrid {
     cuts = ceil_div(rows, piece_rows);
     piece_planes = ceil_div(images, ceil_div(images, std::max<int64_t>(most / rows, 1)));
     pieces = ceil_div(images, piece_planes) * cuts;
-    piece_words = piece_planes * piece_rows * ceil_div(width, vector);
     by_unit = units() % threads == 0 || units() >= 6 * threads;
     slots = by_unit ? threads : units();
     // While a thread's second pass works in cache, its next unit can come in from memory.
@@ -50,7 +49,6 @@ struct NormGrid {
   int64_t units() const { return samples * runs; }
   int64_t tasks() const { return samples * view.blocks * pieces; }
   int64_t group_count() const { return view.batch / samples * view.positions * group; }
-  int64_t mask_words() const { return tasks() * piece_words; }
 
   struct Unit {
     int64_t sample, block, blocks, slot;
@@ -58,10 +56,10 @@ struct NormGrid {
   };
   struct Task {
     simd::NormPiece piece;
-    int64_t sums, table, word;  // its rows of three sums and four coefficients; its first mask word
+    int64_t sums, table;  // its three rows of sums, and its rows of coefficients
   };
   int64_t sums_size() const { return slots * blocks * pieces * 3 * width; }
-  int64_t tables_size() const { return slots * blocks * 4 * width; }
+  int64_t tables_size() const { return slots * blocks * simd::kNormRows * width; }
 
   Unit unit(int64_t index, int64_t slot) const {
     const int64_t block = index % runs * blocks, count = std::min(blocks, view.blocks - block);
@@ -77,8 +75,7 @@ struct NormGrid {
              std::min(piece_planes, view.batch / samples - image), view.blocks * plane,
              std::min(piece_rows * width, plane - start), width, view.lanes, half, next},
             (own * pieces + index) * 3 * width,
-            own * 4 * width,
-            ((u.sample * view.blocks + u.block + block) * pieces + index) * piece_words};
+            own * simd::kNormRows * width};
   }
 
   // Runs before(unit), first(task) on its pieces, between(unit), then second(task). With enough
@@ -122,7 +119,7 @@ struct NormGrid {
   Planes view;
   bool half, by_unit, streams;
   int64_t channels, group, samples;  // `group` channels share statistics, in each of `samples`
-  int64_t width, blocks, runs, cuts, piece_rows, piece_planes, pieces, piece_words, slots, next;
+  int64_t width, blocks, runs, cuts, piece_rows, piece_planes, pieces, slots, next;
 };
 
 }  // namespace kancil

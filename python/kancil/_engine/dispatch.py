@@ -51,8 +51,7 @@ def describe(op: Op, xs: Specs) -> tuple[Specs, _core.Request]:
     ys = op.infer(xs)
     for y in ys:
         check_size(op.kernel, y)
-    attributes = {k: v if isinstance(v, str | tuple) else (v,) for k, v in vars(op).items()}
-    return ys, _core.Request(op.kernel, attributes, [plain_layout(y) for y in ys])
+    return ys, _core.Request(op.kernel, op.attributes(), [plain_layout(y) for y in ys])
 
 
 def profiles(device: Device) -> tuple[Profile, ...]:

@@ -118,11 +118,15 @@ class Op:
     """A pure function of tensors. Its fields are the attributes that its kernel reads."""
 
     kernel: ClassVar[str]
+    takes_epilogue: ClassVar[bool] = False  # whether any of its kernels can apply an expression
 
     @property
     def label(self) -> str:
         """What `Model.explain` calls it."""
         return self.kernel
+
+    def attributes(self) -> dict[str, object]:
+        return {k: v if isinstance(v, str | tuple) else (v,) for k, v in vars(self).items()}
 
     def infer(self, xs: Specs) -> Specs:
         """Checks the inputs and describes the outputs."""

@@ -32,6 +32,8 @@ class Node:
     outputs: list[Value]
     device: Device
     work: tuple[str, ...] = ()  # the traced ops that it stands for, if a pass has made it
+    parts: tuple[Node, ...] = ()  # its unfused form, for where no kernel does it whole
+    again: bool = False  # it repeats an earlier node, to spare memory
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -15,14 +15,13 @@ from kancil._graph.graph import Graph
 from kancil._graph.passes import memory, options
 from kancil._graph.passes.attention import fuse_attention
 from kancil._graph.passes.chains import chain_steps
-from kancil._graph.passes.expressions import fuse_around_norms, fuse_runs
+from kancil._graph.passes.expressions import grow_expressions, reshape_before_products
 from kancil._graph.passes.fuse_conv import fuse_convolutions, fuse_gradients
-from kancil._graph.passes.fuse_norm import fuse_norms
-from kancil._graph.passes.fuse_sums import fuse_sums
 from kancil._graph.passes.lower import Block, Form, Step, lower
 from kancil._graph.passes.pool_first import pool_before_clipping
-from kancil._graph.passes.recompute import recompute_norms
-from kancil._graph.passes.rewrite import drop_dead_nodes
+from kancil._graph.passes.prologues import give_prologues
+from kancil._graph.passes.recompute import recompute_activations, recompute_norms
+from kancil._graph.passes.rewrite import constants_of, drop_dead_nodes
 from kancil.device import Device
 
 _ARRAY = operator.attrgetter("array")
@@ -136,15 +135,16 @@ class Program:
             fuse_attention(graph)
         if inference and options.enabled("inference"):
             fuse_convolutions(graph)
-        if options.enabled("expressions"):
-            fuse_around_norms(graph, hoists)
         if options.enabled("fusion"):
-            fuse_norms(graph)
             pool_before_clipping(graph)
             fuse_gradients(graph, options.enabled("chains"))
-            fuse_sums(graph)
         if options.enabled("expressions"):
-            fuse_runs(graph, hoists)
+            give_prologues(graph)
+        if options.enabled("recompute") and not inference:
+            recompute_activations(graph)
+        if options.enabled("expressions"):
+            reshape_before_products(graph)
+            grow_expressions(graph, constants_of(graph) if hoists else ())
         if options.enabled("recompute"):
             recompute_norms(graph)
         lowered = lower(graph, arguments)

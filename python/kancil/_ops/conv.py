@@ -43,15 +43,12 @@ Direction = TypeVar("Direction", bound=_Convolution)
 
 @dataclass(frozen=True)
 class Conv(_Convolution):
-    """Of (x, W, optional bias). For inference, graph passes may add an addend and an activation."""
+    """Of (x, W, optional bias)."""
 
     kernel = "conv"
+    takes_epilogue = True
     inference: bool = False
-    adds: bool = False
-    activation: str = ""
-    a: float = 0.0
-    b: float = 0.0
-    sliced: bool = False  # insist on a kernel that can be a link of a chain
+    sliced: bool = False  # prefer a kernel that can be a link of a chain
 
     def gradient(self, c: Backward) -> Gradients:
         x, w = c.x[:2]
@@ -64,10 +61,10 @@ class Conv(_Convolution):
 
 @dataclass(frozen=True)
 class ConvBackwardData(_Convolution):
-    """Of (dy, W). A graph pass may add a last input, on which the result `accumulates`."""
+    """Of (dy, W)."""
 
     kernel = "conv_backward_data"
-    accumulates: bool = False
+    takes_epilogue = True
 
     def gradient(self, c: Backward) -> Gradients:
         x, w = c.x
@@ -84,7 +81,7 @@ class ConvBackwardWeights(_Convolution):
 
 @dataclass(frozen=True)
 class ConvBackward(_Convolution):
-    """Takes (dy, W, x) to (dx, dW). A graph pass uses it where it has a kernel."""
+    """Takes (dy, W, x) to (dx, dW). Its family declines where the two alone are faster."""
 
     kernel = "conv_backward"
     sliced: bool = False

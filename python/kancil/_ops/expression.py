@@ -1,47 +1,86 @@
-"""Pointwise ops fused into one value, which a kernel applies to tiles in cache."""
+"""A fusion as a value: a short expression, which a kernel applies to tiles in cache."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
+from kancil import _core
+from kancil._engine.ir import Op, Shape, Specs
+from kancil._ops.pointwise import Binary, Expand, Sum, Unary, UnaryBackward
 
-from kancil._engine.ir import Op, Shape, Spec, Specs
-from kancil._ops.pointwise import Binary, Expand, Unary, UnaryBackward
-
-MOST_OPERANDS, MOST_TERMS = 8, 16  # a norm's gradient may hold two expressions' terms
+MOST_OPERANDS = 7  # a sum counts as one
+MOST_TERMS = 24
 
 
 class Term(NamedTuple):
-    """Its arguments number the expression's operands, and then its terms."""
+    """Its arguments number the values: what an anchor makes, the operands, and then the terms."""
 
-    op: Unary | Binary | Expand
+    op: Unary | Binary | Expand | Sum
     arguments: tuple[int, ...]
     output: int  # its place among the results, or -1
 
-    def __str__(self) -> str:
-        """As cpp/kernels/expression.h describes."""
-        op = self.op
-        with np.errstate(over="ignore", under="ignore"):
-            constants = np.array((op.a, op.b) if isinstance(op, Unary) else (0, 0), np.float32)
-        name = op.function + "'" * isinstance(op, UnaryBackward)
-        numbers = *constants.view(np.uint32), *(*self.arguments, -1)[:2], self.output
-        return " ".join(map(str, (name, *numbers)))
+    def native(self) -> _core.Term:
+        op, (left, right, *_) = self.op, (*self.arguments, -1)
+        if isinstance(op, Sum):
+            return _core.Term("sum", False, op.scale, 0, left, right, self.output)
+        a, b = (op.a, op.b) if isinstance(op, Unary) else (0, 0)
+        gradient = isinstance(op, UnaryBackward)
+        return _core.Term(op.function, gradient, a, b, left, right, self.output)
 
 
-def text(terms: list[Term]) -> str:
-    return "\n".join(map(str, terms))
+class Expression(NamedTuple):
+    operands: int
+    terms: tuple[Term, ...]
+    extras: Specs  # the outputs that it adds to its op's
+
+    def native(self) -> _core.Expression:
+        terms = [term.native() for term in self.terms]
+        return _core.Expression(self.operands, len(self.extras), terms)
 
 
 @dataclass(frozen=True)
 class Pointwise(Op):
-    """An expression with no kernel around it. Its operands broadcast to `shape`."""
+    """An expression with no anchor. Its operands broadcast to `shape`."""
 
     kernel = "expression"
-    expression: str
+    expression: Expression
     shape: Shape
-    outputs: int
+    results: Specs
+
+    def attributes(self) -> dict[str, object]:
+        return {"expression": self.expression.native(), "shape": self.shape}
 
     def infer(self, xs: Specs) -> Specs:
-        return (Spec(self.shape),) * self.outputs
+        return self.results
+
+
+@dataclass(frozen=True)
+class Fused(Op):
+    """An op with expressions around it. Their operands follow its inputs, and their extra results
+    its outputs. The epilogue's first result takes the place of the op's.
+    """
+
+    anchor: Op
+    prologue: Expression | None = None
+    epilogue: Expression | None = None
+
+    @property
+    def kernel(self) -> str:  # type: ignore[override]
+        return self.anchor.kernel
+
+    def _expressions(self) -> dict[str, Expression]:
+        both = {"prologue": self.prologue, "epilogue": self.epilogue}
+        return {name: expression for name, expression in both.items() if expression}
+
+    def attributes(self) -> dict[str, object]:
+        return self.anchor.attributes() | {k: e.native() for k, e in self._expressions().items()}
+
+    def infer(self, xs: Specs) -> Specs:
+        around = self._expressions().values()
+        own = self.anchor.infer(xs[: len(xs) - sum(e.operands for e in around)])
+        return *own, *(spec for e in around for spec in e.extras)
+
+
+def anchor_of(op: object) -> object:
+    return op.anchor if isinstance(op, Fused) else op

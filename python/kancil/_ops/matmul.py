@@ -18,6 +18,7 @@ class Matmul(Op):
     """a @ b over the last two axes, plus an optional third input: a bias for each column."""
 
     kernel = "matmul"
+    takes_epilogue = True
     transpose_a: bool = False
     transpose_b: bool = False
     packs: bool = False  # b is a constant matrix, worth moving to the layout that suits the kernel

@@ -17,6 +17,7 @@ from kancil._ops.window import slide
 class _Resampling(Op):
     """A linear map whose `backward` form is its transpose."""
 
+    takes_epilogue = True
     shape: Shape  # of the result
 
     def infer(self, xs: Specs) -> Specs:

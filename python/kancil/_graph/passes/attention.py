@@ -241,7 +241,7 @@ class _Fusion:
                     x = self.emit(Sum(tuple(range(len(x.shape) - 2))), x)
                 self.new.append(Node(Reshape(gradient.shape), [x], [gradient], self.device))
         self.finish(
-            min(self.old_backward, key=self.edit._order.__getitem__), self.old_backward, backward
+            min(self.old_backward, key=self.edit.order.__getitem__), self.old_backward, backward
         )
 
 

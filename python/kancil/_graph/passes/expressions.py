@@ -1,192 +1,164 @@
-"""Grows expressions from runs of pointwise ops, around a normalization or around nothing."""
+"""Grows expressions from pointwise ops: as the epilogue of an anchor, or alone with their sums."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
-from kancil._engine.ir import Op, Spec, Value, float32
-from kancil._graph.graph import Graph, Node, Store
-from kancil._graph.passes.fuse_norm import is_ours
+from kancil._engine.ir import Op, Value
+from kancil._graph.graph import Graph, Node
+from kancil._graph.passes import terms
 from kancil._graph.passes.rewrite import Rewriter
-from kancil._ops.expression import MOST_OPERANDS, MOST_TERMS, Pointwise, Term, text
-from kancil._ops.norm import Norm, NormBackward
-from kancil._ops.pointwise import ADD, Binary, Expand, Unary
+from kancil._ops.expression import Fused, Pointwise, anchor_of
+from kancil._ops.matmul import Matmul
+from kancil._ops.shape import Reshape
 
-Run = list[Node]  # in program order, all with results of one shape
-_MOST_NORM_OPERANDS = 6  # a link of a chain takes 16 tensors
-
-
-def _is_pointwise(node: Node) -> bool:
-    return (
-        isinstance(node.op, Unary | Binary | Expand)
-        and node.device.precision == "float32"
-        and all(value.spec.dtype == float32 for value in node.inputs)
-        and node.outputs[0].spec.size > 0
-    )
+# How many nodes an op may be moved ahead of, or an anchor behind. Further would keep tensors long.
+_NEAR = 12
 
 
-def _operands(run: Run) -> list[Value]:
-    made = {node.outputs[0] for node in run}
-    return list(dict.fromkeys(x for node in run for x in node.inputs if x not in made))
+@dataclass(eq=False)
+class _Group:
+    """Nodes that become one kernel, which runs where `place` stood."""
+
+    place: Node
+    run: list[Node]  # in program order
+    anchor: Node | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.anchor, *self.run] if self.anchor else self.run
+
+    @property
+    def made(self) -> Value | None:
+        return self.anchor.outputs[0] if self.anchor else None
 
 
-def _constants(graph: Graph) -> set[Value]:
-    """What follows from the weights alone."""
-    stored = {node.op.slot for node in graph.nodes if isinstance(node.op, Store)}
-    constants = {value for value, slot in graph.sources.items() if slot not in stored}
-    for node in graph.nodes:
-        if isinstance(node.op, Op) and node.inputs and constants.issuperset(node.inputs):
-            constants.update(node.outputs)
-    return constants
+class _Growth:
+    def __init__(self, graph: Graph, constants: Collection[Value]) -> None:
+        self.edit, self.constants = Rewriter(graph), constants
+        self.groups: dict[Node, _Group] = {}
 
+    def position(self, node: Node) -> int:
+        return self.edit.order[self.groups[node].place if node in self.groups else node]
 
-def _runs(graph: Graph, hoists: bool) -> dict[Node, Run]:
-    """Each pointwise node's run. A run can wait for its last node, since nothing outside it reads
-    its results before that. With `hoists`, work on the weights alone has runs of its own.
-    """
-    runs: dict[Node, Run] = {}
-    growing: dict[Value, Run] = {}
-    order = {node: i for i, node in enumerate(graph.nodes)}
-    constants = _constants(graph) if hoists else set()
+    def kind(self, node: Node) -> object:
+        full = node.inputs[0] if terms.is_sum(node) else node.outputs[0]
+        return full.spec, node.device, full in self.constants, self.edit.epoch[node]
 
-    def kind(node: Node) -> object:
-        return node.outputs[0].spec, node.device, node.outputs[0] in constants
+    def neighbours(self, node: Node) -> Iterator[_Group]:
+        """The groups that make its inputs, and those that read them only to spare memory."""
+        for x in node.inputs:
+            maker = self.edit.producers.get(x)
+            if maker in self.groups and maker.outputs[0] is x and not terms.is_sum(maker):
+                yield self.groups[maker]
+            if x.spec == node.outputs[0].spec and x.spec.size > 1:
+                readers = self.edit.readers[x][-_NEAR:]
+                yield from (self.groups[r] for r in readers if r in self.groups and r.again)
 
-    for node in graph.nodes:
-        if not isinstance(node.op, Op):  # it may change what a waiting run would read
-            growing.clear()
-        run, pointwise = [node], _is_pointwise(node)
-        for earlier in {id(r): r for x in node.inputs if (r := growing.get(x))}.values():
-            joined = sorted(earlier + run, key=order.__getitem__)
-            if (
-                pointwise
-                and kind(earlier[0]) == kind(node)
-                and len(joined) <= MOST_TERMS
-                and len(_operands(joined)) <= MOST_OPERANDS
-            ):
-                run = joined
-            for member in earlier:
-                del growing[member.outputs[0]]
-        if pointwise:
-            runs.update(dict.fromkeys(run, run))
-            growing.update((member.outputs[0], run) for member in run)
-    return runs
+    def place(self, group: _Group, parts: tuple[_Group, _Group]) -> Node | None:
+        """Where one of its parts stands, if that is after all it reads and before its readers."""
+        edit, inside = self.edit, set(group.nodes)
+        makers = {edit.producers.get(x) for node in inside for x in node.inputs}
+        readers = {r for node in inside for y in node.outputs for r in edit.readers[y]}
+        first = max((self.position(n) for n in makers - inside if n), default=-1)
+        last = min((self.position(n) for n in readers - inside if n), default=len(edit.order))
+        for part in sorted(parts, key=lambda part: (not part.anchor, -edit.order[part.place])):
+            at = edit.order[part.place]
+            moves = [(at - edit.order[other.place], other.anchor) for other in parts]
+            if first < at < last and all(abs(by) <= _NEAR for by, a in moves if a or by < 0):
+                return part.place
+        return None
 
+    def can_be_one(self, group: _Group) -> bool:
+        made = {group.made, *(n.outputs[0] for n in group.run if not terms.is_sum(n))}
+        late = {y for node in group.nodes for y in node.outputs} - made
+        if not late.isdisjoint(x for node in group.run for x in node.inputs):
+            return False
+        if group.anchor:
+            # What is only summed stays with its sum, and so is never stored.
+            summed = (all(map(terms.is_sum, self.edit.readers[n.outputs[0]])) for n in group.run)
+            if any(map(terms.is_sum, group.run)) or any(summed):
+                return False
+            if not made.isdisjoint(group.anchor.inputs):
+                return False
+        return terms.fits(group.run, group.made)
 
-def _expression(run: Run, operands: Sequence[Value], results: Sequence[Value]) -> str:
-    numbers = {value: i for i, value in enumerate([*operands, *(n.outputs[0] for n in run)])}
-    terms = []
-    for node in run:
-        assert isinstance(node.op, Unary | Binary | Expand)
-        (y,) = node.outputs
-        place = results.index(y) if y in results else -1
-        terms.append(Term(node.op, tuple(numbers[x] for x in node.inputs), place))
-    return text(terms)
-
-
-def _results(edit: Rewriter, run: Run, inside: Sequence[Node | None]) -> list[Value]:
-    values = [node.outputs[0] for node in run]
-    return [y for y in values if any(reader not in inside for reader in edit.readers[y])]
-
-
-def _from_the_norm_alone(run: Run, normalized: Value) -> Run:
-    """The part of a run that reads nothing else large, and so is cheap to compute again."""
-    known, part = {normalized}, []
-    for node in run:
-        if all(x in known or x.spec.size == 1 for x in node.inputs):
-            known.add(node.outputs[0])
-            part.append(node)
-    return part
-
-
-def _needed(part: Run, run: Run) -> Run:
-    wanted, needed = set(_operands(run)), []
-    for node in reversed(part):
-        if node.outputs[0] in wanted:
-            wanted.update(node.inputs)
-            needed.append(node)
-    return needed[::-1]
-
-
-def _is_compiled(run: Run) -> bool:
-    """Whether a norm's own loops have it: a sum, a clip, or both."""
-    rest = run[run[0].op == ADD :]
-    return not rest or (len(rest) == 1 and getattr(rest[0].op, "function", "") == "clip")
-
-
-def _norms(graph: Graph) -> dict[Node, Node | None]:
-    """Each of our norms, with the first node after it that takes its gradient."""
-    norms: dict[Node, Node | None] = {}
-    waiting: dict[tuple[Value, ...], Node] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, Norm) and is_ours(node):
-            x, scale, _, *frozen = node.inputs
-            norms[node], waiting[x, scale, *frozen, *node.outputs[1:]] = None, node
-        elif isinstance(node.op, NormBackward) and is_ours(node):
-            x, _, *parameters = node.inputs
-            if norm := waiting.pop((x, *parameters), None):
-                norms[norm] = node
-    return norms
-
-
-def _around_norm(edit: Rewriter, runs: dict[Node, Run], node: Node, back: Node | None) -> None:
-    """The normalized tensor is never stored: its gradient's kernel computes it again."""
-    op = node.op
-    assert isinstance(op, Norm)
-    x, (normalized, *statistics) = node.inputs[0], node.outputs
-    first = edit.readers[normalized][0] if edit.readers[normalized] else None
-    after = runs.get(first, []) if first else []
-    if not after or after[0].outputs[0].spec != x.spec or _is_compiled(after):
-        return
-    before = runs.get(edit.producers.get(back.inputs[1], node), []) if back else []
-    again = _needed(_from_the_norm_alone(after, normalized), before)
-    inside = after + before
-    kept = [y for y in _results(edit, after, after) if y in _operands(again + before)]
-    forward, backward = (
-        [value for value in _operands(run) if value is not normalized]
-        for run in (after, again + before)
-    )
-    y = after[-1].outputs[0]
-    if (
-        before is after
-        or not all(map(edit.is_free, inside))
-        or any(reader not in inside for reader in edit.readers[normalized])
-        or {*_results(edit, after, inside), *kept} != {y}
-        or max(len(forward), len(backward)) > _MOST_NORM_OPERANDS
-        or not all(edit.is_ready(value, node) for value in forward)
-    ):
-        return
-    outputs = [y, *statistics]
-    if back and before:
-        assert isinstance(back.op, NormBackward)
-        dy = back.inputs[1]
-        if before[-1].outputs[0] is not dy or _results(edit, before, [*before, back]):
+    def join(self, a: _Group, b: _Group) -> None:
+        if a is b or (a.anchor and b.anchor) or self.kind(a.nodes[0]) != self.kind(b.nodes[0]):
             return
-        samples = x.shape[0] if op.groups else 1
-        outputs.append(Value(Spec((samples, 2, x.shape[1])), node.device))
-        prologue = _expression(again + before, [*backward, normalized], [dy])
-        inputs = [x, outputs[-1], *back.inputs[2:], *backward]
-        fused = Node(replace(back.op, prologue=prologue), inputs, back.outputs, back.device)
-        edit.fuse(back, before, fused)
-        fused.work = (*(f"{n.labels[0]} again" for n in [node, *again]), *fused.work)
-    epilogue = _expression(after, [*forward, normalized], [y])
-    op = replace(op, epilogue=epilogue, keeps_affine=bool(before))
-    edit.fuse(node, after, Node(op, [*node.inputs, *forward], outputs, node.device))
+        run = sorted(a.run + b.run, key=self.edit.order.__getitem__)
+        group = _Group(a.place, run, a.anchor or b.anchor)
+        if self.can_be_one(group) and (place := self.place(group, (a, b))):
+            group.place = place
+            self.groups.update(dict.fromkeys(group.nodes, group))
+
+    def add(self, node: Node) -> None:
+        if getattr(anchor_of(node.op), "takes_epilogue", False):
+            self.groups[node] = _Group(node, [], node)
+        elif terms.is_pointwise(node) or terms.is_sum(node):
+            order = self.edit.order
+            others = sorted(self.neighbours(node), key=lambda g: (not g.anchor, -order[g.place]))
+            self.groups[node] = _Group(node, [node])
+            for other in others:
+                self.join(self.groups[other.place], self.groups[node])
+
+    def fuse(self, group: _Group) -> None:
+        anchor, inside = group.anchor, set(group.nodes)
+        values = [node.outputs[0] for node in group.nodes]
+        results = [y for y in values if not inside.issuperset(self.edit.readers[y])]
+        alone = _alone(group.run, [y for y in results if y is not group.made])
+        if alone and anchor:
+            self.edit.fuse(group.place, group.nodes, _around(anchor, group.run, results, alone))
+        elif alone and len(group.run) > 1:
+            self.edit.fuse(group.place, group.run, alone)
 
 
-def fuse_around_norms(graph: Graph, hoists: bool) -> None:
-    edit, runs = Rewriter(graph), _runs(graph, hoists)
-    for node, back in _norms(graph).items():
-        _around_norm(edit, runs, node, back)
-    edit.finish()
+def _alone(run: list[Node], results: list[Value]) -> Node | None:
+    if len(run) == 1 or not results:
+        return run[0] if results else None
+    expression, operands = terms.expression(run, results)
+    op = Pointwise(expression, run[0].outputs[0].shape, tuple(y.spec for y in results))
+    work = tuple(label for node in run for label in node.labels)
+    return Node(op, operands, results, run[0].device, work)
 
 
-def fuse_runs(graph: Graph, hoists: bool) -> None:
+def _around(anchor: Node, run: list[Node], results: list[Value], alone: Node) -> Node:
+    """The first result lies where the anchor wrote, so it is that value or the last one."""
+    made = anchor.outputs[0]
+    results = results if results[0] is made else [results[-1], *results[:-1]]
+    epilogue, operands = terms.expression(run, results, made)
+    assert isinstance(anchor.op, Op)
+    op = replace(anchor.op if isinstance(anchor.op, Fused) else Fused(anchor.op), epilogue=epilogue)
+    outputs = [results[0], *anchor.outputs[1:], *results[1:]]
+    return Node(op, anchor.inputs + operands, outputs, anchor.device, parts=(anchor, alone))
+
+
+def reshape_before_products(graph: Graph) -> None:
+    """A product has its readers' leading axes if its left side has, and then they can join it."""
     edit = Rewriter(graph)
-    for node, run in _runs(graph, hoists).items():
-        if node is run[-1] and len(run) > 1 and (results := _results(edit, run, run)):
-            operands = _operands(run)
-            op = Pointwise(_expression(run, operands, results), results[0].shape, len(results))
-            edit.fuse(node, run, Node(op, operands, results, node.device))
+    for node in graph.nodes:
+        if not isinstance(node.op, Matmul) or node.op.transpose_a or len(node.inputs[1].shape) > 2:
+            continue
+        (a, *others), y = node.inputs, node.outputs[0]
+        view = edit.only_reader(y)
+        if not view or not isinstance(view.op, Reshape) or not a.spec.size * y.spec.size:
+            continue
+        shape, readers = view.op.shape, edit.readers[view.outputs[0]]
+        joins = any(reader and terms.is_pointwise(reader) for reader in readers)
+        if joins and len(shape) > 1 and shape[-1] == y.shape[-1]:
+            left = Node.of(Reshape((*shape[:-1], a.shape[-1])), [a], node.device)
+            outputs = view.outputs + node.outputs[1:]
+            product = replace(node, inputs=left.outputs + others, outputs=outputs)
+            edit.replace(node, [view], left, product)
     edit.finish()
+
+
+def grow_expressions(graph: Graph, constants: Collection[Value]) -> None:
+    """Work on the `constants` alone has expressions of its own, so that it can be hoisted."""
+    growth = _Growth(graph, constants)
+    for node in graph.nodes:
+        growth.add(node)
+    for group in dict.fromkeys(growth.groups.values()):
+        growth.fuse(group)
+    growth.edit.finish()

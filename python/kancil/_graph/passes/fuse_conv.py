@@ -1,4 +1,4 @@
-"""Fuses convolutions with the norm, sum and activation after them, and their two gradients."""
+"""Folds a frozen norm into the convolution before it, and joins a convolution's gradients."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from itertools import pairwise
 
 from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
-from kancil._graph.passes.rewrite import Rewriter, has_kernel
+from kancil._graph.passes import terms
+from kancil._graph.passes.rewrite import Rewriter
 from kancil._ops.conv import Conv, ConvBackward, ConvBackwardData, ConvBackwardWeights
+from kancil._ops.expression import MOST_TERMS
 from kancil._ops.matmul import Matmul
 from kancil._ops.norm import Norm
 from kancil._ops.pointwise import ADD, MUL, Binary, Unary
@@ -46,29 +48,19 @@ def _fuse(edit: Rewriter, node: Node, op: Conv) -> None:
         before, inputs[1:] = _folded(node, norm, norm.op.eps)
         absorbed.append(norm)
         y = norm.outputs[0]
-    found = edit.following_sum(node, y)
-    if found and has_kernel(replace(op, adds=True), [*inputs, found[1]], node):
-        absorbed.append(found[0])
-        inputs.append(found[1])
-        op, y = replace(op, adds=True), found[0].outputs[0]
-    reader = edit.only_reader(y)
-    if reader and type(reader.op) is Unary:
-        fused = replace(op, activation=reader.op.function, a=reader.op.a, b=reader.op.b)
-        if has_kernel(fused, inputs, node):
-            absorbed.append(reader)
-            op, y = fused, reader.outputs[0]
     edit.fuse(node, absorbed, *before, Node(op, inputs, [y], node.device))
 
 
 def _after_norm(edit: Rewriter, x: Value, w: Value) -> Node | None:
     """The convolution of `x` and `w`, if a batch norm makes `x` and the two can form a chain."""
     norm = edit.producers.get(x)
+    for _ in range(MOST_TERMS):
+        if norm and terms.is_pointwise(norm):
+            norm = edit.producers.get(max(norm.inputs, key=lambda value: value.spec.size))
     if not (norm and isinstance(norm.op, Norm) and not norm.op.groups and not norm.op.onednn):
         return None
-    for conv in edit.readers[x]:
-        if conv and edit.is_free(conv) and isinstance(conv.op, Conv) and conv.inputs[:2] == [x, w]:
-            return conv if has_kernel(replace(conv.op, sliced=True), conv.inputs, conv) else None
-    return None
+    convs = (n for n in edit.readers[x] if n and edit.is_free(n) and isinstance(n.op, Conv))
+    return next((conv for conv in convs if conv.inputs[:2] == [x, w]), None)
 
 
 def fuse_gradients(graph: Graph, chains: bool) -> None:
@@ -76,7 +68,12 @@ def fuse_gradients(graph: Graph, chains: bool) -> None:
     edit = Rewriter(graph)
     for first, second in pairwise(graph.nodes):
         op = first.op
-        if not isinstance(op, ConvBackwardWeights) or op.groups == 1:
+        if (
+            not isinstance(op, ConvBackwardWeights)
+            or op.groups != op.shape[0]
+            or op.shape[1] != 1
+            or op.groups == 1
+        ):
             continue
         x, dy = first.inputs
         if second.op != op.turned(ConvBackwardData, x.shape) or second.inputs[0] is not dy:
@@ -86,11 +83,10 @@ def fuse_gradients(graph: Graph, chains: bool) -> None:
             continue
         conv = _after_norm(edit, x, inputs[1]) if chains else None
         both = replace(op.turned(ConvBackward, x.shape), sliced=conv is not None)
-        if has_kernel(both, inputs, first):
-            outputs = second.outputs + first.outputs
-            edit.fuse(first, [second], Node(both, inputs, outputs, first.device))
-            if conv and isinstance(conv.op, Conv):
-                edit.replace(conv, [], replace(conv, op=replace(conv.op, sliced=True)))
+        outputs, parts = second.outputs + first.outputs, (first, second)
+        edit.fuse(first, [second], Node(both, inputs, outputs, first.device, parts=parts))
+        if conv and isinstance(conv.op, Conv):
+            edit.replace(conv, [], replace(conv, op=replace(conv.op, sliced=True)))
     edit.finish()
 
 

@@ -11,7 +11,7 @@ from kancil._engine.dispatch import describe, plain_layout
 from kancil._engine.ir import Slot, Value
 from kancil._graph.graph import Graph, Host, Node, Store
 from kancil._graph.passes import options
-from kancil._graph.passes.fuse_sums import adds_last_input, unfused
+from kancil._ops.expression import Fused
 from kancil.device import Device
 
 
@@ -138,14 +138,10 @@ class _Lowering:
             )
         else:
             request = describe(node.op, tuple(x.spec for x in node.inputs))[1]
-            # A sum with a float32 term stays float32. A norm stores its result as its input is
-            # stored, but a convolution may only store bfloat16, and then gives the sum back.
-            wide_sum = adds_last_input(node.op) and not _narrow(layouts[-1])
-            if wide_sum:
-                layouts[0] = layouts[0].widened()
             name, kernel = node.op.kernel, _core.prepare(node.device._native, request, layouts)
-            if wide_sum and _narrow(kernel.outputs[0]):
-                for part in unfused(node):
+            left_out = isinstance(node.op, Fused) and node.op.epilogue and not kernel.has_epilogue
+            if left_out or (node.parts and not kernel.outputs):
+                for part in node.parts:
                     self.compute(part)
                 return
             if any(unread):

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
-from kancil import _core
-from kancil._engine.dispatch import describe, plain_layout
 from kancil._engine.ir import Op, Value
-from kancil._graph.graph import Graph, Node
+from kancil._graph.graph import Graph, Node, Store
 from kancil._ops.attention import Attention
 from kancil._ops.index import Gather
 from kancil._ops.integers import can_fail
-from kancil._ops.pointwise import ADD, Cast
+from kancil._ops.pointwise import Cast
 from kancil._ops.softmax import CrossEntropy
 
 
@@ -28,13 +27,14 @@ def drop_dead_nodes(graph: Graph) -> None:
     graph.nodes = kept[::-1]
 
 
-def has_kernel(op: Op, inputs: list[Value], node: Node) -> bool:
-    specs = tuple(x.spec for x in inputs)
-    try:
-        _core.prepare(node.device._native, describe(op, specs)[1], list(map(plain_layout, specs)))
-    except NotImplementedError:
-        return False
-    return True
+def constants_of(graph: Graph) -> set[Value]:
+    """What follows from the weights alone."""
+    stored = {node.op.slot for node in graph.nodes if isinstance(node.op, Store)}
+    constants = {value for value, slot in graph.sources.items() if slot not in stored}
+    for node in graph.nodes:
+        if isinstance(node.op, Op) and node.inputs and constants.issuperset(node.inputs):
+            constants.update(node.outputs)
+    return constants
 
 
 class Rewriter:
@@ -43,7 +43,10 @@ class Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.producers, self.readers = graph.producers(), graph.readers()
-        self._order = {node: i for i, node in enumerate(graph.nodes)}
+        self.order = {node: i for i, node in enumerate(graph.nodes)}
+        # Python code and stores may change what a node reads, so none moves from its epoch.
+        effects = accumulate(int(not isinstance(node.op, Op)) for node in graph.nodes)
+        self.epoch = dict(zip(graph.nodes, effects, strict=True))
         self._replacements: dict[Node, Sequence[Node]] = {}
 
     def is_free(self, node: Node | None) -> bool:
@@ -54,24 +57,7 @@ class Rewriter:
         return readers[0] if len(readers) == 1 and self.is_free(readers[0]) else None
 
     def is_ready(self, value: Value, at: Node) -> bool:
-        return value not in self.producers or self._order[self.producers[value]] < self._order[at]
-
-    def is_sum(self, node: Node | None) -> bool:
-        """Whether it adds two tensors without broadcasting."""
-        return (
-            node is not None
-            and self.is_free(node)
-            and node.op == ADD
-            and node.inputs[0].spec == node.inputs[1].spec
-        )
-
-    def following_sum(self, node: Node, value: Value) -> tuple[Node, Value] | None:
-        """The sum that alone reads `value`, with its other term, if `node` could compute it."""
-        reader = self.only_reader(value)
-        if reader is None or not self.is_sum(reader) or reader.device is not node.device:
-            return None
-        other = reader.inputs[reader.inputs[0] is value]
-        return (reader, other) if self.is_ready(other, node) else None
+        return value not in self.producers or self.order[self.producers[value]] < self.order[at]
 
     def replace(self, at: Node, absorbed: Sequence[Node], *new: Node) -> None:
         self._replacements.update(dict.fromkeys(absorbed, ()))
@@ -79,7 +65,7 @@ class Rewriter:
 
     def fuse(self, at: Node, absorbed: Sequence[Node], *new: Node) -> None:
         """As `replace`, where the last new node does the work of all the old ones."""
-        old = sorted({at, *absorbed}, key=self._order.__getitem__)
+        old = sorted({at, *absorbed}, key=self.order.__getitem__)
         new[-1].work = tuple(label for node in old for label in node.labels)
         self.replace(at, absorbed, *new)
 
