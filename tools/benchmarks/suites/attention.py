@@ -47,4 +47,4 @@ def _measure(name: str, options: Namespace) -> Row:
     with ours.worker, peer.worker:
         row = compare_timings(name, *race(ours, [peer], options.rounds, options.seconds))
     row |= {"ours_mb": memory("Kancil", tokens), "peer_mb": memory("PyTorch", tokens)}
-    return row | {"growth": row["ours_mb"] / memory("Kancil", tokens // 4)}
+    return row | {"growth": memory("Kancil", 4 * tokens) / row["ours_mb"]}
