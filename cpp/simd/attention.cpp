@@ -20,8 +20,8 @@ KANCIL_INLINE void scale_row(float* row, int64_t width, float factor) {
   each_vector(width, [=](int64_t i, int n) { store(row + i, load(row + i, n) * factor, n); });
 }
 
-[[gnu::flatten]] void scale(const Rows& x, int64_t rows, float factor) {
-  for (int64_t r = 0; r < rows; ++r) scale_row(x.first + r * x.pitch, x.width, factor);
+[[gnu::flatten]] void scale(const Rows& x, float factor) {
+  for (int64_t r = 0; r < x.count; ++r) scale_row(x.first + r * x.pitch, x.width, factor);
 }
 
 [[gnu::flatten]] void mask(const Scores& scores, float* tile, const Mask& given) {
@@ -83,8 +83,8 @@ KANCIL_INLINE void scale_row(float* row, int64_t width, float factor) {
   }
 }
 
-[[gnu::flatten]] void finish(int64_t rows, Softmax* softmax, const Rows& y, float if_none) {
-  for (int64_t r = 0; r < rows; ++r) {
+[[gnu::flatten]] void finish(Softmax* softmax, const Rows& y, float if_none) {
+  for (int64_t r = 0; r < y.count; ++r) {
     float& share = softmax[r].share;
     share = share == 0 ? if_none : 1 / share;
     scale_row(y.first + r * y.pitch, y.width, share);
@@ -93,8 +93,8 @@ KANCIL_INLINE void scale_row(float* row, int64_t width, float factor) {
 
 // The mean of a row's slopes under its weights is the dot product of y and dy.
 [[gnu::flatten]] void backward(const Scores& scores, const float* kept, const Softmax* softmax,
-                               const float* dropout, const Rows& y, const Rows& dy, float* weights,
-                               float* slopes) {
+                               const float* dropout, const Rows& y, const Rows& dy, float factor,
+                               float* weights, float* slopes) {
   const Scores s = scores;
   with_flag(kept, [&](auto is_kept) {
     with_flag(dropout, [&](auto drops) {
@@ -108,9 +108,9 @@ KANCIL_INLINE void scale_row(float* row, int64_t width, float factor) {
         if (!is_kept) hide(s, r, weights + r * s.pitch);
         for (int64_t i = r * s.pitch, end = i + s.columns; i < end; i += W) {
           const Vec p = share * (is_kept ? load(kept + i) : exp<false>(load(weights + i) - peak));
-          const Vec factor = drops ? load(dropout + i) : splat(1);
-          store(slopes + i, p * (load(slopes + i) * factor - mean));
-          store(weights + i, p * factor);
+          const Vec stays = drops ? load(dropout + i) : splat(1);
+          store(slopes + i, p * factor * (load(slopes + i) * stays - mean));
+          store(weights + i, p * stays);
         }
       }
     });

@@ -14,7 +14,7 @@ struct Scores {
 // Rows of a tensor, each dense.
 struct Rows {
   float* first;
-  int64_t pitch, width;
+  int64_t count, width, pitch;
 };
 
 // A tile of a mask. A step is 0 along an axis that is broadcast.
@@ -37,17 +37,18 @@ struct Softmax {
 };
 
 struct AttentionLoops {
-  void (*scale)(const Rows&, int64_t rows, float factor);
+  void (*scale)(const Rows&, float factor);
   void (*mask)(const Scores&, float* scores, const Mask&);
   // Turns the scores into exp(score - peak). Unless the tile is the `first`, it scales each sum and
   // row of `y` to the new peak.
   void (*weigh)(const Scores&, float* scores, Softmax*, const Rows& y, bool first);
   // Makes each sum a share, and multiplies `y` by it. A sum of 0 gives the share `if_none`.
-  void (*finish)(int64_t rows, Softmax*, const Rows& y, float if_none);
+  void (*finish)(Softmax*, const Rows& y, float if_none);
   // Takes the scores in `weights`, or what `weigh` made of them if that was `kept`, to the weights
-  // that met the values; and the gradient of those, in `slopes`, to that of the scores.
+  // that met the values; and the gradient of those, in `slopes`, to `factor` times that of the
+  // scores.
   void (*backward)(const Scores&, const float* kept, const Softmax*, const float* dropout,
-                   const Rows& y, const Rows& dy, float* weights, float* slopes);
+                   const Rows& y, const Rows& dy, float factor, float* weights, float* slopes);
   // Adds the tile to rows that are `pitch` apart, which may be 0.
   void (*add_to)(const Scores&, const float* slopes, float* to, int64_t pitch);
 };

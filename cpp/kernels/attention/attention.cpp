@@ -5,14 +5,6 @@
 namespace kancil::attention {
 namespace {
 
-const simd::ProductLoops& products() { return simd::loops<simd::ProductLoops>(); }
-
-Packed scaled(Packed b, int64_t columns, float factor) {
-  if (factor != 1)
-    loops().scale({b.data, 0, b.depth * round_up(columns, machine().lanes)}, 1, factor);
-  return b;
-}
-
 // The layout itself if that is `allowed` and has dense rows of float32, and else the plain one.
 Layout usable(const Layout& layout, bool allowed) {
   if (layout.half()) return Layout(layout.shape());
@@ -37,38 +29,9 @@ int64_t Matrices::offset(int64_t cell) const {
   return sum;
 }
 
-simd::Rows Matrices::at(const void* data, int64_t cell, int64_t row) const {
-  return {static_cast<float*>(const_cast<void*>(data)) + offset(cell) + row * pitch, pitch, width};
-}
-
-Packed pack(const simd::Rows& from, int64_t rows, float* to, float factor) {
-  const int64_t lanes = machine().lanes;
-  products().pack({from.first, rows, from.width, from.pitch, lanes, to, lanes, rows * lanes});
-  return scaled({to, rows}, from.width, factor);
-}
-
-Packed pack_turned(const simd::Rows& from, int64_t rows, float* to, float factor) {
-  const int64_t lanes = machine().lanes;
-  products().pack_turned(
-      {from.first, rows, from.width, from.pitch, lanes, to, lanes, from.width * lanes});
-  return scaled({to, from.width}, rows, factor);
-}
-
-void multiply(const Term& t) {
-  simd::Product p{t.a.first,
-                  t.b.data,
-                  t.c.first,
-                  t.rows,
-                  t.c.width,
-                  t.depth,
-                  t.turned ? 1 : t.a.pitch,
-                  t.turned ? t.a.pitch : 1,
-                  machine().lanes,
-                  t.c.pitch,
-                  t.adds};
-  p.b_vector = t.b.depth * machine().lanes;
-  p.later[0] = t.later[0], p.later[1] = t.later[1];
-  products().multiply(p);
+Rows Matrices::at(const void* data, int64_t cell, Range rows) const {
+  float* first = static_cast<float*>(const_cast<void*>(data)) + offset(cell) + rows.first * pitch;
+  return {first, rows.count, width, pitch};
 }
 
 Attention::Attention(const Problem& p, const Shape& result, size_t strided)
@@ -81,11 +44,11 @@ Attention::Attention(const Problem& p, const Shape& result, size_t strided)
       masks(p.op.text("masks")),
       dropout(p.op.numbers("dropout")),
       causal(p.op.flag("causal")),
-      keeps(p.op.flag("keeps_weights")),
-      most_keys(
-          keeps ? keys
-                : std::clamp<int64_t>(machine().l2 / 32 / std::max(width, value_width), 128, 256)),
-      most_queries(causal ? 96 : 192) {
+      keeps(p.op.flag("keeps_weights")) {
+  // The packed keys and values, and their gradients, share the second cache with two tiles. Half of
+  // a causal tile on the diagonal is wasted, so those are lower.
+  most_keys = std::clamp<int64_t>(machine().l2 / 32 / std::max(width, value_width), 128, 256);
+  most_keys = keeps ? keys : most_keys, most_queries = causal ? 96 : 192;
   for (size_t i = 0; i < p.inputs.size(); ++i)
     inputs.emplace_back(usable(p.inputs[i], i < kScale || i >= saved()), batch);
   for (size_t i = 0; i < p.op.outputs.size(); ++i)
@@ -109,21 +72,14 @@ Tile Attention::tile(int64_t cell, Range rows, Range columns, int64_t pitch) con
 }
 
 simd::Mask Attention::mask(const Call& call, const Tile& tile, size_t index) const {
-  const simd::Rows rows = in(call, kMasks + index, tile.cell, tile.queries.first);
+  const Rows rows = in(call, kMasks + index, tile.cell, tile.queries);
   const int64_t step = rows.width > 1;
   return {simd::Mask::Kind(masks[index]), rows.first + step * tile.keys.first, rows.pitch, step};
 }
 
-void Attention::score(const Call& call, const Tile& tile, Packed turned, float* to,
-                      std::array<simd::Region, 2> later) const {
-  multiply({in(call, kQ, tile.cell, tile.queries.first),
-            false,
-            turned,
-            {to, tile.shape.pitch, round_up(tile.keys.count, machine().lanes)},
-            tile.queries.count,
-            width,
-            false,
-            later});
+void Attention::score(const Call& call, const Tile& tile, const Right& k, float* to,
+                      Rows later) const {
+  k.times(in(call, kQ, tile.cell, tile.queries), tile.in(to), false, {later});
   for (size_t i = 0; i < masks.size(); ++i) loops().mask(tile.shape, to, mask(call, tile, i));
 }
 

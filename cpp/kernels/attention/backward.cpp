@@ -16,8 +16,8 @@ namespace {
 
 enum Output : size_t { kDq, kDk, kDv, kDmask };
 
-void clear(const simd::Rows& x, int64_t rows) {
-  for (int64_t r = 0; r < rows; ++r) std::memset(x.first + r * x.pitch, 0, 4 * x.width);
+void clear(const Rows& x) {
+  for (int64_t r = 0; r < x.count; ++r) std::memset(x.first + r * x.pitch, 0, 4 * x.width);
 }
 
 struct Backward : Attention {
@@ -28,7 +28,7 @@ struct Backward : Attention {
   // `order`. A team of them takes turns in one task, and each team has a copy of that gradient.
   std::vector<int64_t> order;
   int64_t family = 1, teams = 1, mask_size, shares = 1;
-  Blocks key_blocks, query_blocks;
+  Cut key_blocks, query_blocks;
   int64_t pitch, keys_room, queries_room, tile_room;
 
   explicit Backward(const Problem& p)
@@ -53,8 +53,9 @@ struct Backward : Attention {
     };
     for (int64_t n = 2; n <= std::min({threads, queries / 24, keys / 32}); ++n)
       if (time(n) < time(shares)) shares = n;
-    key_blocks = {keys, machine().lanes, round_up(ceil_div(keys, round_up(most_keys, 16)), shares)};
-    query_blocks = {queries, 6, round_up(ceil_div(queries, most_queries), shares)};
+    key_blocks = at_most(most_keys, {0, keys}, machine().lanes);
+    query_blocks = at_most(most_queries, {0, queries}, kRowUnit);
+    for (Cut* cut : {&key_blocks, &query_blocks}) cut->parts = round_up(cut->parts, shares);
     pitch = pitch_of(keeps ? keys : key_blocks.longest());
     const int64_t widest = round_up(std::max(width, value_width), 16);
     keys_room = pitch * widest, queries_room = query_blocks.longest() * widest;
@@ -66,10 +67,10 @@ struct Backward : Attention {
 
   void run(const Call& call, int64_t task, int64_t round, float* scratch, float* dmasks) const {
     const int64_t share = task % shares, team = task / shares % teams;
-    const Range members = Blocks{family, 1, teams}[team];
+    const Range members = Cut{{0, family}, 1, teams}[team];
     for (int64_t i = members.first; i < members.end(); ++i) {
       const int64_t at = task / shares / teams * family + i;
-      for (int64_t block = share; block < key_blocks.count; block += shares)
+      for (int64_t block = share; block < key_blocks.parts; block += shares)
         visit(call, at, block, (share + round) % shares, scratch, dmasks + team * mask_size);
     }
   }
@@ -81,87 +82,69 @@ struct Backward : Attention {
     const int64_t cell = order[at];
     const Range columns = key_blocks[block];
     const float scale = *call.in(kScale);
-    const simd::Rows k = in(call, kK, cell, columns.first);
-    const Packed turned_k = pack_turned(k, keeps ? 0 : columns.count, take(keys_room), scale);
-    const Packed packed_k = pack(k, wants[kDq] * columns.count, take(keys_room), scale);
-    const Packed turned_v =
-        pack_turned(in(call, kV, cell, columns.first), columns.count, take(keys_room));
+    const Rows k_rows = in(call, kK, cell, columns), v_rows = in(call, kV, cell, columns);
+    const Right turned_k =
+        Right::turned(k_rows, keeps ? nullptr : if_packing(take(keys_room)), scale);
+    const Right k = Right::of(k_rows, wants[kDq] ? if_packing(take(keys_room)) : nullptr);
+    const Right turned_v = Right::turned(v_rows, if_packing(take(keys_room)));
     float *const room = take(queries_room), *const weights = take(tile_room);
     float *const slopes = take(tile_room), *const factors = dropout.empty() ? nullptr : scratch;
-    const bool first_round = share == block % shares, last = block + shares >= key_blocks.count;
+    const simd::Softmax* softmax = call.in<simd::Softmax>(y_input + 1) + cell * queries;
+    const bool first_round = share == block % shares;
+    // Each strip fetches a part of the next block, which after the last is the next cell's.
+    const bool last = block + shares >= key_blocks.parts;
     const int64_t next_cell = order[std::min(at + last, cells - 1)];
-    const Range next = key_blocks[last ? block % shares : block + shares];
+    const Cut next_block{key_blocks[last ? block % shares : block + shares], 1,
+                         query_blocks.parts / shares};
 
-    for (int64_t strip = share; strip < query_blocks.count; strip += shares) {
-      const Range rows = query_blocks[strip];
-      const Tile t = tile(cell, rows, columns, pitch);
-      const int64_t seen = t.keys.count;
-      const bool new_keys = first_round && strip == share,
-                 new_queries = first_round && block == share;
-      for (const Output i : {kDk, kDv})
-        if (wants[i] && new_keys) clear(out(call, i, cell, t.keys.end()), columns.count - seen);
-      if (wants[kDq] && new_queries && seen == 0)
-        clear(out(call, kDq, cell, rows.first), rows.count);
-      if (seen == 0) continue;
+    for (int64_t strip = share; strip < query_blocks.parts; strip += shares) {
+      const Tile t = tile(cell, query_blocks[strip], columns, pitch);
+      // The first tile to reach a row of a gradient writes it, and the others add to it.
+      const bool new_keys = first_round && strip == share;
+      const bool new_queries = first_round && block == share;
+      const Range unseen{t.keys.end(), columns.count - t.keys.count};
+      if (wants[kDk] && new_keys) clear(out(call, kDk, cell, unseen));
+      if (wants[kDv] && new_keys) clear(out(call, kDv, cell, unseen));
+      if (wants[kDq] && new_queries && t.keys.count == 0) clear(out(call, kDq, cell, t.queries));
+      if (t.keys.count == 0) continue;
 
-      const bool more = strip + shares < query_blocks.count;
-      const Range next_rows = query_blocks[more ? strip + shares : share];
-      const Range part = Blocks{next.count, 1, query_blocks.count / shares}[strip / shares];
-      const auto next_keys = [&](size_t i) {
-        return region(in(call, i, next_cell, next.first + part.first), part.count);
-      };
-      const auto next_queries = [&](size_t i) {
-        return region(in(call, i, more ? cell : next_cell, next_rows.first), next_rows.count);
-      };
-      const simd::Rows q = in(call, kQ, cell, rows.first),
-                       dy = in(call, dy_input, cell, rows.first);
-      float* kept = keeps ? in(call, y_input + 2, cell, rows.first).first + columns.first : nullptr;
+      const Rows q = in(call, kQ, cell, t.queries), dy = in(call, dy_input, cell, t.queries);
+      float* kept = keeps ? in(call, y_input + 2, cell, t.queries).first + columns.first : nullptr;
       if (!kept) score(call, t, turned_k, weights, {});
-      multiply({dy,
-                false,
-                turned_v,
-                {slopes, pitch, round_up(seen, machine().lanes)},
-                rows.count,
-                value_width,
-                false,
-                {region(t.rows(kept), keeps * rows.count)}});
+      turned_v.times(dy, t.in(slopes), false, {kept ? t.in(kept) : Rows{}});
       if (factors) draw(call, t, factors);
-      loops().backward(t.shape, kept,
-                       call.in<simd::Softmax>(y_input + 1) + cell * queries + rows.first, factors,
-                       in(call, y_input, cell, rows.first), dy, weights, slopes);
-      for (int64_t i = masks.size(); i-- > 0;) {
-        if (std::strchr("*/&", masks[i])) loops().mask(t.shape, slopes, mask(call, t, i));
-        if (i != learned) continue;
-        const simd::Rows to = outputs[kDmask].at(dmask, cell, rows.first);
-        loops().add_to(t.shape, slopes, to.first + columns.first, to.pitch);
-      }
+      // A mask comes after the scale, so its gradient comes before.
+      const float early = learned < 0 ? scale : 1;
+      loops().backward(t.shape, kept, softmax + t.queries.first, factors,
+                       in(call, y_input, cell, t.queries), dy, early, weights, slopes);
+      unmask(call, t, slopes, dmask);
+      if (early != scale) loops().scale(t.in(slopes), scale);
+
+      const auto next_keys = [&](size_t i) {
+        return in(call, i, next_cell, next_block[strip / shares]);
+      };
+      const auto next_queries = [&, more = strip + shares < query_blocks.parts](size_t i) {
+        return in(call, i, more ? cell : next_cell, query_blocks[more ? strip + shares : share]);
+      };
       if (wants[kDv])
-        multiply({t.rows(weights),
-                  true,
-                  pack(dy, rows.count, room),
-                  out(call, kDv, cell, columns.first),
-                  seen,
-                  rows.count,
-                  !new_keys,
-                  {next_keys(kK), next_keys(kV)}});
+        Right::of(dy, room).times_turned(t.in(weights), out(call, kDv, cell, t.keys), !new_keys,
+                                         {next_keys(kK), next_keys(kV)});
       if (wants[kDk])
-        multiply({t.rows(slopes),
-                  true,
-                  pack(q, rows.count, room, scale),
-                  out(call, kDk, cell, columns.first),
-                  seen,
-                  rows.count,
-                  !new_keys,
-                  {next_queries(kQ), next_queries(y_input)}});
+        Right::of(q, room).times_turned(t.in(slopes), out(call, kDk, cell, t.keys), !new_keys,
+                                        {next_queries(kQ), next_queries(y_input)});
       if (wants[kDq])
-        multiply({t.rows(slopes),
-                  false,
-                  packed_k,
-                  out(call, kDq, cell, rows.first),
-                  rows.count,
-                  seen,
-                  !new_queries,
-                  {next_queries(dy_input)}});
+        k.times(t.in(slopes), out(call, kDq, cell, t.queries), !new_queries,
+                {next_queries(dy_input)});
+    }
+  }
+
+  // Takes the gradient back through the masks.
+  void unmask(const Call& call, const Tile& t, float* slopes, float* dmask) const {
+    for (int64_t i = masks.size(); i-- > 0;) {
+      if (std::strchr("*/&", masks[i])) loops().mask(t.shape, slopes, mask(call, t, i));
+      if (i != learned) continue;
+      const Rows to = outputs[kDmask].at(dmask, t.cell, t.queries);
+      loops().add_to(t.shape, slopes, to.first + t.keys.first, to.pitch);
     }
   }
 };

@@ -37,76 +37,66 @@ void check_mask(const Call& call, int64_t count, bool keeps) {
 }
 
 struct Forward : Attention {
-  Blocks key_blocks, query_blocks;
+  Cut key_blocks, query_blocks;
   int64_t pitch, keys_room, values_room, tile_room;
 
   explicit Forward(const Problem& p) : Attention(p, p.result(), 1) {
-    key_blocks = {keys, machine().lanes, ceil_div(keys, round_up(most_keys, 16))};
+    key_blocks = at_most(most_keys, {0, keys}, machine().lanes);
+    query_blocks = at_most(kMostQueries, {0, queries}, kRowUnit);
     const int64_t busy = std::min(ceil_div(4 * p.device.threads, cells), ceil_div(queries, 24));
-    query_blocks = {queries, 6, std::max(ceil_div(queries, kMostQueries), busy)};
+    query_blocks.parts = std::max(query_blocks.parts, busy);
     pitch = pitch_of(key_blocks.longest());
     keys_room = pitch * width, values_room = pitch * round_up(value_width, 16);
-    tile_room = pitch * most_queries;
+    tile_room = pitch * std::min(most_queries, queries);
   }
 
-  int64_t tasks() const { return cells * query_blocks.count; }
-  int64_t room() const { return keys_room + values_room + 2 * tile_room; }
+  int64_t tasks() const { return cells * query_blocks.parts; }
+  int64_t room() const { return keys_room + values_room + (2 - dropout.empty()) * tile_room; }
 
   // Short and long causal blocks take turns, so that neighbouring tasks even out.
   Range queries_of(int64_t task) const {
-    const int64_t i = task % query_blocks.count;
-    return query_blocks[i % 2 ? i / 2 : query_blocks.count - 1 - i / 2];
+    const int64_t i = task % query_blocks.parts;
+    return query_blocks[i % 2 ? i / 2 : query_blocks.parts - 1 - i / 2];
   }
 
   void run(const Call& call, int64_t task, float* scratch, float if_none) const {
-    const int64_t cell = task / query_blocks.count;
+    const int64_t cell = task / query_blocks.parts;
     const Range own = queries_of(task);
-    const Blocks strips{own.count, 6, ceil_div(own.count, most_queries)};
-    const auto softmax = [&](Range rows) {
-      return call.out<simd::Softmax>(1) + cell * queries + rows.first;
-    };
+    const Cut strips = at_most(most_queries, own, kRowUnit);
+    simd::Softmax* const softmax = call.out<simd::Softmax>(1) + cell * queries;
     float *const room = scratch + keys_room + values_room, *const factors = room + tile_room;
-    for (int64_t block = 0; block < key_blocks.count; ++block) {
+    for (int64_t block = 0; block < key_blocks.parts; ++block) {
       const Range columns = tile(cell, own, key_blocks[block], pitch).keys;
       if (columns.count == 0) break;
-      const Packed k =
-          pack_turned(in(call, kK, cell, columns.first), columns.count, scratch, *call.in(kScale));
-      const Packed v = pack(in(call, kV, cell, columns.first), columns.count, scratch + keys_room);
-      // What the next block packs, or after the last one, the next task.
-      const bool last = block + 1 == key_blocks.count;
-      const int64_t next_cell = last ? std::min(task + 1, tasks() - 1) / query_blocks.count : cell;
-      const Range next = key_blocks[last ? 0 : block + 1];
-      for (int64_t strip = 0; strip < strips.count; ++strip) {
-        const Range rows{own.first + strips[strip].first, strips[strip].count};
-        const Tile t = tile(cell, rows, columns, pitch);
+      const Right k =
+          Right::turned(in(call, kK, cell, columns), if_packing(scratch), *call.in(kScale));
+      const Right v = Right::of(in(call, kV, cell, columns), if_packing(scratch + keys_room));
+      // Each strip fetches a part of the next block, which after the last is the next task's.
+      const bool last = block + 1 == key_blocks.parts;
+      const int64_t next_task = std::min(task + last, tasks() - 1);
+      const int64_t next_cell = next_task / query_blocks.parts;
+      const Cut next_keys{key_blocks[last ? 0 : block + 1], 1, strips.parts};
+
+      for (int64_t strip = 0; strip < strips.parts; ++strip) {
+        const Tile t = tile(cell, strips[strip], columns, pitch);
         if (t.keys.count == 0) continue;
-        const Range part = Blocks{next.count, 1, strips.count}[strip];
-        const auto ahead = [&](Input i) {
-          return region(in(call, i, next_cell, next.first + part.first), part.count);
-        };
-        const bool more = strip + 1 < strips.count;
-        const int64_t next_row = more ? rows.end() : last ? queries_of(task + 1).first : own.first;
-        const simd::Rows y = out(call, 0, cell, rows.first);
-        float* weights = keeps ? out(call, 2, cell, rows.first).first : room;
-        score(call, t, k, weights, {ahead(kK)});
-        loops().weigh(t.shape, weights, softmax(rows), y, block == 0);
+        const Rows y = out(call, 0, cell, t.queries);
+        float* weights = keeps ? out(call, 2, cell, t.queries).first : room;
+        score(call, t, k, weights, in(call, kK, next_cell, next_keys[strip]));
+        loops().weigh(t.shape, weights, softmax + t.queries.first, y, block == 0);
         if (!dropout.empty()) {
           draw(call, t, factors);
           loops().mask(t.shape, factors, {simd::Mask::kMultiplies, weights, pitch, 1});
           weights = factors;
         }
-        multiply(
-            {t.rows(weights),
-             false,
-             v,
-             y,
-             rows.count,
-             t.keys.count,
-             block > 0,
-             {ahead(kV), region(in(call, kQ, more ? cell : next_cell, next_row), rows.count)}});
+        const Rows next_q = strip + 1 < strips.parts
+                                ? in(call, kQ, cell, strips[strip + 1])
+                                : in(call, kQ, next_cell,
+                                     at_most(most_queries, queries_of(next_task), kRowUnit)[0]);
+        v.times(t.in(weights), y, block > 0, {in(call, kV, next_cell, next_keys[strip]), next_q});
       }
     }
-    loops().finish(own.count, softmax(own), out(call, 0, cell, own.first), if_none);
+    loops().finish(softmax + own.first, out(call, 0, cell, own), if_none);
   }
 };
 
