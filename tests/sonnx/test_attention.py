@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kancil import autograd, sonnx, tensor
-from sonnx.helpers import assert_close, noise, replayed_kernels, runtime
+from sonnx.helpers import assert_close, model_of, node, noise, replayed_kernels, runtime
 from sonnx.test_export import Function
 
 KEEP = np.tri(5, 7, -1, dtype=bool)  # the first query sees nothing
@@ -39,6 +39,25 @@ def test_it_exports_with_the_batch_free_and_comes_back_fused(options):
     assert kernels.count("attention") == 1
 
 
+@pytest.mark.parametrize(("outputs", "fused"), [("y", 1), ("y,w", 0)])
+def test_weights_that_stand_in_for_nan_reach_the_result(outputs, fused):
+    nodes = [
+        node("MatMul", "x,k", "s"),
+        node("Add", "s,mask", "t"),
+        node("Softmax", "t", "p"),
+        node("IsNaN", "p", "nan"),
+        node("Where", "nan,c,p", "w"),
+        node("MatMul", "w,v"),
+    ]
+    mask, v = np.where(KEEP, 0, -np.inf).astype(np.float32), noise(2, 7, 3)
+    v[1, 2, 0] = np.nan
+    constants = {"k": noise(2, 4, 7), "v": v, "mask": mask, "c": np.float32([0.25])}
+    proto, x = model_of(nodes, (2, 5, 4), outputs=outputs, **constants), noise(2, 5, 4)
+    y, kernels = recorded(proto, x)
+    assert_close(y, runtime(proto, x)[0])
+    assert kernels.count("attention") == fused
+
+
 @pytest.mark.parametrize("dynamo", [False, True], ids=["tracing", "dynamo"])
 def test_pytorchs_transformers_import_fused(tmp_path, dynamo):
     torch = pytest.importorskip("torch")
@@ -55,10 +74,13 @@ def test_pytorchs_transformers_import_fused(tmp_path, dynamo):
             x = self.encoder(x)
             x = self.weighing(x, x, x, key_padding_mask=x[..., 0] > 1)[0]
             h = x.reshape(-1, 5, 2, 4).transpose(1, 2)
-            return attend(h, h, h, x[:, None, None, :, 0])
+            return attend(h, h, h, x[:, None, None, :, 0]) + attend(
+                h, h, h, torch.tensor(KEEP[:, :5])
+            )
 
     torch.manual_seed(0)
-    twin, x = Layers().eval(), noise(3, 5, 8)
-    y, kernels = recorded(exported(twin, x.shape, tmp_path / "m.onnx", dynamo), x)
-    assert_close(y, twin(torch.from_numpy(x)).detach())
-    assert kernels.count("attention") == 3
+    x = noise(3, 5, 8)
+    path = exported(Layers().eval(), x.shape, tmp_path / "m.onnx", dynamo)
+    y, kernels = recorded(path, x)
+    assert_close(y, runtime(path, x)[0])
+    assert kernels.count("attention") == 4

@@ -48,7 +48,7 @@ Attention::Attention(const Problem& p, const Shape& result, size_t strided)
   // The packed keys and values, and their gradients, share the second cache with two tiles. Half of
   // a causal tile on the diagonal is wasted, so those are lower.
   most_keys = std::clamp<int64_t>(machine().l2 / 32 / std::max(width, value_width), 128, 256);
-  most_keys = keeps ? keys : most_keys, most_queries = causal ? 96 : 192;
+  most_queries = causal ? 96 : 192;
   for (size_t i = 0; i < p.inputs.size(); ++i)
     inputs.emplace_back(usable(p.inputs[i], i < kScale || i >= saved()), batch);
   for (size_t i = 0; i < p.op.outputs.size(); ++i)

@@ -58,7 +58,8 @@ struct Backward : Attention {
     for (Cut* cut : {&key_blocks, &query_blocks}) cut->parts = round_up(cut->parts, shares);
     pitch = pitch_of(keeps ? keys : key_blocks.longest());
     const int64_t widest = round_up(std::max(width, value_width), 16);
-    keys_room = pitch * widest, queries_room = query_blocks.longest() * widest;
+    keys_room = round_up(key_blocks.longest(), 16) * widest,
+    queries_room = query_blocks.longest() * widest;
     tile_room = pitch * query_blocks.longest();
   }
 

@@ -41,7 +41,7 @@ struct Forward : Attention {
   int64_t pitch, keys_room, values_room, tile_room;
 
   explicit Forward(const Problem& p) : Attention(p, p.result(), 1) {
-    key_blocks = at_most(most_keys, {0, keys}, machine().lanes);
+    key_blocks = at_most(keeps ? keys : most_keys, {0, keys}, machine().lanes);
     query_blocks = at_most(kMostQueries, {0, queries}, kRowUnit);
     const int64_t busy = std::min(ceil_div(4 * p.device.threads, cells), ceil_div(queries, 24));
     query_blocks.parts = std::max(query_blocks.parts, busy);

@@ -37,7 +37,7 @@ def worth_keeping(k: Shape, v: Shape) -> bool:
 
     Keeping them saves one product of seven, and memory stays linear in the tokens.
     """
-    return _pitch(k[-2]) <= min(2 * (k[-1] + v[-1]), 512)
+    return _pitch(k[-2]) <= min(2 * (k[-1] + v[-1]), _pitch(1024))
 
 
 def scores_shape(q: Shape, k: Shape, v: Shape) -> Shape:

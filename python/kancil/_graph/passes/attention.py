@@ -13,6 +13,7 @@ from typing import NamedTuple
 from kancil import _core
 from kancil._engine.ir import Op, Value, float32
 from kancil._graph.graph import Graph, Node
+from kancil._graph.passes.nan_guards import move_nan_guards
 from kancil._graph.passes.rewrite import Rewriter
 from kancil._ops.attention import Attention, RandomKey, worth_keeping
 from kancil._ops.create import Fill, Random
@@ -247,6 +248,7 @@ class _Fusion:
 
 def fuse_attention(graph: Graph) -> None:
     """oneDNN's products stay where they were asked for, and where they have AMX."""
+    move_nan_guards(graph)
     edit = Rewriter(graph)
     for node in graph.nodes:
         if node.op != Matmul() or len(node.inputs) > 2 or node.device.kernels == "onednn":
