@@ -169,7 +169,7 @@ class Network:
         return f"{product} + {bias}" if (bias := self.bias(width)) else product
 
     def attention(self, a):
-        """Written out, and with heads if there is room for their axis."""
+        """Built in or written out, and with heads if there is room for their axis."""
         *lead, tokens, width = self.shape(a)
         if math.prod(lead) * tokens**2 > MOST_ELEMENTS or width > 100:
             return None
@@ -183,9 +183,10 @@ class Network:
         else:
             q, k, v = a, self.let(self.curve(a)), a
         scores = self.let(f"{q} @ {k}.transpose({order}) * {self.shape(q)[-1] ** -0.5:.2}")
-        if self.pick([True, False]):
-            scores = self.let(f"{scores} + {self.partner(scores)}")
-        y = f"f.softmax({scores}, {len(order) - 1}) @ {v}"
+        mask = self.partner(scores) if self.pick([True, False]) else None
+        y = f"f.softmax({scores}{f' + {mask}' * bool(mask)}, {len(order) - 1}) @ {v}"
+        if self.random.random() < 0.3:
+            y = f"f.attention({q}, {k}, {v}, mask={mask}, causal={self.pick([True, False])})"
         return f"({y}).transpose((0, 2, 1, 3)).reshape({self.shape(a)})" if heads else y
 
     def conv(self, a):

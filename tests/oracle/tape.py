@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from . import arithmetic, convolution, elementwise, losses, movement, normalization, pooling
+from .attention import attention
 from .bound import Terms, terms
 from .windows import Windows
 
@@ -98,6 +99,9 @@ class Tape:
 
     def batch_norm(self, *xs, frozen=False):
         return self.apply(normalization.batch_norm, *xs, frozen=frozen or not self.training)
+
+    def attention(self, q, k, v, *, mask, causal):
+        return self.apply(attention, q, k, v, mask, causal=causal)
 
     def cat(self, xs, axis):
         return self.apply(movement.cat, *xs, axis=axis)
