@@ -142,9 +142,11 @@ class Network:
         parts = [a, self.pick(fits), *[self.curve(a)] * self.pick([0, 0, 1])]
         return f"f.cat([{', '.join(self.random.sample(parts, len(parts)))}], {i})"
 
-    def norm(self, a):
+    def norm(self, a, kind=None):
         shape = self.shape(a)
-        kind = self.pick(["batch", "batch", "frozen", "layer", "layer", "instance", "group"])
+        kind = kind or self.pick(
+            ["batch", "batch", "frozen", "layer", "layer", "instance", "group"]
+        )
         axis = self.pick([-1, -1, self.axis(a, 1)])
         own = shape[axis:] if kind == "layer" else shape[1:2]
         area = math.prod(shape[2:])
@@ -189,11 +191,11 @@ class Network:
             y = f"f.attention({q}, {k}, {v}, mask={mask}, causal={self.pick([True, False])})"
         return f"({y}).transpose((0, 2, 1, 3)).reshape({self.shape(a)})" if heads else y
 
-    def conv(self, a):
+    def conv(self, a, kind=None):
         _, channels, *sides = self.shape(a)
         if not sides or channels > 100:
             return None
-        kind = self.pick(["point", "point", "dense", "dense", "depthwise", "transposed"])
+        kind = kind or self.pick(["point", "point", "dense", "dense", "depthwise", "transposed"])
         group = channels if kind == "depthwise" else 1
         width = channels if group > 1 else self.pick([channels, channels, 6, 16, 32])
         taps = 1 if kind == "point" else self.pick([3, 3, 5 if len(sides) < 3 else 3])
@@ -211,6 +213,27 @@ class Network:
         pools = f"max_pool({a}, {window})", f"avg_pool({a}, {window})", f"globalaveragepool({a})"
         return len(self.shape(a)) > 2 and f"f.{self.pick([*pools[:2], *pools])}"
 
+    def then(self, a, *steps):
+        """Each step that suits its input."""
+        for step, *kind in steps:
+            if text := step(a, *kind):
+                self.made.append(a := self.let(text))
+        return a
+
+    def excited(self, a):
+        """EfficientNet's block, whose long runs of fusable ops chance would seldom make."""
+        norm = (self.norm, "batch"), (self.curve,)
+        wide = self.then(a, (self.conv, "point"), *norm, (self.conv, "depthwise"), *norm)
+        mean = self.let(f"f.reduce_mean({wide}, {tuple(range(2, len(self.shape(a)))) or (0,)})")
+        gated = self.let(f"{wide} * f.sigmoid({self.let(self.curve(mean))})")
+        return self.join(self.then(gated, (self.conv, "point"), norm[0]))
+
+    def perceptron(self, a):
+        """A transformer's, or with the channels moved last, ConvNeXt's."""
+        return self.join(
+            self.then(a, (self.norm, "layer"), (self.linear,), (self.curve,), (self.linear,))
+        )
+
 
 _NAMES = "curve join total transpose reshape slice split cat norm linear attention conv pool"
-KINDS = {name: getattr(Network, name) for name in _NAMES.split()}
+KINDS = {name: getattr(Network, name) for name in [*_NAMES.split(), "excited", "perceptron"]}

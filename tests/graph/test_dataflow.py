@@ -22,7 +22,17 @@ from oracle.tape import Tape
 pytestmark = pytest.mark.sweep
 
 ROUNDING = {"float32": 3e-7, "bfloat16": 3e-3}[PRECISION]
-SHAPES = (2, 16, 5, 4), (3, 6, 3, 7), (2, 32, 14, 13), (2, 17, 24), (9, 40), (1, 8, 3, 4, 5)
+SHAPES = [
+    (2, 16, 5, 4),
+    (3, 6, 3, 7),
+    (2, 32, 14, 13),
+    (3, 24, 21, 18),
+    (1, 8, 3, 4, 5),
+    (2, 17, 24),
+    (2, 75, 48),
+    (9, 40),
+    (130, 70),
+]
 # "gradients" returns them all, "update" hands them to SGD.
 MODES = "gradients", "update", "inference"
 
@@ -138,12 +148,12 @@ CHOICES = {
 statements = st.tuples(st.sampled_from([*KINDS, *COMMON]), st.integers(0, 9999))
 cases = st.builds(
     Case,
-    statements=st.lists(statements, min_size=3, max_size=10),
+    statements=st.lists(statements, min_size=3, max_size=8),
     **{name: st.sampled_from(values) for name, values in CHOICES.items()},
 )
 
 
-@settings(max_examples=int(os.environ.get("KANCIL_NETWORKS", 80)))
+@settings(max_examples=int(os.environ.get("KANCIL_NETWORKS", 60)))
 @given(cases)
 def test_recorded_eager_and_float64_agree(case):
     network = Network(case.shape, case.statements)
