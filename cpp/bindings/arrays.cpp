@@ -1,5 +1,6 @@
 // Layouts and arrays, and copies to and from NumPy.
 #include "bindings/bindings.h"
+#include "kernels/movement/movement.h"
 
 namespace kancil {
 namespace {
@@ -12,6 +13,16 @@ Layout named_layout(const Shape& shape, bool integer, const std::string& name,
                                                         {"blocked16", Format::blocked16}};
   if (name != "preferred") return {shape, integer ? Type::s32 : Type::f32, formats.at(name)};
   return {shape, device->compute_type, device->preferred(shape)};
+}
+
+// The same order of elements, unless it is that of padded weights.
+Layout stored_as(const Layout& layout, Type type) {
+  return layout.padded() ? layout.with(type) : Layout::of_runs(layout.shape(), type, layout.runs());
+}
+
+// Equal for all the reshapings of a view.
+Layout flattened(const Layout& layout) {
+  return layout.padded() ? layout : Layout::of_runs({layout.count()}, layout.type(), layout.runs());
 }
 
 template <class T>
@@ -63,6 +74,9 @@ void bind_arrays(py::module_& module) {
       .def_property_readonly("strides", &Layout::strides)
       .def("with_strides",
            [](const Layout& l, const Shape& s) { return Layout::strided(l.shape(), l.type(), s); })
+      .def("settled", settled)
+      .def("stored_as", &stored_as)
+      .def("flattened", &flattened)
       .def("widened",
            [](const Layout& l) { return l.type() == Type::bf16 ? l.with(Type::f32) : l; })
       .def("__eq__", &Layout::operator==, py::is_operator())

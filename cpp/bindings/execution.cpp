@@ -3,6 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "kernels/chain.h"
+#include "kernels/movement/movement.h"
 #include "runtime/program.h"
 
 namespace kancil {
@@ -143,6 +144,8 @@ void bind_execution(py::module_& module) {
   module.def("reorder", [](Device& device, const Layout& from, const Layout& to) {
     return compute(device, [&](Session&) { return exposed(reorder(device, from, to)); });
   });
+  module.def("views", views);
+  module.def("viewed", viewed);
   module.def("chain", make_chain);
   module.def("execute", execute);
   module.def("update", update);

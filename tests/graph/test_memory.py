@@ -40,12 +40,16 @@ def check_arena(size, steps):
     owner = np.zeros(size // 64 + 1, np.int64)
 
     def lines(offset, count):
-        assert offset % 64 == 0 and offset + count <= size
+        assert offset + count <= size
         return slice(offset // 64, -(-(offset + count) // 64))
+
+    def tensor_of(block):
+        """Views and the parts of a concat have the label of the whole."""
+        return id(block) if block.offset is None else tensor_of(block.within)
 
     def in_arena(blocks, layouts, places):
         return {
-            i: (id(block), lines(offset, layout.bytes))
+            i: (tensor_of(block), lines(offset, layout.bytes))
             for i, (block, layout, (region, offset)) in enumerate(
                 zip(blocks, layouts, places, strict=True)
             )
@@ -64,7 +68,9 @@ def check_arena(size, steps):
             assert (owner[span] == label).all(), f"an input of {step.name} was overwritten"
         for k, (label, span) in writes.items():
             assert not any(overlap(span, other) for j, (_, other) in writes.items() if j != k)
-            for i, (_, read) in reads.items():
+            for i, (tensor, read) in reads.items():
+                if tensor == label:  # one part of a concat is made from another
+                    continue
                 donated = (k, i) in step.kernel.may_overwrite and read.start == span.start
                 assert donated or not overlap(span, read), f"{step.name} has overwritten its input"
             owner[span] = label

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 
-from kancil._graph.passes import lower
+from kancil._graph.passes import steps
 from kancil._graph.step import Step
 
 
-def _row(number: int, step: lower.Step) -> tuple[str, ...]:
+def _row(number: int, step: steps.Step) -> tuple[str, ...]:
     result = next(iter(step.kernel.outputs), None)
     made = f"{result.shape} {result.name}" if result else ""
-    return str(number), step.kernel.implementation, made, " + ".join(step.work or [step.name])
+    ops = " + ".join(step.work or [step.name])
+    if step.views:
+        ops += f" (views: {', '.join(dict.fromkeys(step.views))})"
+    return str(number), step.kernel.implementation, made, ops
 
 
 def explain(step: Step) -> str:

@@ -17,11 +17,12 @@ from kancil._graph.passes.attention import fuse_attention
 from kancil._graph.passes.chains import chain_steps
 from kancil._graph.passes.expressions import grow_expressions, reshape_before_products
 from kancil._graph.passes.fuse_conv import fuse_convolutions, fuse_gradients
-from kancil._graph.passes.lower import Block, Form, Step, lower
+from kancil._graph.passes.lower import lower
 from kancil._graph.passes.pool_first import pool_before_clipping
 from kancil._graph.passes.prologues import give_prologues
 from kancil._graph.passes.recompute import recompute_activations, recompute_norms
 from kancil._graph.passes.rewrite import constants_of, drop_dead_nodes
+from kancil._graph.passes.steps import Block, Form, Step
 from kancil.device import Device
 
 _ARRAY = operator.attrgetter("array")
@@ -48,12 +49,17 @@ class Bound:
         self.lives = memory.lifetimes(steps, set(outside))
         self.offsets, self.arena = memory.place(list(self.lives.values()))
         places.update(zip(self.lives, ((0, offset) for offset in self.offsets), strict=True))
+
+        def place(block: Block) -> tuple[int, int]:
+            region, offset = places[block.root()]
+            return region, offset + block.start()
+
         native = [
             _core.Step(
                 step.device._native,
                 step.kernel,
-                [places[block.root()] for block in step.inputs],
-                [places[block.root()] for block in step.outputs],
+                [*map(place, step.inputs)],
+                [*map(place, step.outputs)],
                 places.get(step, (0, 0))[1],
             )
             for step in steps
@@ -101,7 +107,8 @@ def _split_constants(steps: list[Step], constant: set[Block], results: set[Block
     hoisted = []
     for step in steps:
         private = all(b.root() is b and b not in results for b in step.outputs)
-        if step.inputs and private and not step.host and constant.issuperset(step.inputs):
+        reads = {block.root() for block in step.inputs}
+        if reads and private and not step.host and reads <= constant:
             hoisted.append(step)
             constant.update(step.outputs)
     removed = set(hoisted)
@@ -147,7 +154,7 @@ class Program:
             grow_expressions(graph, constants_of(graph) if hoists else ())
         if options.enabled("recompute"):
             recompute_norms(graph)
-        lowered = lower(graph, arguments)
+        lowered = lower(graph, arguments, constants_of(graph) if hoists else ())
         steps, written = lowered.steps, lowered.written
         hoisted = []
         if hoists:
@@ -160,7 +167,7 @@ class Program:
             used = {block.root() for step in part for block in step.inputs + step.outputs}
             return {slot: block for slot, block in lowered.sources.items() if block in used}
 
-        read = {block for step in steps for block in step.inputs}
+        read = {block.root() for step in steps for block in step.inputs}
         derived = [b for step in hoisted for b in step.outputs if b in read]
         early, late = sources_of(hoisted), sources_of(steps)
         changed = [slot for slot, block in late.items() if block in written]

@@ -43,7 +43,7 @@ class Transpose(Op):
     order: Shape
 
     def infer(self, xs: Specs) -> Specs:
-        return (Spec(tuple(xs[0].shape[i] for i in self.order)),)
+        return (Spec(tuple(xs[0].shape[i] for i in self.order), xs[0].dtype),)
 
     def gradient(self, c: Backward) -> Gradients:
         return [run(Transpose(tuple(map(self.order.index, range(len(self.order))))), c.dy)]

@@ -125,15 +125,8 @@ def _softmax(w: Writer, op: softmax.Softmax, node: Node, x: str) -> str:
 
 
 def _strided(w: Writer, op: shape.Strided, node: Node, x: str) -> str:
-    """Indexing, or a transposition of integers."""
     size = node.inputs[0].shape
     rows = shape.row_major_strides(size)
-    axes, moved = (list(zip(*pair, strict=True)) for pair in ((size, rows), (op.shape, op.strides)))
-    if axes != moved and sorted(axes) == sorted(moved):
-        order: list[int] = []
-        for axis in moved:
-            order.append(next(i for i, a in enumerate(axes) if a == axis and i not in order))
-        return w("Transpose", x, perm=order)
     if 0 in op.shape[1:]:
         return _fill(w, create.Fill(*node.outputs[0].spec, 0), node)
     starts = [

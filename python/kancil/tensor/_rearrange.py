@@ -11,7 +11,7 @@ import numpy as np
 
 from kancil._engine import checks
 from kancil._engine.dispatch import check_size, upload
-from kancil._engine.ir import Op, Shape, Spec, int32
+from kancil._engine.ir import Op, Shape, Spec
 from kancil._ops.index import Gather
 from kancil._ops.pointwise import Expand
 from kancil._ops.shape import Reshape, Strided, Transpose, row_major_strides
@@ -38,13 +38,7 @@ def transposition(x: Spec, axes: Any) -> Op:
         order = tuple(checks.axis("transpose", axis, x.shape) for axis in given)
     if sorted(order) != list(range(rank)):
         raise ValueError(f"transpose: axes {axes} are not a permutation for shape {x.shape}")
-    if order == tuple(range(rank)):
-        return Reshape(x.shape)
-    if x.dtype != int32:
-        return Transpose(order)
-    # oneDNN may pass integers through float32, which holds only 24 bits of them.
-    strides = row_major_strides(x.shape)
-    return Strided(tuple(x.shape[i] for i in order), tuple(strides[i] for i in order))
+    return Reshape(x.shape) if order == tuple(range(rank)) else Transpose(order)
 
 
 def indexing(shape: Shape, key: Any) -> Strided:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from kancil import _core
-from kancil._graph.passes.lower import Block, Step
+from kancil._graph.passes.steps import Block, Step
 
 _MOST_LINKS = 8  # all that a chain reads and writes is in memory at once
 
@@ -25,7 +25,11 @@ def _commutes(step: Step, others: Sequence[Step]) -> bool:
 
 
 def _is_link(step: Step) -> bool:
-    return step.kernel.slices > 0 and all(block.root() is block for block in step.outputs)
+    return (
+        step.kernel.slices > 0
+        and all(block.root() is block for block in step.outputs)
+        and all(map(Block.is_whole, step.inputs + step.outputs))
+    )
 
 
 def _continues(step: Step, links: Sequence[Step]) -> bool:
@@ -82,13 +86,12 @@ def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
     device = links[0].device
     kernel = _core.chain(device._native, wiring, len(inputs), len(outputs), overwrites)
     work = tuple(label for link in links for label in link.work)
-    return [
-        Step("+".join(link.name for link in links), kernel, device, inputs, outputs, None, work)
-    ]
+    name, views = "+".join(link.name for link in links), sum((k.views for k in links), ())
+    return [Step(name, kernel, device, inputs, outputs, None, work, views)]
 
 
 def chain_steps(steps: Sequence[Step], results: Collection[Block]) -> list[Step]:
-    readers = Counter([*results, *(block for step in steps for block in step.inputs)])
+    readers = Counter([*results, *(block.root() for step in steps for block in step.inputs)])
     done: list[Step] = []
     links: list[Step] = []
     waiting: list[Step] = []  # light steps that need a link's result

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from kancil._graph.passes import options
-from kancil._graph.passes.lower import Block, Step
+from kancil._graph.passes.steps import Block, Step
 
 # Some kernels read a little past a buffer. The odd gap also keeps large ones from lying a
 # multiple of the page size apart, where the cache would make them compete.
@@ -35,11 +35,12 @@ def merge_in_place(steps: Sequence[Step], outside: Collection[Block]) -> None:
     for i, step in enumerate(steps):
         for output, donor in step.kernel.may_overwrite:
             old, new = step.inputs[donor].root(), step.outputs[output]
-            if new.merged_into or any(block.root() is old for block in step.outputs):
+            if new.within or any(block.root() is old for block in step.outputs):
                 continue
             once = sum(block.root() is old for block in step.inputs) == 1
-            if once and last[old] == i and old not in outside and new not in outside:
-                new.merged_into = old
+            spent = once and last[old] == i and step.inputs[donor].is_whole()
+            if spent and new.is_whole() and old not in outside and new not in outside:
+                new.within = old
                 last[old] = last[new]
 
 
@@ -50,8 +51,8 @@ def lifetimes(steps: Sequence[Step], outside: Collection[Block]) -> dict[Block |
     for i, step in enumerate(steps):
         if step.kernel.scratch:
             lives[step] = Lifetime(i, i, step.kernel.scratch)
-        for block in step.outputs:
-            if block.root() is block and block not in outside:
+        for block in map(Block.root, step.outputs):
+            if block not in lives and block not in outside:
                 lives[block] = Lifetime(i, last[block], block.layout.bytes)
     return lives
 

@@ -11,6 +11,8 @@ PASSES = (
     "chains",
     "inference",
     "constants",
+    "views",
+    "wishes",
     "shared_reorders",
     "in_place",
     "reuse",
