@@ -74,9 +74,8 @@ def test_pytorchs_transformers_import_fused(tmp_path, dynamo):
             x = self.encoder(x)
             x = self.weighing(x, x, x, key_padding_mask=x[..., 0] > 1)[0]
             h = x.reshape(-1, 5, 2, 4).transpose(1, 2)
-            return attend(h, h, h, x[:, None, None, :, 0]) + attend(
-                h, h, h, torch.tensor(KEEP[:, :5])
-            )
+            added, kept = x[:, None, None, :, 0], torch.tensor(KEEP[:, :5])
+            return attend(h, h, h, added) + attend(-h, h, h, kept)
 
     torch.manual_seed(0)
     x = noise(3, 5, 8)
