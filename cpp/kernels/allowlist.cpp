@@ -80,7 +80,7 @@ bool allowed(const dnnl::primitive_desc& descriptor) {
 }
 
 bool allowed(const Conv& c, const dnnl::primitive_desc& descriptor, const Layout& x,
-             const Layout& w, const Layout& y) {
+             const Layout& w, const Layout& y, bool adds) {
   if (!allowed(descriptor) || !x.format() || !y.format()) return false;
   // Offsets have 32 bits, and some kernels ask for huge scratch memory.
   const size_t largest = std::max({x.bytes(), w.bytes(), y.bytes()});
@@ -89,7 +89,7 @@ bool allowed(const Conv& c, const dnnl::primitive_desc& descriptor, const Layout
   const std::string name = descriptor.impl_info_str();
   const bool weights = c.direction == Direction::weights, pointwise = product(c.window.kernel) == 1;
   // SSE4.1 kernels read a fused sum's term with aligned loads, and only blocks are always aligned.
-  if (c.adds && name.ends_with("sse41") && y.format() != Format::blocked8) return false;
+  if (adds && name.ends_with("sse41") && y.format() != Format::blocked8) return false;
   // AMX's older kernels mishandle the last rows of a 1x1 convolution, and of a weight gradient.
   if (name.starts_with("jit") && name.ends_with("amx") && (weights || pointwise)) return false;
   // The strided 1x1 weight gradient is wrong, or hangs, on channels-last input with a ragged block.

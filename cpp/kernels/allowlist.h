@@ -13,8 +13,8 @@ bool allowed(const Matmul& matmul);
 // Whether oneDNN took the problem, and with one of its generated kernels. The others are scalar
 // loops, or call its GEMM, in which a signal's frame overwrites the heap.
 bool allowed(const dnnl::primitive_desc& descriptor);
-// The same for a convolution, whose tensors oneDNN has laid out like this.
+// The same for a convolution, whose tensors oneDNN has laid out like this, and which `adds` to y.
 bool allowed(const Conv& conv, const dnnl::primitive_desc& descriptor, const Layout& x,
-             const Layout& w, const Layout& y);
+             const Layout& w, const Layout& y, bool adds);
 
 }  // namespace kancil

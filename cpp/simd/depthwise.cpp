@@ -5,6 +5,21 @@
 namespace kancil::simd {
 namespace {
 
+// Fetches so many cells that lie some rows further on. The hardware's prefetcher stops at each
+// page.
+template <int kCount, class T>
+KANCIL_INLINE void fetch_later(const T* cell, int64_t step) {
+  constexpr int kAhead = 1024 / W, kInLine = 64 / sizeof(T) / W;
+  if (step == W) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; i += kInLine) fetch_ahead(cell + i * W);
+    return;
+  }
+  Cursor<const T> cells{cell + kAhead * step, step};
+#pragma GCC unroll 32
+  for (int i = 0; i < kCount; ++i) __builtin_prefetch(cells.next(), 0, 2);
+}
+
 // One line's work on a strip of positions, which are `held` in registers. They are sums that gain
 // the taps' products, or for the weights' gradient the factors from which the taps gain.
 template <int kTaps, int kStride, int kCount, class T, class Weight>
@@ -46,6 +61,7 @@ template <int kTaps, int kStride, bool kWhole, class T, class Weight>
       const int shift = at * kStride, count = row->count - at;
       const T* source = static_cast<const T*>(part.source) + row->source + shift * step;
       T* cell = target + row->target + at * target_step;
+      fetch_later<kCount>(cell, target_step);
       Vec held[kCount];
       const Vec bias = f.bias ? load(f.bias) : Vec{};
 #pragma GCC unroll 16
@@ -53,15 +69,12 @@ template <int kTaps, int kStride, bool kWhole, class T, class Weight>
 #pragma GCC unroll 16
       for (int i = 0; i < kCount * kCorrelates; ++i, cell += target_step) {
         if (i >= count) break;
-        if (i * W * sizeof(T) % 64 == 0) fetch_ahead(cell);
         held[i] = load(cell, lanes);
       }
       const Line* line = stencil.lines + row->line;
-#pragma GCC unroll 32
-      for (int i = 0; i < kCount * kStride * W; i += 64 / sizeof(T)) {
-        fetch_ahead(source + i);
-        if (kStride > 1 && row->lines > 1) fetch_ahead(source + line[1].source + i);
-      }
+      fetch_later<kCount * kStride>(source, step);
+      if (kStride > 1 && row->lines > 1)
+        fetch_later<kCount * kStride>(source + line[1].source, step);
       for (const Line* last = line + row->lines; line != last; ++line) {
         const int first = line->first - shift, end = line->end - shift;
         const T* column = source + line->source;
@@ -83,7 +96,6 @@ template <int kTaps, int kStride, bool kWhole, class T, class Weight>
 #pragma GCC unroll 16
       for (int i = 0; i < kCount; ++i, cell += target_step) {
         if (i >= count) break;
-        if (i * W * sizeof(T) % 64 == 0) fetch_ahead(cell);
         store(cell, held[i], lanes);
       }
     }

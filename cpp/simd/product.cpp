@@ -291,66 +291,8 @@ KANCIL_INLINE void turn(Vec (&rows)[W]) {
   });
 }
 
-// Calls move(cell of the tile, cell of the image, lanes, padding) for each vector of each run.
-template <class Move>
-KANCIL_INLINE void each_run(const Windows w, Move move) {
-  int64_t column = 0;
-  for (const Run* run = w.runs; run != w.end; column += run++->length) {
-    const Run r = *run;
-    if (r.length < 4 * W) {
-      each_vector(r.length, [&](int64_t i, int n) {
-        for (int64_t k = 0; k < w.count; ++k)
-          move(column + i + k * w.pitch, r.offset + i + k * w.step, n, r.padding);
-      });
-      continue;
-    }
-    for (int64_t k = 0; k < w.count; ++k)
-      each_vector(r.length, [&](int64_t i, int n) {
-        move(column + i + k * w.pitch, r.offset + i + k * w.step, n, r.padding);
-      });
-  }
-}
-
-[[gnu::flatten]] void gather(float* rows, const float* image, const Windows& windows) {
-  each_run(windows, [=](int64_t cell, int64_t at, int n, bool padding) {
-    store(rows + cell, padding ? Vec{} : load(image + at, n));
-  });
-}
-
-[[gnu::flatten]] void scatter(const float* rows, float* image, const Windows& windows) {
-  each_run(windows, [=](int64_t cell, int64_t at, int n, bool padding) {
-    if (!padding) store(image + at, load(image + at, n) + load(rows + cell, n), n);
-  });
-}
-
-// These two fetch the positions that follow, which the thread's next task has.
-[[gnu::flatten]] void widen(const void* sample, const Strip& strip, float* rows) {
-  with_type(true, [=, s = strip]<class T>(T) {
-    const T* from = static_cast<const T*>(sample);
-    for (int64_t channel = 0; channel < s.channels; channel += W, from += s.block)
-      for (int64_t i = 0; i < s.positions; ++i) {
-        __builtin_prefetch(from + (i + s.positions) * W, 0, 2);
-        store(rows + i * s.pitch + channel, load(from + i * W));
-      }
-  });
-}
-
-[[gnu::flatten]] void narrow(const float* rows, const float* bias, const Strip& strip,
-                             void* sample) {
-  with_type(true, [=, s = strip]<class T>(T) {
-    each_vector(s.channels, [&](int64_t channel, int n) {
-      const Vec shift = bias ? load(bias + channel, n) : Vec{};
-      T* to = static_cast<T*>(sample) + channel / W * s.block;
-      for (int64_t i = 0; i < s.positions; ++i) {
-        __builtin_prefetch(to + (i + s.positions) * W, 1, 2);
-        store(to + i * W, load(rows + i * s.pitch + channel, n) + shift);
-      }
-    });
-  });
-}
-
 }  // namespace
 
-KANCIL_EXPORT_LOOPS(ProductLoops, multiply, dots, pack, pack_turned, gather, scatter, widen, narrow)
+KANCIL_EXPORT_LOOPS(ProductLoops, multiply, dots, pack, pack_turned)
 
 }  // namespace kancil::simd

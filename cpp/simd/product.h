@@ -45,25 +45,6 @@ struct Packing {
   bool half = false;
 };
 
-// Adjacent cells of a row that are adjacent in an image too, or that are all padding.
-struct Run {
-  int64_t offset, length;
-  bool padding;
-};
-
-// Rows of a tile, `pitch` apart, whose windows in the image are `step` apart and have the same
-// runs.
-struct Windows {
-  int64_t count, pitch, step;
-  const Run *runs, *end;
-};
-
-// Positions of one bfloat16 sample, whose vectors of channels are `block` apart; and as many rows
-// of a tile, `pitch` apart.
-struct Strip {
-  int64_t positions, channels, block, pitch;
-};
-
 struct ProductLoops {
   void (*multiply)(const Product&);
   // For a whose rows are dense, and b whose columns are, `b_row` apart. Of the optional fields
@@ -72,12 +53,6 @@ struct ProductLoops {
   // These fill whole vectors, with zeros past a row's end. The second writes the transpose.
   void (*pack)(const Packing&);
   void (*pack_turned)(const Packing&);
-  // Fills rows from their runs, or adds them to those. Filling may spoil a vector past each row.
-  void (*gather)(float* rows, const float* image, const Windows&);
-  void (*scatter)(const float* rows, float* image, const Windows&);
-  // Both move whole vectors. Narrowing adds the bias, if any, and zeroes the padded channels.
-  void (*widen)(const void* sample, const Strip&, float* rows);
-  void (*narrow)(const float* rows, const float* bias, const Strip&, void* sample);
 };
 
 }  // namespace kancil::simd

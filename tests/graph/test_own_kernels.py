@@ -1,4 +1,4 @@
-"""Shapes that are sure to reach Winograd, the widened and the depthwise loops, alone and fused."""
+"""Shapes that are sure to reach Winograd, the 1x1 product and the depthwise loops, alone and fused."""
 
 import numpy as np
 import pytest
@@ -75,7 +75,7 @@ def test_winograd_reads_and_writes_bfloat16(x, filters, taps, threads, training)
 )
 def test_widened_products_in_all_directions(x, filters, threads, training):
     ran = checked(x, (filters, x[1], *[1] * (len(x) - 2)), threads, "bfloat16")
-    assert ran == ["kancil:widened"] * 3
+    assert ran == ["kancil:pointwise"] * 3
 
 
 @pytest.mark.skipif(device.get_default_device().isa != "avx512", reason="vectors of 16")
@@ -172,8 +172,13 @@ def test_one_image_of_resnet50_has_work_for_64_threads(channels, side):
         ((2, 21, 45, 37), (7, 7), {"padding": 3}),
         ((2, 9, 33, 30), (5, 5), {"padding": 4, "dilation": 2, "stride": (2, 3)}),
         ((1, 19, 2100), (15,), {"padding": ((14, 0),)}),
+        ((2, 17, 700), (31,), {"padding": 40, "stride": 2}),
+        ((2, 16, 9, 61), (2, 11), {"padding": (0, 13), "dilation": 3, "stride": 2}),
+        ((2, 16, 9, 61), (4, 4), {"padding": 5, "dilation": 2, "stride": 4}),
+        ((3, 24, 13, 12), (3, 5), {"padding": (6, 12), "dilation": 6}),
+        ((1, 11, 5, 6, 23), (2, 3, 7), {"padding": (1, 1, 3), "stride": 2}),
     ],
-    ids=["7x7", "dilated and strided", "1-D"],
+    ids=str,
 )
 def test_depthwise_in_all_directions(x, kernel, options, threads, training):
     ran = checked(x, (x[1], 1, *kernel), threads, group=x[1], **options)

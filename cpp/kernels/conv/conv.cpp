@@ -1,92 +1,78 @@
 #include "kernels/conv/conv.h"
 
-#include "kernels/epilogue.h"
-
 namespace kancil {
 namespace {
 
-// oneDNN's time, in that of one multiply-add on one channel: it computes on whole vectors of the
-// result's channels, and on the padded channels of its operands.
-double library_cost(const Conv& c, const Kernel& kernel) {
-  const int64_t vector = machine().lanes;
-  const int64_t in = c.in_channels / c.groups, out = c.out_channels / c.groups;
-  const bool data = c.direction == Direction::data;
-  const Layout& operand = kernel.inputs[0];
-  const double padding = 1.0 * operand.stored() / operand.count();
-  const double filters =
-      padding * c.groups * (data ? round_up(in, vector) * out : in * round_up(out, vector));
-  // Not bf16_speed: the general kernel stores float32, so winning more often would cost memory.
-  const double speed = c.device.compute_type == Type::bf16 ? 1.6 : 0.8;
-  return c.batch * c.window.taps_inside() * filters / speed;
+using Form = Kernel::Form;
+
+// With the passes over memory that the offer would bring about.
+double whole_cost(const Conv& c, const Offer& offer) {
+  const auto reorder = [&](const Layout& layout, Format around) {
+    // Images come plain, and some kernels read them so.
+    const bool free = layout.is(around) || (layout.plain() && layout == c.problem.inputs[0]);
+    return free ? 0 : machine().reorder_cost(layout.count());
+  };
+  const double passes = !c.problem.epilogue || offer.epilogue == Form::compiled ? 0
+                        : offer.epilogue == Form::interpreted                   ? 0.25
+                                                                                : 1;
+  return offer.cost + reorder(offer.x, c.x_format) + reorder(offer.y, c.y_format) +
+         passes * machine().reorder_cost(product(c.problem.result()));
 }
 
 bool insists_on_onednn(const Problem& p) { return p.device.onednn_only || p.op.flag("onednn"); }
 
 // The choice depends only on the problem and the machine, never on timing.
-std::optional<Kernel> cheapest(const Conv& conv, bool insist) {
-  if (!insist && !conv.activation.empty() && conv.activation != "clip") {
-    Conv bare = conv;
-    bare.activation.clear();
-    if (winograd_conv(bare)) return std::nullopt;
-  }
-  if (!insist)
-    for (auto make : {winograd_conv, direct_conv, widened_conv})
-      if (std::optional<Kernel> own = make(conv)) return *own;
-  if (conv.fused() && !conv.inference) return std::nullopt;
-  const std::optional<Kernel> library = onednn_conv(conv);
-  if (library && (insist || conv.fused())) return *library;
-  if (conv.fused()) return std::nullopt;
-  if (conv.depthwise()) {
-    // oneDNN's depthwise kernels are the faster ones where they reuse each load for few taps.
-    const bool dedicated = library && library->implementation.find("dw") != std::string::npos;
-    if (dedicated && (conv.inference || product(conv.window.kernel) <= 9)) return *library;
-    if (std::optional<Kernel> own = depthwise_conv(conv)) return *own;
-  }
-  const double reorders =
-      2.0 * machine().lanes * (product(conv.x) + product(conv.w) + product(conv.y));
-  if (library && 0.9 * library_cost(conv, *library) < general_conv_cost(conv) + reorders)
-    return *library;
-  return general_conv(conv);
+Offer cheapest(const Conv& c) {
+  std::optional<Offer> library = onednn_conv(c);
+  if (insists_on_onednn(c.problem)) return library ? *library : general_conv(c);
+  Offer best = general_conv(c);
+  for (const auto& offer : {library, winograd_conv(c), pointwise_conv(c), first_layer_conv(c),
+                            depthwise_conv(c), depthwise_3x3_conv(c)})
+    if (offer && whole_cost(c, *offer) < whole_cost(c, best)) best = *offer;
+  return best;
 }
 
 template <Direction kDirection>
 Kernel choose(const Problem& p) {
-  const Conv conv(p, kDirection);
-  const bool insist = insists_on_onednn(p);
-  if (kDirection == Direction::forward && p.op.flag("sliced") && !insist)
-    if (std::optional<Kernel> own = depthwise_conv(conv); own && own->slices) return *own;
-  const std::optional<SimpleEpilogue> simple = SimpleEpilogue::of(p);
-  if (simple && (kDirection == Direction::forward || simple->function.empty())) {
-    Conv fused = conv;
-    fused.adds = bool(simple->addend), fused.activation = simple->function;
-    fused.a = simple->a, fused.b = simple->b;
-    if (std::optional<Kernel> kernel = cheapest(fused, insist)) {
-      if (fused.adds) kernel->inputs.pop_back();
-      if (simple->take(*kernel)) return *kernel;
-    }
+  if (kDirection == Direction::forward && p.op.flag("sliced") && !insists_on_onednn(p)) {
+    const Problem bare{p.device, p.op, p.inputs};
+    const Conv link(bare, kDirection);
+    if (const std::optional<Offer> own = depthwise_conv(link))
+      if (Kernel kernel = own->make(); kernel.slices) return kernel;
   }
-  return *cheapest(conv, insist);
+  const Conv conv(p, kDirection);
+  return cheapest(conv).make();
 }
 
-// With few taps, oneDNN's two kernels are the faster while their tensors stay in cache.
+// Where oneDNN's two kernels are the faster, they stay so only while their tensors are in cache.
 Kernel both_gradients(const Problem& p) {
   const Conv conv(p, Direction::data);
-  const bool pays = product(conv.window.kernel) > 9 || product(conv.x) >= 1 << 22;
-  if (!insists_on_onednn(p))
-    if (std::optional<Kernel> own = depthwise_gradients(conv))
-      if (pays || (p.op.flag("sliced") && own->slices)) return *own;
-  return declined();
+  const std::optional<Offer> own = depthwise_conv(conv);
+  if (!own || insists_on_onednn(p)) return declined();
+  const Kernel kernel = depthwise_gradients(conv);
+  const bool pays = (p.op.flag("sliced") && kernel.slices) || product(conv.x) >= 1 << 22 ||
+                    whole_cost(conv, *own) <= whole_cost(conv, cheapest(conv));
+  return pays ? kernel : declined();
 }
 
-const Family kBoth("conv_backward", 0, both_gradients);
-const Family kForward("conv", 0, choose<Direction::forward>);
-const Family kData("conv_backward_data", 0, choose<Direction::data>);
-const Family kWeights("conv_backward_weights", 0, choose<Direction::weights>);
+const Family kBoth("conv_backward", Family::kAll, both_gradients);
+const Family kForward("conv", 1, choose<Direction::forward>, Family::kStrides);
+const Family kData("conv_backward_data", 1, choose<Direction::data>, Family::kStrides);
+const Family kWeights("conv_backward_weights", 2, choose<Direction::weights>);
+
+// The layout that the result's reader wishes, or else that of a term which is added to it.
+Layout wished(const Problem& p) {
+  if (p.op.outputs[0].plain() && p.epilogue)
+    for (const Layout& operand : p.epilogue->operands)
+      if (operand.shape() == p.result()) return operand;
+  return p.op.outputs[0];
+}
 
 }  // namespace
 
 Conv::Conv(const Problem& p, Direction direction)
-    : device(p.device),
+    : problem(p),
+      device(p.device),
       direction(direction),
       x(direction == Direction::data ? p.result() : p.shape(0)),
       w(direction == Direction::weights ? p.result() : p.shape(1)),
@@ -96,22 +82,31 @@ Conv::Conv(const Problem& p, Direction direction)
       in_channels(x[1]),
       out_channels(y[1]),
       window{{x.begin() + 2, x.end()}, {y.begin() + 2, y.end()},  {w.begin() + 2, w.end()},
-             p.op.integers("stride"),  p.op.integers("dilation"), p.op.integers("pad_begin")} {
+             p.op.integers("stride"),  p.op.integers("dilation"), p.op.integers("pad_begin")},
+      biased(direction == Direction::forward && p.inputs.size() == 3),
+      inference(direction == Direction::forward && p.op.flag("inference")) {
   for (size_t i = 0; i < window.rank(); ++i)
     if (window.kernel[i] == 1) window.dilation[i] = 1;
-  if (direction != Direction::forward) return;
-  inference = p.op.flag("inference");
-  biased = p.inputs.size() == 3;
+  const auto format = [&](const Layout& around) {
+    return around.compact().is(Format::channels_last) ? Format::channels_last
+                                                      : native_format(around.shape());
+  };
+  x_format = format(direction != Direction::data ? p.inputs[0]
+                    : p.inputs.size() == 3       ? p.inputs[2]
+                                                 : wished(p));
+  y_format = format(direction == Direction::forward ? wished(p)
+                                                    : p.inputs[direction == Direction::weights]);
 }
 
-// oneDNN lays out inference channels-last, but on AVX2 its blocked kernels are the faster ones.
-bool Conv::prefers_channels_last() const { return inference && simd::isa() == simd::Isa::avx512; }
-
-Format Conv::own_format() const {
+Format Conv::native_format(const Shape& shape) const {
   if (prefers_channels_last()) return Format::channels_last;
-  const Format format = device.preferred(x);
-  const bool half_vectors = format == Format::blocked8 && simd::isa() == simd::Isa::avx512;
-  return half_vectors ? Format::blocked16 : format;
+  const Format format = device.preferred(shape);
+  return format == Format::blocked8 && machine().lanes == 16 ? Format::blocked16 : format;
+}
+
+Form Conv::own_form() const {
+  const std::optional<SimpleEpilogue> simple = SimpleEpilogue::of(problem);
+  return simple && simple->only_clips() ? Form::compiled : Form::interpreted;
 }
 
 Kernel Conv::kernel(std::string implementation, const Layout& x, const Layout& w,
@@ -120,12 +115,30 @@ Kernel Conv::kernel(std::string implementation, const Layout& x, const Layout& w
   if (direction == Direction::data) kernel = {kernel.implementation, {y, w}, {x}};
   if (direction == Direction::weights) kernel = {kernel.implementation, {x, y}, {w}};
   if (biased) kernel.inputs.emplace_back(Shape{out_channels});
-  if (adds) {
-    kernel.may_overwrite = {{0, kernel.inputs.size()}};
-    kernel.inputs.push_back(kernel.outputs[0]);
-  }
   kernel.flops = 2.0 * y.count() * product(w.shape(), 1);
   return kernel;
+}
+
+Finish::Finish(const Conv& c, Kernel& kernel, bool interprets) {
+  const std::optional<SimpleEpilogue> simple = SimpleEpilogue::of(c.problem);
+  if (simple && simple->only_clips() && simple->take(kernel)) {
+    addend_input = simple->addend, low = simple->low(), high = simple->high();
+    if (addend_input) kernel.may_overwrite = {{0, *addend_input}};
+  } else if (interprets) {
+    interpreted = Epilogue::take(c.problem, kernel);
+  }
+}
+
+Layout packed_weights(const Conv& c, size_t tap_axes, bool paired) {
+  using Tag = dnnl::memory::format_tag;
+  const size_t first_tap = c.w.size() - tap_axes;
+  const Shape dims = {c.w[0], product(c.w, 1, first_tap), product(c.w, first_tap)};
+  if (paired) return {c.w, Desc(dims, Type::bf16, Tag::AcB16a2b)};
+  const int64_t lanes = machine().lanes;
+  return {c.w, Desc(dims, Type::f32,
+                    lanes == 16  ? Tag::Acb16a
+                    : lanes == 8 ? Tag::Acb8a
+                                 : Tag::Acb4a)};
 }
 
 }  // namespace kancil

@@ -3,7 +3,6 @@
 // padding.
 #include "simd/depthwise.h"
 
-#include <cmath>
 #include <numeric>
 #include <ranges>
 #include <utility>
@@ -17,6 +16,7 @@ namespace {
 constexpr int64_t kLongestRow = 480;   // whole strips, at any vector width
 constexpr int64_t kBand = 1024;        // positions in a task
 constexpr int64_t kLongestSum = 8192;  // positions whose products go into one running sum
+constexpr double kMostListed = 1 << 21;
 
 const simd::DepthwiseLoops& loops() { return simd::loops<simd::DepthwiseLoops>(); }
 
@@ -65,11 +65,11 @@ struct Plan {
   Maps source, target;
   simd::Stencil stencil;
   std::vector<simd::Line> lines;
-  std::vector<simd::StencilRow> rows;
-  std::vector<int64_t> bands = {0};  // the first row of each, and the end
-  int64_t channels;                  // with those that pad a block
+  std::vector<simd::StencilRow> rows;  // and one that marks the map's end
+  std::vector<int64_t> bands = {0};    // the first row of each, and the end
+  int64_t channels;                    // with those that pad both tensors
 
-  Plan(const Conv& c, const Layout& x, Format format);
+  explicit Plan(const Conv& c);
 
   int64_t band_count() const { return std::ssize(bands) - 1; }
 
@@ -96,10 +96,11 @@ int line_taps(int64_t fewest, int64_t most) {
   });
 }
 
-Plan::Plan(const Conv& c, const Layout& x, Format format)
-    : source{planes(c.x, format)},
-      target{planes(c.y, format)},
-      channels(x.stored() / c.batch / product(c.window.in)) {
+Plan::Plan(const Conv& c)
+    : source{planes(c.x, c.x_format)},
+      target{planes(c.y, c.y_format)},
+      channels(std::min(source.view.blocks * source.view.lanes,
+                        target.view.blocks * target.view.lanes)) {
   const bool transposed = c.direction == Direction::data;
   if (transposed) std::swap(source, target);
   const Sliding s = c.window.widened(3);
@@ -116,16 +117,21 @@ Plan::Plan(const Conv& c, const Layout& x, Format format)
   if (lone) gap = phases, unit = transposed ? 1 : width.stride, stride = 1;
   const int taps = lone ? 2 : line_taps(width.taps / tap_step, ceil_div(width.taps, tap_step));
   const int64_t lanes = source.view.lanes, vector = machine().lanes;
-  stencil = {nullptr, unit * lanes, gap * lanes, (transposed ? -tap_step : 1) * vector,
-             taps,    int(stride),  x.half()};
+  stencil = {nullptr,
+             unit * lanes,
+             gap * target.view.lanes,
+             (transposed ? -tap_step : 1) * vector,
+             taps,
+             int(stride),
+             c.half()};
 
   std::map<Shape, int32_t> known;  // rows that meet the padding alike share their lines
   int64_t positions = 0;
   const auto add_row = [&](int64_t d, int64_t h, int64_t w, int64_t count) {
     const auto across = width.reads(w);
     const int64_t pieces = lone ? across.size() : ceil_div(across.size(), taps);
-    simd::StencilRow row{0, ((d * height.target + h) * width.target + w) * lanes, int32_t(count),
-                         int32_t(lines.size()), 0};
+    simd::StencilRow row{0, ((d * height.target + h) * width.target + w) * target.view.lanes,
+                         int32_t(count), int32_t(lines.size()), 0};
     Shape key;
     // From the last line back, so that the row's source is where it reads new memory.
     for (const auto& a : depth.reads(d) | std::views::reverse)
@@ -163,49 +169,53 @@ Plan::Plan(const Conv& c, const Layout& x, Format format)
         positions += end - start;
       }
   bands.push_back(rows.size());
+  rows.push_back({0, target.view.positions * target.view.lanes, 0, 0, 0});
   stencil.lines = lines.data();
 }
 
-std::optional<Kernel> make(const Conv& c, bool both) {
-  if (!c.depthwise() || c.fused() || c.window.rank() > 3) return std::nullopt;
-  const Format format = c.own_format();
-  const Layout x(c.x, c.device.compute_type, format), y(c.y, c.device.compute_type, format);
-  const auto plan = std::make_shared<const Plan>(c, x, format);
-
-  // Weights are float32 (vector, tap, lane), whatever the precision.
-  using Tag = dnnl::memory::format_tag;
-  const int64_t lanes = machine().lanes, taps = product(c.window.kernel), filter = taps * lanes;
-  const Tag tag = lanes == 16 ? Tag::Abcd16a : lanes == 8 ? Tag::Abcd8a : Tag::Abcd4a;
-  const Layout w(c.w, Desc({c.groups, 1, 1, taps}, Type::f32, tag));
+Kernel make(const Conv& c, bool both) {
+  const Layout x = c.stored(c.x, c.x_format), y = c.stored(c.y, c.y_format);
+  const Layout w = packed_weights(c, c.window.rank());
   Kernel kernel = c.kernel("kancil:depthwise", x, w, y);
+  const auto plan = std::make_shared<const Plan>(c);
   const int threads = c.device.threads;
-  kernel.slices = std::min(slices_of(x, threads), slices_of(y, threads));
+  if (!c.problem.epilogue) kernel.slices = std::min(slices_of(x, threads), slices_of(y, threads));
+  const int64_t lanes = machine().lanes, filter = product(c.window.kernel) * lanes;
   const int64_t vectors = ceil_div(c.groups, lanes), bands = plan->band_count(),
                 parts = c.batch * bands;
   const int64_t positions = plan->target.view.positions / bands;
-  const bool half = x.half(), spare_vectors = vectors * lanes < plan->channels;
+  const bool half = c.half();
 
   // Each of these two takes one vector of channels through parts [first, end).
   if (c.direction != Direction::weights && !both) {
+    // In channels-last memory, a vector's values are too far apart to interpret an epilogue on.
+    const bool blocked = plan->target.view.lanes == lanes;
+    const Finish finish(c, kernel, blocked);
     const auto convolve = [=, biased = c.biased, channels = c.groups](
                               const Call& call, int64_t vector, int64_t first, int64_t end) {
       float bias[16] = {};
       if (const int64_t channel = vector * lanes; biased)
         std::copy_n(call.in(2) + channel, std::min(lanes, channels - channel), bias);
+      const void* addend = finish.addend(call);
       plan->each_part(
           call.in(0), vector * lanes, first, end, [&](const simd::StencilPart& part, int64_t at) {
-            loops().convolve(plan->stencil, part, call.in(1) + vector * filter,
-                             {bias, nullptr, -INFINITY, INFINITY}, advance(call.out(0), at, half));
+            loops().convolve(
+                plan->stencil, part, call.in(1) + vector * filter,
+                {bias, addend ? advance(addend, at, half) : nullptr, finish.low, finish.high},
+                advance(call.out(0), at, half));
+            if (finish.interpreted)
+              (*finish.interpreted)(call, at + part.row->target,
+                                    part.end->target - part.row->target);
           });
     };
     // Tasks go in the order of memory.
-    const int64_t run = format == Format::channels_last ? 1 : bands;
+    const int64_t run = blocked ? bands : 1;
     kernel.run = [=, result = kernel.outputs[0]](const Call& call) {
       parallel_for(parts * vectors, positions * filter / 2, [&](int64_t task, int) {
         const int64_t part = task / run / vectors * run + task % run;
         convolve(call, task / run % vectors, part, part + 1);
       });
-      if (spare_vectors) result.clear_padding(call.out(0));
+      result.clear_padding(call.out(0));
     };
     kernel.run_slice = [=](const Call& call, Slice slice) {
       convolve(call, slice.index, 0, parts);
@@ -252,16 +262,29 @@ std::optional<Kernel> make(const Conv& c, bool both) {
                     thread, call.temporary(copies) + task * filter);
         });
     sum_parts(call.out(both), call.temporary(copies), shares, vectors * filter);
-    if (both && spare_vectors) x.clear_padding(call.out(0));
+    if (both) x.clear_padding(call.out(0));
   };
   return kernel;
 }
 
 }  // namespace
 
-std::optional<Kernel> depthwise_conv(const Conv& c) { return make(c, false); }
+std::optional<Offer> depthwise_conv(const Conv& c) {
+  if (!c.depthwise() || c.window.rank() > 3) return std::nullopt;
+  // Each row that meets the padding, or a stride, in a way of its own lists all its taps.
+  const Sliding& s = c.window;
+  double listed = product(s.kernel);
+  for (size_t i = 0; i + 1 < s.rank(); ++i)
+    listed *= std::min(s.reach(i) + s.stride[i], std::max(s.in[i], s.out[i]));
+  if (listed > kMostListed) return std::nullopt;
+  const Format result = c.direction == Direction::data ? c.x_format : c.y_format;
+  const bool left_out =
+      c.own_form() == Kernel::Form::interpreted && result == Format::channels_last;
+  return Offer{depthwise_cost(c, 1.1), c.stored(c.x, c.x_format), c.stored(c.y, c.y_format),
+               left_out ? Kernel::Form::left_out : c.own_form(), [&c] { return make(c, false); }};
+}
 
 // One pass over dy serves both gradients, and dx lands on the x that was just read.
-std::optional<Kernel> depthwise_gradients(const Conv& c) { return make(c, true); }
+Kernel depthwise_gradients(const Conv& c) { return make(c, true); }
 
 }  // namespace kancil

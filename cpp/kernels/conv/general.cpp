@@ -1,5 +1,6 @@
 // Convolution as matrix products over im2col tiles that fit in cache, on channels-last tensors.
 #include "kernels/conv/conv.h"
+#include "simd/im2col.h"
 #include "simd/product.h"
 
 namespace kancil {
@@ -12,6 +13,7 @@ constexpr int64_t kLongestGap = 7;  // of rows that cost less to multiply than t
 constexpr size_t kMostAxes = 10;
 
 const simd::ProductLoops& loops() { return simd::loops<simd::ProductLoops>(); }
+const simd::Im2colLoops& moves() { return simd::loops<simd::Im2colLoops>(); }
 
 // Returns the new end of the list.
 Run* append(Run* begin, Run* end, Run run) {
@@ -152,7 +154,8 @@ struct Tiling {
   }
 };
 
-void to_map(const Tiling& t, const Call& call, const float* w, const float* bias) {
+void to_map(const Tiling& t, const Call& call, const float* w, const float* bias,
+            const std::optional<Epilogue>& epilogue) {
   const int64_t total = t.batch * t.positions, stride = t.groups * t.out;
   parallel_for(ceil_div(total, kRows) * t.groups, kSerialWork, [&](int64_t task, int thread) {
     const int64_t group = task % t.groups, row = task / t.groups * kRows;
@@ -164,17 +167,18 @@ void to_map(const Tiling& t, const Call& call, const float* w, const float* bias
     for (int64_t r = 0; !bias && t.sparse && r < rows; ++r) std::fill_n(y + r * stride, t.out, 0.f);
     for (const Columns& part : t.columns)
       t.each_stretch(row, row + rows, part, [&](int64_t at, int64_t count) {
-        t.each_window(tile, call.in(0), at, count, group, part, loops().gather);
+        t.each_window(tile, call.in(0), at, count, group, part, moves().gather);
         loops().multiply({tile, w + (group * t.taps * t.in + t.first(part)) * t.out,
                           y + (at - row) * stride, count, t.out, part.width(), part.pitch(), 1,
                           t.out, stride, bias || t.sparse || t.first(part) > 0});
       });
+    if (epilogue) (*epilogue)(call, y - call.out(0), t.out, rows, stride);
   });
 }
 
 // Windows overlap, so a task owns whole images of one group.
 void to_image(const Tiling& t, const Call& call, const float* w, const float* bias,
-              int64_t threads) {
+              const std::optional<Epilogue>& epilogue, int64_t threads) {
   const int64_t stride = t.groups * t.out, depth = t.taps * t.in, channels = t.groups * t.in;
   const int64_t shares = std::min(t.batch, threads), cells = t.batch * product(t.s.in);
   float* image = call.out(0);
@@ -193,8 +197,11 @@ void to_image(const Tiling& t, const Call& call, const float* w, const float* bi
           loops().multiply({call.in(0) + at * stride + group * t.out,
                             w + group * t.out * depth + t.first(part), tile, count, part.width(),
                             t.out, stride, 1, depth, part.pitch(), false});
-          t.each_window(tile, image, at, count, group, part, loops().scatter);
+          t.each_window(tile, image, at, count, group, part, moves().scatter);
         });
+    const int64_t first = t.batch * share / shares * product(t.s.in);
+    const int64_t count = t.batch * (share + 1) / shares * product(t.s.in) - first;
+    if (epilogue) (*epilogue)(call, first* channels + group * t.in, t.in, count, channels);
   });
 }
 
@@ -213,7 +220,7 @@ void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int6
     bool started = false;
     for (int64_t row = begin; row < end; row += kRows)
       t.each_stretch(row, std::min(row + kRows, end), part, [&](int64_t at, int64_t count) {
-        t.each_window(tile, call.in(image), at, count, group, part, loops().gather);
+        t.each_window(tile, call.in(image), at, count, group, part, moves().gather);
         loops().multiply({call.in(1 - image) + at * stride + group * t.out, tile, block, t.out,
                           part.width(), count, 1, stride, part.pitch(), depth, started});
         started = true;
@@ -242,12 +249,7 @@ bool mirrors(const Conv& c) {
   return product(c.window.stride) == 1 && cost(c, true) < 0.8 * cost(c, false);
 }
 
-}  // namespace
-
-double general_conv_cost(const Conv& c) { return cost(c, mirrors(c)); }
-
-Kernel general_conv(const Conv& c) {
-  const bool mirrored = mirrors(c);
+Kernel make(const Conv& c, bool mirrored) {
   const bool gives_map = c.direction == (mirrored ? Direction::data : Direction::forward);
   const Tiling t(c, mirrored);
   // The weights are (tap, in) x out for making a map, and otherwise out x (tap, in).
@@ -269,10 +271,12 @@ Kernel general_conv(const Conv& c) {
     return to;
   };
   if (c.direction != Direction::weights) {
+    const auto epilogue = Epilogue::take(c.problem, kernel);
     kernel.run = [=, biased = c.biased](const Call& call) {
       const float* bias = biased ? call.in(2) : nullptr;
       const float* w = mirrored ? flip(call.temporary(flipped), call.in(1)) : call.in(1);
-      gives_map ? to_map(t, call, w, bias) : to_image(t, call, w, bias, threads);
+      gives_map ? to_map(t, call, w, bias, epilogue)
+                : to_image(t, call, w, bias, epilogue, threads);
     };
     return kernel;
   }
@@ -285,6 +289,19 @@ Kernel general_conv(const Conv& c) {
     if (mirrored) flip(call.out(0), dw);
   };
   return kernel;
+}
+
+}  // namespace
+
+Offer general_conv(const Conv& c) {
+  const bool mirrored = mirrors(c);
+  // It stores float32, which costs memory. So in bfloat16 it must win as if that were fast
+  // everywhere.
+  const double handicap = c.half() ? 2 / machine().bf16_speed : 1;
+  return {handicap * (cost(c, mirrored) + machine().reorder_cost(product(c.w))),
+          Layout(c.x, Type::f32, Format::channels_last),
+          Layout(c.y, Type::f32, Format::channels_last), Kernel::Form::interpreted,
+          [=, &c] { return make(c, mirrored); }};
 }
 
 }  // namespace kancil

@@ -4,7 +4,6 @@
 
 #include "kernels/allowlist.h"
 #include "kernels/primitive.h"
-#include "simd/simd.h"
 
 namespace kancil {
 namespace {
@@ -12,18 +11,18 @@ namespace {
 using Tag = dnnl::memory::format_tag;
 using Algorithm = dnnl::algorithm;
 
-dnnl::post_ops sum(const Conv& c) {
+dnnl::post_ops sum(const SimpleEpilogue& e) {
   dnnl::post_ops chain;
-  if (c.adds) chain.append_sum();
+  if (e.addend) chain.append_sum();
   return chain;
 }
 
-bool append_activation(const Conv& c, dnnl::post_ops& chain) {
-  const bool relu = c.a == 0 && std::isinf(c.b);
+bool append_activation(const SimpleEpilogue& e, dnnl::post_ops& chain) {
+  const bool relu = e.a == 0 && std::isinf(e.b);
   const std::map<std::string, std::tuple<Algorithm, float, float>> known = {
-      {"clip", {relu ? Algorithm::eltwise_relu : Algorithm::eltwise_clip, c.a, relu ? 0 : c.b}},
-      {"leakyrelu", {Algorithm::eltwise_relu, c.a, 0}},
-      {"elu", {Algorithm::eltwise_elu, c.a, 0}},
+      {"clip", {relu ? Algorithm::eltwise_relu : Algorithm::eltwise_clip, e.a, relu ? 0 : e.b}},
+      {"leakyrelu", {Algorithm::eltwise_relu, e.a, 0}},
+      {"elu", {Algorithm::eltwise_elu, e.a, 0}},
       {"sigmoid", {Algorithm::eltwise_logistic, 0, 0}},
       {"tanh", {Algorithm::eltwise_tanh, 0, 0}},
       {"swish", {Algorithm::eltwise_swish, 1, 0}},
@@ -31,8 +30,8 @@ bool append_activation(const Conv& c, dnnl::post_ops& chain) {
       {"mish", {Algorithm::eltwise_mish, 0, 0}},
       {"gelu", {Algorithm::eltwise_gelu_erf, 0, 0}}};
   // With no slope oneDNN takes a maximum, so minus infinity would not give NaN.
-  if (!known.contains(c.activation) || (c.activation == "leakyrelu" && c.a == 0)) return false;
-  const auto [algorithm, alpha, beta] = known.at(c.activation);
+  if (!known.contains(e.function) || (e.function == "leakyrelu" && e.a == 0)) return false;
+  const auto [algorithm, alpha, beta] = known.at(e.function);
   chain.append_eltwise(algorithm, alpha, beta);
   return true;
 }
@@ -57,9 +56,9 @@ std::vector<std::optional<Format>> formats(const Conv& c) {
     // With a stride, oneDNN's own choice is channels-last, which needs a reorder on each side. Its
     // blocked kernels keep up for 1x1 filters, and on AVX2 for maps that are not narrow.
     const bool keeps_up = product(c.window.kernel) == 1 ||
-                          (simd::isa() == simd::Isa::avx2 && c.window.out.back() >= 14);
+                          (machine().isa == simd::Isa::avx2 && c.window.out.back() >= 14);
     if (keeps_up && product(c.window.stride) > 1 && c.device.compute_type == Type::f32)
-      return {c.own_format(), {}, Format::channels_last};
+      return {c.native_format(c.x), {}, Format::channels_last};
   }
   return {{}, Format::channels_last};
 }
@@ -115,7 +114,9 @@ std::optional<Candidate> describe(const Conv& c, std::optional<Format> format,
 std::optional<Candidate> first_allowed(const Conv& c, const dnnl::post_ops& chain) {
   for (std::optional<Format> format : formats(c))
     if (auto found = describe(c, format, chain))
-      if (allowed(c, found->descriptor, found->x, found->w, found->y)) return found;
+      if (allowed(c, found->descriptor, found->x, found->w, found->y,
+                  chain.len() > 0 && chain.kind(0) == dnnl::primitive::kind::sum))
+        return found;
   return std::nullopt;
 }
 
@@ -128,7 +129,8 @@ size_t spare_scratch(const Conv& c) {
 }
 
 // The convolution and its sum. Its function returns whether it met or made a NaN.
-auto prepared(const Conv& c, const Candidate& candidate, Kernel& kernel) {
+auto prepared(const Conv& c, const Candidate& candidate, std::optional<size_t> addend,
+              Kernel& kernel) {
   const std::vector<int> arguments[] = {
       {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST, DNNL_ARG_BIAS},
       {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC},
@@ -136,28 +138,57 @@ auto prepared(const Conv& c, const Candidate& candidate, Kernel& kernel) {
   const Primitive primitive(kernel, "convolution", candidate.descriptor,
                             arguments[static_cast<int>(c.direction)]);
   kernel.reserve<std::byte>(spare_scratch(c));
-  return [primitive, biased = c.biased, adds = c.adds, y = candidate.y](const Call& call) {
-    if (adds) copy_bytes(call.out(0), call.in(2 + biased), y.bytes());
+  return [primitive, biased = c.biased, addend, y = candidate.y](const Call& call) {
+    if (addend) copy_bytes(call.out(0), call.in(*addend), y.bytes());
     return primitive.run(call,
                          {call.in(0), call.in(1), call.out(0), biased ? call.in(2) : nullptr});
   };
 }
 
+// What oneDNN takes of the epilogue: all of it or none, and only in inference.
+struct Fusing {
+  Candidate summed;  // without the activation
+  std::optional<Candidate> activated;
+  SimpleEpilogue epilogue;
+};
+
+std::optional<Fusing> fusing(const Conv& c) {
+  const std::optional<SimpleEpilogue> e = SimpleEpilogue::of(c.problem);
+  if (!e || !c.inference || (e->wide_addend && c.half())) return std::nullopt;
+  dnnl::post_ops chain = sum(*e);
+  const std::optional<Candidate> summed = first_allowed(c, chain);
+  if (!summed) return std::nullopt;
+  if (e->function.empty()) return Fusing{*summed, {}, *e};
+  if (!append_activation(*e, chain) || !WholeTeam::available()) return std::nullopt;
+  const std::optional<Candidate> all = first_allowed(c, chain);
+  if (!all || all->x != summed->x || all->w != summed->w || all->y != summed->y)
+    return std::nullopt;
+  return Fusing{*summed, all, *e};
+}
+
+Kernel make(const Conv& c, const Candidate& bare) {
+  Kernel kernel = c.kernel("", bare.x, bare.w, bare.y);
+  kernel.run = prepared(c, bare, {}, kernel);
+  return kernel;
+}
+
 // oneDNN's activations lose NaN, and make it of some infinities. Either raises the CPU's flag for
 // an invalid operation, so they are a shortcut, and Kancil's own activation stands behind them.
-std::optional<Kernel> with_activation(const Conv& c, const Candidate& bare, Kernel kernel) {
-  dnnl::post_ops chain = sum(c);
-  if (!append_activation(c, chain) || !WholeTeam::available()) return std::nullopt;
-  const std::optional<Candidate> fused = first_allowed(c, chain);
-  if (!fused || fused->x != bare.x || fused->w != bare.w || fused->y != bare.y) return std::nullopt;
+Kernel make(const Conv& c, const Fusing& f) {
+  const SimpleEpilogue& e = f.epilogue;
+  Kernel kernel = c.kernel("", f.summed.x, f.summed.w, f.summed.y);
+  e.take(kernel);
+  if (e.addend) kernel.may_overwrite = {{0, *e.addend}};
+  kernel.run = prepared(c, f.summed, e.addend, kernel);
+  if (!f.activated) return kernel;
   using Numbers = std::vector<double>;
-  const Request op("unary", {{"function", c.activation}, {"a", Numbers{c.a}}, {"b", Numbers{c.b}}},
+  const Request op("unary", {{"function", e.function}, {"a", Numbers{e.a}}, {"b", Numbers{e.b}}},
                    {Layout(c.y)});
-  const KernelPtr activation = prepare(c.device, op, {bare.y});
+  const KernelPtr activation = prepare(c.device, op, {f.summed.y});
   // The two ways never run together, so they share their scratch memory.
   const size_t scratch = std::exchange(kernel.scratch, 0);
   kernel.run = [activation, convolution = kernel.run,
-                shortcut = prepared(c, *fused, kernel)](const Call& call) {
+                shortcut = prepared(c, *f.activated, e.addend, kernel)](const Call& call) {
     if (call.spoiled) {
       *call.spoiled |= shortcut(call);
       return;
@@ -169,14 +200,45 @@ std::optional<Kernel> with_activation(const Conv& c, const Candidate& bare, Kern
   return kernel;
 }
 
+// It computes on whole vectors of the result's channels, and on the padded channels of its
+// operands.
+double cost(const Conv& c, const Candidate& found) {
+  const Machine& m = machine();
+  const Sliding& s = c.window;
+  if (c.depthwise() &&
+      std::string(found.descriptor.impl_info_str()).find("dw") != std::string::npos) {
+    // On AVX-512, its dedicated kernels keep the cases in which they were timed as the faster.
+    const bool ahead = m.isa == simd::Isa::avx512 && (c.inference || product(s.kernel) <= 9);
+    return depthwise_cost(c, ahead ? 1 : 1.5);
+  }
+  const int64_t in = c.in_channels / c.groups, out = c.out_channels / c.groups;
+  const bool data = c.direction == Direction::data;
+  const Layout& operand = data ? found.y : found.x;
+  const double weights = 1.0 * operand.stored() / operand.count() * c.groups *
+                         (data ? round_up(in, m.lanes) * out : in * round_up(out, m.lanes));
+  // It skips taps in the padding, but loses as much to short rows, unless they are dilated.
+  const double taps = product(s.kernel), positions = c.batch * product(s.out);
+  const double uses = product(s.dilation) > 1 ? c.batch * s.taps_inside() : positions * taps;
+  // On AVX2, windows that do not overlap run at little more than half the peak.
+  const bool patches =
+      m.isa == simd::Isa::avx2 && taps > 1 && in >= m.lanes && s.kernel == s.stride;
+  // Starting a 1x1 kernel takes as long as many that squeeze and excite do.
+  const double start = taps == 1 ? 5e5 : 0;
+  return start + weights * (patches ? 1.7 : 1.1) * std::max(uses, taps * kWeightFetch) /
+                     (c.half() ? m.bf16_speed : 1);
+}
+
 }  // namespace
 
-std::optional<Kernel> onednn_conv(const Conv& c) {
-  const std::optional<Candidate> bare = allowed(c) ? first_allowed(c, sum(c)) : std::nullopt;
+std::optional<Offer> onednn_conv(const Conv& c) {
+  if (!allowed(c)) return std::nullopt;
+  if (const std::optional<Fusing> fused = fusing(c))
+    return Offer{cost(c, fused->summed), fused->summed.x, fused->summed.y, Kernel::Form::compiled,
+                 [=, &c] { return make(c, *fused); }};
+  const std::optional<Candidate> bare = first_allowed(c, {});
   if (!bare) return std::nullopt;
-  Kernel kernel = c.kernel("", bare->x, bare->w, bare->y);
-  kernel.run = prepared(c, *bare, kernel);
-  return c.activation.empty() ? kernel : with_activation(c, *bare, kernel);
+  return Offer{cost(c, *bare), bare->x, bare->y, Kernel::Form::left_out,
+               [=, &c] { return make(c, *bare); }};
 }
 
 }  // namespace kancil

@@ -5,8 +5,6 @@
 // transforms the larger a piece at a time, and uses the piece while it is in cache.
 #include "simd/winograd.h"
 
-#include <cmath>
-
 #include "kernels/conv/conv.h"
 #include "simd/product.h"
 
@@ -44,17 +42,18 @@ struct Matrices {
 
 // `source` and `target` are x and y, except that the input's gradient goes from dy to dx.
 struct Winograd {
-  Winograd(const Conv& c, int side, Format format)
+  Winograd(const Conv& c, int side)
       : loops(simd::loops<simd::WinogradLoops>().of(side, c.w[2])),
         product(simd::loops<simd::ProductLoops>().multiply),
         vector(machine().lanes),
         panel(simd::panel_of(simd::isa())),
         points(points_of(c, side)),
+        side(side),
         threads(c.device.threads),
         transposed(c.direction == Direction::data) {
     const Shape &from = transposed ? c.y : c.x, &to = transposed ? c.x : c.y;
     const auto images = [&](const Shape& shape, int64_t top, int64_t left) -> simd::TiledImages {
-      const Planes view = planes(shape, format);
+      const Planes view = planes(shape, &shape == &c.x ? c.x_format : c.y_format);
       const int64_t block = view.positions * view.lanes;
       return {shape[2],
               shape[3],
@@ -66,7 +65,7 @@ struct Winograd {
               ceil_div(to[3], side),
               top,
               left,
-              c.device.compute_type == Type::bf16};
+              c.half()};
     };
     const Shape& before = c.window.before;
     source = transposed ? images(from, before[0] + 1 - c.w[2], before[1] + 1 - c.w[2])
@@ -129,9 +128,22 @@ struct Winograd {
     });
   }
 
+  // Applies it to all channels of these tiles of the target, a row of tiles at a time.
+  void apply(const Epilogue& epilogue, const Call& call, int64_t tile, int64_t count) const {
+    const simd::TiledImages& y = target;
+    for (int64_t taken; count > 0; tile += taken, count -= taken) {
+      const int64_t left = tile % y.across * side, top = tile / y.across % y.down * side;
+      const int64_t at = tile / y.across / y.down * y.image + (top * y.width + left) * y.lanes;
+      taken = std::min(count, y.across - left / side);
+      for (int64_t block = 0; block < y.image; block += y.block)
+        epilogue(call, at + block, std::min(taken * side, y.width - left) * y.lanes,
+                 std::min(side, y.height - top), y.width * y.lanes);
+    }
+  }
+
   simd::WinogradLoops::Size loops;
   void (*product)(const simd::Product&);
-  int64_t vector, panel, points, threads;
+  int64_t vector, panel, points, side, threads;
   bool transposed;
   simd::TiledImages source, target;
   int64_t tiles, in, out, panels, filter_vectors;
@@ -167,11 +179,11 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
     u.reserve(kernel, own_filters ? g.threads : g.panels);
   }
 
-  const bool clips = !c.activation.empty();
-  const float low = clips ? c.a : -INFINITY, high = clips ? c.b : INFINITY;
-  kernel.run = [=, biased = c.biased, adds = c.adds, y = kernel.outputs[0]](const Call& call) {
-    const simd::Epilogue epilogue{biased ? call.in(2) : nullptr,
-                                  adds ? call.in(2 + biased) : nullptr, low, high};
+  // Only a task that makes every channel of its tiles has runs that are long enough to interpret.
+  const Finish end(c, kernel, own_tiles);
+  kernel.run = [=, biased = c.biased, y = kernel.outputs[0]](const Call& call) {
+    const simd::Epilogue epilogue{biased ? call.in(2) : nullptr, end.addend(call), end.low,
+                                  end.high};
     const void* filters = ready ? call.inputs[1] : call.scratch;
     const auto finish = [&](int64_t tile, int64_t count, int64_t index, Points left, Points right,
                             int thread) {
@@ -193,6 +205,7 @@ void plan_convolution(const Conv& c, const Winograd& g, Kernel& kernel) {
         g.loops.inputs(call.in(0), g.source, {tile, count, 0, g.in}, left);
         for (int64_t i = 0; i < g.panels; ++i)
           finish(tile, count, i, left, u.at(filters, i), thread);
+        if (end.interpreted) g.apply(*end.interpreted, call, tile, count);
       });
     } else {
       g.transform_all(g.loops.inputs, call.in(0), g.source, [&](int64_t tile, int64_t i) {
@@ -301,47 +314,27 @@ void plan_gradient_by_tiles(const Winograd& g, Kernel& kernel) {
   };
 }
 
-// The time of a side, 1 meaning direct convolution, in that of one multiply-add on one channel.
 double cost(const Conv& c, int side) {
   const int64_t vector = machine().lanes;
   const bool data = c.direction == Direction::data;
-  const Shape& map = data && side > 1 ? c.window.in : c.window.out;
+  const Shape& map = data ? c.window.in : c.window.out;
   const double from = data ? c.out_channels : c.in_channels;
   const double in = round_up(from, vector),
                out = round_up(data ? c.in_channels : c.out_channels, vector);
-  const double points = points_of(c, side);
   const double tiles = c.batch * ceil_div(map[0], side) * ceil_div(map[1], side);
-  // A filter must come from memory however few tiles use it; in training it is transformed too.
-  const double per_filter = side == 1 || c.inference ? 12 : 24;
-  // Winograd's products stay float32 in bfloat16.
-  const double speed = c.device.compute_type == Type::bf16 ? machine().bf16_speed : 1;
-  if (side == 1) return points * from * out * std::max(1.1 * tiles, per_filter) / speed;
+  const double per_filter = (c.inference ? 1 : 2) * kWeightFetch;  // training transforms it too
   const double depth = c.direction == Direction::weights ? in : from;
   const double handover = c.inference ? 0 : 3e5;  // of the transformed factor, between threads
-  return handover +
-         points * (out * (1.1 * depth * tiles + in * per_filter) + 14 * tiles * (in + out));
+  return handover + points_of(c, side) *
+                        (out * (1.1 * depth * tiles + in * per_filter) + 14 * tiles * (in + out));
 }
 
-}  // namespace
-
-std::optional<Kernel> winograd_conv(const Conv& c) {
-  const Sliding& s = c.window;
-  if ((s.kernel != Shape{3, 3} && s.kernel != Shape{5, 5}) || s.stride != Shape{1, 1} ||
-      s.dilation != Shape{1, 1} || c.groups != 1 || c.suits_amx() ||
-      simd::isa() == simd::Isa::baseline)
-    return std::nullopt;
-  const int side = cost(c, 2) < cost(c, 4) ? 2 : 4;
-  if (std::min(c.in_channels, c.out_channels) < 8 || cost(c, side) > 0.85 * cost(c, 1))
-    return std::nullopt;
-  if (!c.activation.empty() && c.activation != "clip") return std::nullopt;
-
-  const Format format = c.own_format();
-  const Type type = c.device.compute_type;
-  const Winograd g(c, side, format);
+Kernel make(const Conv& c, int side) {
+  const Winograd g(c, side);
   using Tag = dnnl::memory::format_tag;
   const Layout w(c.w, Desc(c.w, Type::f32, g.vector == 16 ? Tag::OIhw16i16o : Tag::OIhw8i8o));
   Kernel kernel = c.kernel(side == 2 ? "kancil:winograd_2x2" : "kancil:winograd_4x4",
-                           Layout(c.x, type, format), w, Layout(c.y, type, format));
+                           c.stored(c.x, c.x_format), w, c.stored(c.y, c.y_format));
   if (c.direction != Direction::weights)
     plan_convolution(c, g, kernel);
   else if (2 * g.tiles * (g.in + g.out) <= 3 * g.threads * g.in * g.out)
@@ -349,6 +342,20 @@ std::optional<Kernel> winograd_conv(const Conv& c) {
   else
     plan_gradient_by_tiles(g, kernel);
   return kernel;
+}
+
+}  // namespace
+
+std::optional<Offer> winograd_conv(const Conv& c) {
+  const Sliding& s = c.window;
+  if ((s.kernel != Shape{3, 3} && s.kernel != Shape{5, 5}) || s.stride != Shape{1, 1} ||
+      s.dilation != Shape{1, 1} || c.groups != 1 || c.suits_amx() ||
+      machine().isa == simd::Isa::baseline || std::min(c.in_channels, c.out_channels) < 8)
+    return std::nullopt;
+  const int side = cost(c, 2) < cost(c, 4) ? 2 : 4;
+  // It rounds worse than a direct convolution, so it must win by a margin.
+  return Offer{cost(c, side) / 0.85, c.stored(c.x, c.x_format), c.stored(c.y, c.y_format),
+               c.own_form(), [&c, side] { return make(c, side); }};
 }
 
 }  // namespace kancil
