@@ -109,7 +109,7 @@ Step make_step(std::shared_ptr<Device> device, std::shared_ptr<Kernel> kernel, c
 void bind_execution(py::module_& module) {
   using Layouts = std::vector<Layout>;
   py::class_<Expression::Term>(module, "Term")
-      .def(py::init<std::string, bool, float, float, int, int, int>());
+      .def(py::init<std::string, bool, float, float, int, int, int, int>());
   py::class_<Expression>(module, "Expression")
       .def(py::init<size_t, size_t, std::vector<Expression::Term>>());
   py::class_<Request>(module, "Request")

@@ -43,23 +43,31 @@ Evaluator::Evaluator(const Expression& expression, const std::vector<Layout>& in
       }
       if (!step.unary && !step.binary) fail("expression: no function is called ", term.function);
       place = add(step);
+      if (term.shares >= 0) share(values.at(term.shares).place);
       if (direct != term.output) copy(place, term.output, true);
     }
     if (half && term.output >= 0) types.at(term.output) = Type::bf16;
     const bool narrowed = place >= 0 && steps_[place - inputs_].half;
     values.push_back({place, narrowed ? -1 : place, true, rounds});
   }
-  for (const Sum& sum : sums) last_read_[sum.value] = steps_.size();
+  for (const Sum& sum : sums) last_read_[sum.value] = steps_.size() + 1;
   place_temporaries();
 }
 
 int Evaluator::add(const Step& step) {
   if (steps_.size() == kMostSteps) fail("expression: over ", kMostSteps, " steps");
   for (int argument : {step.left, step.right})
-    if (argument >= 0) last_read_[argument] = steps_.size();
+    if (argument >= 0) last_read_[argument] = std::max(last_read_[argument], steps_.size());
   last_read_.push_back(steps_.size());
   steps_.push_back(step);
   return last_read_.size() - 1;
+}
+
+void Evaluator::share(int value) {
+  const size_t index = value - inputs_, last = steps_.size() - 1;
+  if (last_read_[value] != index) return;  // it is narrowed at once
+  steps_[last].shares = value, steps_[index].done_by = last;
+  last_read_[value] = last + 1;
 }
 
 void Evaluator::place_temporaries() {
@@ -86,10 +94,11 @@ void Evaluator::evaluate(const Broadcast::Tile& tile, void* const* outputs, Fram
     const simd::Operand &left = frame.values[step.left],
                         &right = frame.values[step.right < 0 ? step.left : step.right];
     const auto binary = step.binary ? step.binary : copy_;
-    if (step.unary)
+    void* shared = step.shares < 0 ? nullptr : const_cast<void*>(frame.values[step.shares].data);
+    if (step.unary && !step.done_by)
       step.unary({left.data, step.right < 0 ? nullptr : right.data, out, size, step.a, step.b,
-                  false, false});
-    else if (step.binary || left.data != out)
+                  false, false, shared});
+    else if (!step.unary && (step.binary || left.data != out))
       dense(left) && dense(right) ? binary({left, right, out, 1, size, step.half})
                                   : binary({left, right, out, tile.rows, tile.count, step.half});
     *made++ = {out, tile.count, true, step.half};
@@ -98,7 +107,8 @@ void Evaluator::evaluate(const Broadcast::Tile& tile, void* const* outputs, Fram
 
 bool Evaluator::may_overwrite(size_t output, size_t input) const {
   const auto stored = std::ranges::find(steps_, static_cast<int>(output), &Step::output);
-  return stored != steps_.end() && last_read_[input] <= size_t(stored - steps_.begin());
+  return stored != steps_.end() &&
+         last_read_[input] <= std::max<size_t>(stored - steps_.begin(), stored->done_by);
 }
 
 }  // namespace kancil

@@ -43,9 +43,12 @@ class Evaluator {
     int left, right, output;
     bool half = false;
     size_t temporary = 0;
+    int shares = -1;     // the value that this gradient computes too
+    size_t done_by = 0;  // the later step that does so for this one, or 0
   };
 
   int add(const Step& step);
+  void share(int value);  // with the last step
   void place_temporaries();
 
   size_t inputs_;

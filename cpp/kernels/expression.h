@@ -18,6 +18,7 @@ struct Expression {
     float a, b;
     int left, right;  // `right` is -1 for a function of one element
     int output;       // its place among the results, or -1
+    int shares;  // an earlier term's value, unread so far, that this gradient computes too; or -1
   };
 
   int value_of(size_t term) const { return 1 + operands + term; }

@@ -32,7 +32,7 @@ void append(std::string& key, const Expression& expression) {
   for (const Expression::Term& t : expression.terms) {
     append(key, t.function);
     append(key, std::array{t.a, t.b});
-    append(key, std::array<int, 4>{t.gradient, t.left, t.right, t.output});
+    append(key, std::array<int, 5>{t.gradient, t.left, t.right, t.output, t.shares});
   }
 }
 

@@ -74,6 +74,7 @@ class Term:
         left: int,
         right: int,
         output: int,
+        shares: int,
         /,
     ) -> None: ...
 

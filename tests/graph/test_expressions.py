@@ -161,7 +161,7 @@ def test_an_activation_costs_no_kernel_of_its_own(activation, width):
         if step.name in ("unary", "unary_backward", "binary", "expression")
         and step.kernel.outputs[0].shape == (4, width, 5, 5)
     ]
-    assert wide == [("mul",), ("mul",)]  # the gate's product, and the one for its gradient
+    assert wide == [("mul",)]  # the gate's product
 
 
 def test_a_large_mean_costs_the_recomputed_value_no_accuracy():

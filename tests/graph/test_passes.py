@@ -52,7 +52,7 @@ MAPS = (4, 16, 5, 5)
 )
 def test_a_norm_takes_in_the_sum_and_the_activation_both_ways(norm, high):
     fused = kernels(Residual(norm, high), shape=MAPS)
-    apart = kernels(Residual(norm, high), "fusion", "expressions", shape=MAPS)
+    apart = kernels(Residual(norm, high), "recompute", "expressions", shape=MAPS)
     assert fused["norm"] == fused["norm_backward"] == 2
     assert (apart["unary"], apart["unary_backward"]) == (2, 2)
     assert (fused["unary"], fused["unary_backward"]) == (0, 0)
@@ -83,10 +83,9 @@ def test_the_later_of_two_gradients_is_added_by_its_kernel(first):
         (program,) = programs(agree(scenario).models[0])
         return sum(step.name == "binary" for step in program.main.steps)
 
-    with without("fusion"):
-        apart = sums()
-    folds = first != "convolution" or Run().dev.isa != "baseline"
-    assert sums() == apart - folds
+    with without("expressions"):
+        assert sums() == 2
+    assert sums() == 0 or (first, Run().dev.isa) == ("convolution", "baseline")
 
 
 def test_a_relu_moves_behind_the_max_pool_that_reads_it():
@@ -94,7 +93,7 @@ def test_a_relu_moves_behind_the_max_pool_that_reads_it():
         def features(self, x):
             return autograd.flatten(autograd.max_pool(autograd.relu(self.conv(x)), 2))
 
-    large, small = (kernels(Pooled(), shape=(4, 4, n, n)) for n in (5, 2))
+    large, small = (kernels(Pooled(), "expressions", shape=(4, 4, n, n)) for n in (5, 2))
     assert (large["unary"], large["unary_backward"]) == (0, 0)
     assert (small["unary"], small["unary_backward"]) == (1, 1)
     agree(lambda run: run.train(run.compile(Pooled())))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kancil import _core
 from kancil._engine.ir import Op, Shape, Specs
-from kancil._ops.pointwise import Binary, Expand, Sum, Unary, UnaryBackward
+from kancil._ops.pointwise import Binary, Expand, Sum, Unary, UnaryBackward, row_of
 
 MOST_OPERANDS = 7  # a sum counts as one
 MOST_TERMS = 24
@@ -20,13 +20,13 @@ class Term(NamedTuple):
     arguments: tuple[int, ...]
     output: int  # its place among the results, or -1
 
-    def native(self) -> _core.Term:
+    def native(self, shares: int) -> _core.Term:
         op, (left, right, *_) = self.op, (*self.arguments, -1)
         if isinstance(op, Sum):
-            return _core.Term("sum", False, op.scale, 0, left, right, self.output)
+            return _core.Term("sum", False, op.scale, 0, left, right, self.output, shares)
         a, b = (op.a, op.b) if isinstance(op, Unary) else (0, 0)
         gradient = isinstance(op, UnaryBackward)
-        return _core.Term(op.function, gradient, a, b, left, right, self.output)
+        return _core.Term(op.function, gradient, a, b, left, right, self.output, shares)
 
 
 class Expression(NamedTuple):
@@ -34,8 +34,21 @@ class Expression(NamedTuple):
     terms: tuple[Term, ...]
     extras: Specs  # the outputs that it adds to its op's
 
+    def _shared(self, index: int) -> int:
+        """The value of f(x), if this term is f's gradient at x and can compute both; else -1."""
+        op, (x, *dy), _ = self.terms[index]
+        if not isinstance(op, UnaryBackward) or row_of(op.function).reads != "input":
+            return -1
+        read = set(dy)
+        for i in reversed(range(index)):
+            earlier, value = self.terms[i], 1 + self.operands + i
+            if earlier[:2] == (Unary(op.function, op.a, op.b), (x,)) and value not in read:
+                return value
+            read.update(earlier.arguments)
+        return -1
+
     def native(self) -> _core.Expression:
-        terms = [term.native() for term in self.terms]
+        terms = [term.native(self._shared(i)) for i, term in enumerate(self.terms)]
         return _core.Expression(self.operands, len(self.extras), terms)
 
 

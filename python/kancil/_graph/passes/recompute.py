@@ -49,7 +49,7 @@ class _Activations:
     def waits(self, value: Value, late: Node) -> bool:
         """Whether it is kept, for long, for nothing but that node."""
         others = [use for use in self.uses(value) if use is not late]
-        return all(
+        return bool(others) and all(
             use and self.made[late] - self.made[use] > _LONG * value.spec.size for use in others
         )
 
