@@ -47,6 +47,13 @@ class Network:
     def __repr__(self):
         return "\n".join([f"# { ({k: v.shape for k, v in self.leaves.items()}) }", *self.lines])
 
+    def function(self, results):
+        """From `f` and the leaves by name, to the `results` by name."""
+        ending = f"return dict({', '.join(f'{name}={name}' for name in sorted(set(results)))})"
+        lines, names = [f"def forward(f, {', '.join(self.leaves)}):", *self.lines, ending], {}
+        exec("\n    ".join(lines), names)
+        return names["forward"]
+
     def shape(self, name):
         return self.values[name].shape
 

@@ -4,16 +4,14 @@ KANCIL_NETWORKS sets their number. A failure prints the network's source.
 """
 
 import os
+import random
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from hypothesis import given, note, settings
-from hypothesis import strategies as st
 
 from graph.dataflow import KINDS, Network
 from graph.test_memory import bindings, check_arena
-from graph.twins import programs
 from kancil import autograd, model, opt
 from ops.harness import PRECISION, THREADS, guarded_device, place
 from oracle import TOLERANCE, Terms, assert_close, terms
@@ -33,8 +31,15 @@ SHAPES = [
     (9, 40),
     (130, 70),
 ]
-# "gradients" returns them all, "update" hands them to SGD.
-MODES = "gradients", "update", "inference"
+COMMON = "curve", "curve", "join", "join", "norm", "conv", "linear"
+CHOICES = {
+    "shape": SHAPES,
+    "mode": ["gradients", "update", "inference"],  # gradients are returned, or given to SGD
+    "layout": ["preferred", "preferred", "plain", "channels_last", "blocked16"],
+    "threads": [1, 3, 16],
+    "kernels": ["auto"] * 5 + ["onednn"],
+    "also_returns": [0, 0, 0, 1, 2, 3],
+}
 
 
 @dataclass(frozen=True)
@@ -51,21 +56,19 @@ class Case:
 class Step(model.Model):
     def __init__(self, case, network, dev):
         super().__init__()
-        self.mode, self.code = case.mode, compile(str(network), "network", "exec")
-        self.results = returned(case, network)
+        self.mode, self.last = case.mode, network.made[-1]
+        self.function = network.function(returned(case, network))
         self.arguments = [name for name in network.leaves if name[0] == "x"]
         self.held = {k: place(v, dev) for k, v in network.leaves.items() if k[0] != "x"}
         for name, t in self.held.items():
             t.stores_grad = name[0] == "w"
 
     def forward(self, *xs):
-        names = {"f": autograd, **self.held, **dict(zip(self.arguments, xs, strict=True))}
-        exec(self.code, names)
-        return {name: names[name] for name in self.results}
+        return self.function(autograd, **self.held, **dict(zip(self.arguments, xs, strict=True)))
 
     def train_one_batch(self, dy, *xs):
         ys = self.forward(*xs)
-        y = ys[self.results[0]]
+        y = ys[self.last]
         if self.mode == "update":
             self.optimizer(autograd.reduce_sum(y * dy))
             return ys
@@ -91,7 +94,7 @@ def in_kancil(case, network, dy, use_graph):
             t.copy_from_numpy(factor * network.leaves[name])
         xs = [dy] * trains + [network.leaves[name] for name in net.arguments]
         ys = net(*(place(factor * x, dev, case.layout) for x in xs))
-    assert bool(use_graph and programs(net)) == use_graph
+    assert not use_graph or "traced at each call" not in net.explain()
     return {name: np.array(t) for name, t in (ys | net.held).items()}
 
 
@@ -99,12 +102,11 @@ def in_float64(case, network, dy, noise):
     """Also tells whether rounding could carry a value across a kink, and so change gradients."""
     tape = Tape(case.mode != "inference", noise)
     leaves = {name: tape.leaf(x) for name, x in network.leaves.items()}
-    names = {"f": tape, **leaves}
-    exec(str(network), names)
-    ys = {name: names[name].sums for name in returned(case, network)}
+    made = network.function(returned(case, network))(tape, **leaves)
+    ys = {name: y.sums for name, y in made.items()}
     ys |= {name: x.sums for name, x in leaves.items() if name[0] != "x"}
     if case.mode != "inference":
-        tape.backward(names[network.made[-1]], dy)
+        tape.backward(made[network.made[-1]], dy)
     for name, x in leaves.items():
         if case.mode == "gradients" and name[0] != "s":
             ys[f"d{name}"] = x.gradient
@@ -136,26 +138,15 @@ def check(case, network):
             assert_close(actual[name], scale, tolerance, f"{name}, {what}")
 
 
-COMMON = ["curve", "curve", "join", "join", "norm", "conv", "linear"]
-CHOICES = {
-    "shape": SHAPES,
-    "mode": MODES,
-    "layout": ["preferred", "preferred", "plain", "channels_last", "blocked16"],
-    "threads": [1, 3, 16],
-    "kernels": ["auto"] * 5 + ["onednn"],
-    "also_returns": [0, 0, 0, 1, 2, 3],
-}
-statements = st.tuples(st.sampled_from([*KINDS, *COMMON]), st.integers(0, 9999))
-cases = st.builds(
-    Case,
-    statements=st.lists(statements, min_size=3, max_size=8),
-    **{name: st.sampled_from(values) for name, values in CHOICES.items()},
-)
+def drawn(seed, kinds=(*KINDS, *COMMON)):
+    """Hypothesis would spend most of so few cases on small variations of each other."""
+    rng = random.Random(seed)
+    statements = [(rng.choice(kinds), rng.randrange(10_000)) for _ in range(rng.randint(3, 8))]
+    return Case(statements=statements, **{k: rng.choice(v) for k, v in CHOICES.items()})
 
 
-@settings(max_examples=int(os.environ.get("KANCIL_NETWORKS", 60)))
-@given(cases)
-def test_recorded_eager_and_float64_agree(case):
-    network = Network(case.shape, case.statements)
-    note(network)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KANCIL_NETWORKS", 60))))
+def test_recorded_eager_and_float64_agree(seed):
+    case = drawn(seed)
+    print(case, network := Network(case.shape, case.statements), sep="\n")
     check(case, network)
