@@ -12,7 +12,15 @@ constexpr int tallest(int wide) {
   return (W == 16 ? kOf32 : kOf16)[wide - 1];
 }
 
-KANCIL_INLINE Vec multiply_add(Vec sum, Vec a, Vec b, float) { return sum + a * b; }
+KANCIL_INLINE Vec multiply_add(Vec sum, Vec a, Vec b, float) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // With no register to spare, the compiler's own choice of instruction shuffles and spills sums.
+  asm volatile("vfmadd231ps %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
 #if defined(__AVX512F__)
 KANCIL_INLINE Vec multiply_add(Vec sum, Vec a, Vec b, Half) {
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
@@ -24,163 +32,207 @@ KANCIL_INLINE Vec spread(const float* word) {
   return Vec(*reinterpret_cast<const int32_t*>(word) + Ints{});
 }
 
-// A tile's place in a product. At each k it fetches a cache line at `next`, and moves that on.
-struct Tile {
-  const float *a, *b, *bias;
-  int64_t at;  // in c
-  int last;    // the lanes of its last vector
-  const char* next;
-  int64_t next_step;
+// Multiples of a stride, each in a register. The compiler would add them up anew at each use.
+template <int kCount>
+struct Offsets {
+  int64_t bytes[kCount] = {};
+  KANCIL_INLINE explicit Offsets(int64_t stride) {
+#pragma GCC unroll 8
+    for (int i = 1; i < kCount; ++i) {
+      int64_t offset = 4 * i * stride;
+      asm("" : "+r"(offset));
+      bytes[i] = offset;
+    }
+  }
+  KANCIL_INLINE const float* of(const float* first, int i) const {
+    return reinterpret_cast<const float*>(reinterpret_cast<const char*>(first) + bytes[i]);
+  }
 };
 
-// The microkernel: a tile of c in registers.
+// Memory that `tiles` tiles fetch, a cache line at each step of their sums. All count bytes.
+struct Walk {
+  const char* at;
+  int64_t tiles, tile_step, group_step, step;
+};
+
+// A column of tiles, as far as it has come.
+struct Panel {
+  const float *a, *b, *bias, *addend;
+  int64_t b_vector, c_vector;
+  int64_t at;                       // in c
+  int last;                         // the lanes of its last vector
+  Walk *walk, walks[kRegions + 1];  // the last fetches nothing
+};
+
+// The microkernel: `count` tiles of c, each summed in registers.
 template <int kRows, int kWide, bool kWhole, class Operand>
-[[gnu::noinline]] void tile(const Product& p, const Tile& t) {
-  const auto lanes = [last = t.last](int v) {
+[[gnu::noinline]] void tiles(const Product& p, Panel& panel, int64_t count) {
+  const auto lanes = [last = panel.last](int v) {
     return kWhole || v < kWide - 1 ? W : last & (W - 1);
   };
-  Vec sums[kRows][kWide];
-  const auto each = [&]<class T>(T, const float* data, auto body) {
-    Cursor<T> rows{reinterpret_cast<T*>(const_cast<float*>(data)) + t.at, p.c_row};
-    const int64_t c_vector = p.c_vector;
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) {
-      T* row = rows.next();
-#pragma GCC unroll 4
-      for (int v = 0; v < kWide; ++v) body(sums[r][v], row + v * c_vector, lanes(v));
-    }
-  };
-  with_type(p.half, [&]<class T>(T) {
-    each(T{}, p.c, [](Vec&, T* cell, int) { __builtin_prefetch(cell, 1); });
-  });
-#pragma GCC unroll 4
-  for (int v = 0; v < kWide; ++v) {
-    const Vec bias = t.bias ? load(t.bias + v * W, lanes(v)) : Vec{};
-#pragma GCC unroll 12
-    for (int r = 0; r < kRows; ++r) sums[r][v] = bias;
-  }
-  // Two pointers share their rows' offsets, since there are too few registers for one each.
+  const bool clips = p.low != -kInf || p.high != kInf;
+  const int64_t a_column = p.a_column, b_row = p.b_row;
+  // Two pointers share their rows' offsets if there are too few registers for one each.
   constexpr int kFirst = kRows > 4 ? (kRows + 1) / 2 : kRows;
-  const int64_t a_row = p.a_row, a_column = p.a_column, b_row = p.b_row, b_vector = p.b_vector;
-  const int64_t next_step = t.next_step;
-  const char* next = t.next;
-  int64_t group = 0;
-  do {
-    const float *upper = t.a + group * p.a_group, *lower = upper + kFirst * a_row;
-    const float* b = t.b + group * p.b_group;
-    int64_t k = p.k;
-    do {
-      asm("" : "+r"(upper), "+r"(b));
-      if (kFirst < kRows) asm("" : "+r"(lower));
-      __builtin_prefetch(next, 0, 2);
-      Vec right[kWide];
-#pragma GCC unroll 4
-      for (int v = 0; v < kWide; ++v) right[v] = load(b + v * b_vector, lanes(v));
+  const Offsets<kFirst> rows(p.a_row);
+  const Offsets<kWide> vectors(panel.b_vector);
+  for (; count > 0; --count, panel.a += kRows * p.a_row, panel.at += kRows * p.c_row) {
+    Vec sums[kRows][kWide];
+    const auto each = [&]<class T>(T, const float* data, auto body) {
+      Cursor<T> lines{reinterpret_cast<T*>(const_cast<float*>(data)) + panel.at, p.c_row};
+      const int64_t c_vector = panel.c_vector;
 #pragma GCC unroll 12
       for (int r = 0; r < kRows; ++r) {
-        const Vec left = spread((r < kFirst ? upper : lower) + r % kFirst * a_row);
+        T* row = lines.next();
+#pragma GCC unroll 4
+        for (int v = 0; v < kWide; ++v) body(sums[r][v], row + v * c_vector, lanes(v));
+      }
+    };
+    with_flag(p.c_ahead, [&](auto far) {
+      const int64_t size = W == 16 && p.half ? 2 : 4, c_vector = size * panel.c_vector;
+      Cursor<char> lines{reinterpret_cast<char*>(p.c + p.c_ahead) + size * panel.at,
+                         size * p.c_row};
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+        const char* row = lines.next();
 #pragma GCC unroll 4
         for (int v = 0; v < kWide; ++v)
-          sums[r][v] = multiply_add(sums[r][v], left, right[v], Operand{});
+          __builtin_prefetch(row + v * c_vector, 1, decltype(far){} ? 2 : 3);
       }
-      upper += a_column, lower += a_column, b += b_row, next += next_step;
-    } while (--k > 0);
-  } while (++group < p.groups);
-  with_type(p.half, [&]<class T>(T) {
-    if (p.addend) each(T{}, p.addend, [](Vec& sum, T* cell, int n) { sum += load(cell, n); });
-    if (p.low != -kInf || p.high != kInf) {
-      const Vec low = splat(p.low), high = splat(p.high);
-#pragma GCC unroll 24
-      for (int i = 0; i < kRows * kWide; ++i)
-        sums[i / kWide][i % kWide] = clip(sums[i / kWide][i % kWide], low, high);
+    });
+#pragma GCC unroll 4
+    for (int v = 0; v < kWide; ++v) {
+      const Vec bias = panel.bias ? load(panel.bias + v * W, lanes(v)) : Vec{};
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) sums[r][v] = bias;
     }
-    each(T{}, p.c, [](Vec& sum, T* cell, int n) { store(cell, sum, n); });
-  });
+    Walk& walk = *panel.walk;
+    const int64_t next_step = walk.step;
+    int64_t group = 0;
+    do {
+      const float *upper = panel.a + group * p.a_group, *b = panel.b + group * p.b_group;
+      const float* lower = upper + kFirst * p.a_row;
+      const char* next = walk.at + group * walk.group_step;
+      int64_t k = p.k;
+      const auto step = [&]() __attribute__((always_inline)) {
+        __builtin_prefetch(next, 0, 2);
+        Vec right[kWide];
+#pragma GCC unroll 4
+        for (int v = 0; v < kWide; ++v) right[v] = load(vectors.of(b, v), lanes(v));
+#pragma GCC unroll 12
+        for (int r = 0; r < kRows; ++r) {
+          const Vec left = spread(rows.of(r < kFirst ? upper : lower, r % kFirst));
+#pragma GCC unroll 4
+          for (int v = 0; v < kWide; ++v)
+            sums[r][v] = multiply_add(sums[r][v], left, right[v], Operand{});
+        }
+        upper += a_column, lower += a_column, b += b_row, next += next_step;
+        // Otherwise the compiler counts them in ways that take more instructions.
+        asm("" : "+r"(upper), "+r"(b), "+r"(next));
+        if (kFirst < kRows) asm("" : "+r"(lower));
+        return --k != 0;
+      };
+      // A step of AVX2 is so short that a jump after each one slows it.
+      while (__builtin_expect(step() && (W != 8 || (step() && step() && step())), 1)) continue;
+    } while (++group < p.groups);
+    walk.at += walk.tile_step;
+    if (--walk.tiles == 0) ++panel.walk;
+    with_type(p.half, [&]<class T>(T) {
+      if (panel.addend)
+        each(T{}, panel.addend, [](Vec& sum, T* cell, int n) { sum += load(cell, n); });
+      if (clips) {
+        const Vec low = splat(p.low), high = splat(p.high);
+#pragma GCC unroll 24
+        for (int i = 0; i < kRows * kWide; ++i)
+          sums[i / kWide][i % kWide] = clip(sums[i / kWide][i % kWide], low, high);
+      }
+      each(T{}, p.c, [](Vec& sum, T* cell, int n) { store(cell, sum, n); });
+    });
+  }
 }
 
-// Deals a product's regions out to its tiles, so that they are fetched at an even pace.
-class Fetcher {
- public:
-  Fetcher(const Product& p, int64_t tiles) : steps_(p.groups * p.k), idle_(p.a) {
-    const Region regions[] = {p.next_count ? Region{p.next, p.next_count} : p.later[0], p.later[1]};
-    const int64_t first = regions[0].count * regions[0].rows;
-    const int64_t total = first + regions[1].count * regions[1].rows;
-    if (total == 0) return;
-    const int64_t share = first < total ? (tiles * first + total / 2) / total : tiles;
-    walks_[0] = walk(regions[0], share), walks_[1] = walk(regions[1], tiles - walks_[0].tiles);
+// A tile takes a stretch of the only row; or a stretch of each row, with one group of its sums; or
+// a cache line of each row, with one step; or else a row.
+Walk walk(Region r, int64_t tiles, int64_t groups, int64_t k) {
+  const char* at = reinterpret_cast<const char*>(r.first);
+  const int64_t steps = groups * k, bytes = 4 * r.count, pitch = 4 * r.pitch;
+  const auto pace = [](int64_t bytes, int64_t steps) { return least((bytes - 1) / steps + 1, 64); };
+  if (r.rows == 1 || r.pitch == r.count) {
+    const int64_t step = pace(bytes * r.rows, tiles * steps);
+    return {at, least(tiles, (bytes * r.rows - 1) / (step * steps) + 1), step * steps, step * k,
+            step};
   }
-
-  KANCIL_INLINE void deal(Tile& t) {
-    Walk& w = walks_[walks_[0].tiles == 0];
-    if (w.tiles == 0) return void((t.next = reinterpret_cast<const char*>(idle_), t.next_step = 0));
-    t.next = w.at, t.next_step = w.step;
-    w.at += w.tile_step, --w.tiles;
+  if (groups > 1 && (r.rows == groups || r.rows == groups + 1)) {
+    const int64_t step = pace(bytes, tiles * k);
+    return {at, least(tiles, (bytes - 1) / (step * k) + 1), step * k, pitch, step};
   }
+  if (r.rows > tiles && 4 * steps <= 5 * r.rows)
+    return {at, least(tiles, (bytes + 63) / 64 + (pitch % 64 > 0)), 64, pitch * k, pitch};
+  return {at, least(tiles, r.rows), pitch, pace(bytes, steps) * k, pace(bytes, steps)};
+}
 
- private:
-  struct Walk {
-    const char* at;
-    int64_t tiles, tile_step, step;  // in bytes
-  };
-
-  // A tile takes a stretch of the only row, or a whole row, or a cache line of each row.
-  Walk walk(Region r, int64_t tiles) const {
-    const char* at = reinterpret_cast<const char*>(r.first);
-    if (r.count * r.rows == 0 || tiles == 0) return {};
-    if (r.rows == 1 || r.pitch == r.count) {
-      const int64_t step = least((4 * r.count * r.rows - 1) / (tiles * steps_) + 1, 64);
-      return {at, least(tiles, (4 * r.count * r.rows - 1) / (step * steps_) + 1), step * steps_,
-              step};
-    }
-    if (r.rows <= tiles) return {at, r.rows, 4 * r.pitch, least(4 * r.count / steps_ + 1, 64)};
-    return {at, least(tiles, (r.count + 15) / 16 + (r.pitch % 16 > 0)), 64, 4 * r.pitch};
+// Deals the regions out to the tiles, so that they are fetched at an even pace.
+KANCIL_INLINE void plan_walks(const Product& p, int64_t tiles, Walk* walks) {
+  if (p.next_count) {  // the usual case, with one quick division
+    const int64_t step = least(4.f * p.next_count / (tiles * p.groups * p.k) + 0.99f, 64);
+    *walks = {reinterpret_cast<const char*>(p.next), -1, step * p.groups * p.k, step * p.k, step};
+    return;
   }
+  int64_t unplanned = 0;
+  for (const Region& r : p.later) unplanned += r.count * r.rows;
+  for (const Region& r : p.later) {
+    const int64_t size = r.count * r.rows;
+    if (size == 0 || tiles == 0) continue;
+    *walks = walk(r, size == unplanned ? tiles : (tiles * size - 1) / unplanned + 1, p.groups, p.k);
+    tiles -= walks++->tiles, unplanned -= size;
+  }
+  *walks = {reinterpret_cast<const char*>(p.a), -1, 0, 0, 0};
+}
 
-  int64_t steps_;
-  const float* idle_;
-  Walk walks_[2] = {};
+struct Quotient {
+  uint32_t whole, rest;
 };
+// Small products are frequent enough for a division to show.
+KANCIL_INLINE Quotient divide(uint32_t a, uint32_t b) {
+  return b == 1 ? Quotient{a, 0} : Quotient{a / b, a % b};
+}
 
 // Panels of near-equal widths, each in tiles of near-equal heights.
-void multiply(const Product& given) {
-  if (given.m <= 0 || given.n <= 0) return;
-  Product p = given;
-  if (p.accumulate) p.addend = p.c;
-  if (!p.b_vector) p.b_vector = W;
-  if (!p.c_vector) p.c_vector = W;
+void multiply(const Product& p) {
+  if (p.m <= 0 || p.n <= 0 || p.k <= 0) return;
   const uint32_t m = p.m, vectors = (p.n + W - 1) / W;
   // With 16 registers, a panel of one vector would wait for its loads, so one of three takes it.
   const uint32_t panels = W == 16 || m <= 2            ? (vectors + 3) / 4
                           : m <= 4 || m == 7 || m == 8 ? (vectors + 2) / 3
                                                        : vectors / 2 + (vectors == 1);
-  const uint32_t narrow = vectors / panels, broad = vectors % panels;
+  const auto [narrow, broad] = divide(vectors, panels);
   const auto tiles_of = [m](int wide) {
     uint32_t tiles;
     with_count<kWidest>(wide, [&](auto w) { tiles = (m - 1) / tallest(w.value) + 1; });
     return tiles;
   };
-  Fetcher fetcher(p, int64_t{panels} * tiles_of(narrow));
-  for (int64_t panel = 0, vector = 0; panel < panels; vector += narrow + (panel++ < broad))
-    with_count<kWidest>(narrow + (panel < broad), [&](auto wide) {
-      const int last = least(p.n - (vector + wide.value - 1) * W, W);
-      const uint32_t tiles = tiles_of(wide.value), rows = m / tiles, tall = m % tiles;
-      Tile t{p.a,
-             p.b + vector * p.b_vector,
-             p.bias ? p.bias + vector * W : nullptr,
-             vector * p.c_vector,
-             last,
-             nullptr,
-             0};
-      for (uint32_t i = 0; i < tiles; ++i)
-        with_count<tallest(wide.value)>(rows + (i < tall), [&](auto count) {
-          fetcher.deal(t);
-          with_flag(last == W, [&](auto whole) {
+  Panel panel;
+  panel.addend = p.accumulate ? p.c : p.addend;
+  panel.b_vector = p.b_vector ? p.b_vector : W, panel.c_vector = p.c_vector ? p.c_vector : W;
+  plan_walks(p, int64_t{panels} * tiles_of(narrow), panel.walk = panel.walks);
+  for (int64_t i = 0, vector = 0; i < panels; vector += narrow + (i++ < broad))
+    with_count<kWidest>(narrow + (i < broad), [&](auto wide) {
+      panel.a = p.a, panel.b = p.b + vector * panel.b_vector, panel.at = vector * panel.c_vector;
+      panel.bias = p.bias ? p.bias + vector * W : nullptr;
+      panel.last = least(p.n - (vector + wide.value - 1) * W, W);
+      const auto run = [&](uint32_t height, uint32_t count) {
+        with_count<tallest(wide.value)>(height, [&](auto rows) {
+          with_flag(panel.last == W, [&](auto whole) {
             with_type(p.paired, [&]<class T>(T) {
-              tile<count.value, wide.value, decltype(whole){}, T>(p, t);
+              tiles<rows.value, wide.value, decltype(whole){}, T>(p, panel, count);
             });
           });
-          t.a += count.value * p.a_row, t.at += count.value * p.c_row;
         });
+      };
+      const uint32_t count = tiles_of(wide.value);
+      const auto [rows, tall] = divide(m, count);
+      if (tall) run(rows + 1, tall);
+      run(rows, count - tall);
     });
 }
 

@@ -14,6 +14,8 @@ struct Region {
   int64_t count = 0, rows = 1, pitch = 0;
 };
 
+constexpr int kRegions = 3;
+
 // c (m, n) = clip(a (m, k) b (k, n) + bias + addend), where the addend is c if `accumulate`.
 // The columns of b and c are dense within each vector.
 struct Product {
@@ -30,9 +32,10 @@ struct Product {
   int64_t groups = 1, a_group = 0, b_group = 0;
   const float* addend = nullptr;  // stored as c is
   float low = -__builtin_inff(), high = __builtin_inff();
-  bool half = false;     // c and the addend are bfloat16
-  bool paired = false;   // an element of a or b is two bfloat16, whose products are both summed
-  Region later[2] = {};  // fetched in place of `next`
+  bool half = false;    // c and the addend are bfloat16
+  bool paired = false;  // an element of a or b is two bfloat16, whose products are both summed
+  int64_t c_ahead = 0;  // floats from each tile of c to the memory that it fetches for writing
+  Region later[kRegions] = {};  // fetched likewise, if there is no `next`
 };
 
 // A copy of `rows` of `width` into float32. The steps lead to the next row, and to a row's next

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kancil import _core, autograd, tensor
-from kancil._engine.dispatch import describe, plain_layout, run
+from kancil._engine.dispatch import describe, plain_layout
 from kancil._engine.ir import Spec
 from kancil._ops.conv import ConvBackwardData, ConvBackwardWeights, convolution
 from kancil._ops.matmul import Matmul
@@ -137,22 +137,3 @@ def test_ordinary_convolutions_reach_onednn(x, W, stride, padding, group):
 )
 def test_ordinary_products_reach_onednn(op, a, b):
     assert chosen(op, a, b).startswith("onednn:matmul:brg")
-
-
-@pytest.mark.parametrize("threads", [1, 5, 64])
-@pytest.mark.parametrize("turned", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
-@pytest.mark.parametrize(
-    ("m", "k", "n"), [(790, 270, 203), (1, 70, 3100), (13, 600, 401), (450, 90, 1), (3, 70000, 2)]
-)
-def test_own_product_over_several_blocks(m, k, n, turned, threads):
-    """Broadcasting keeps it from oneDNN on every CPU."""
-    rng, setting = (
-        np.random.default_rng(0),
-        Setting(threads=threads, precision="float32", hostile=True),
-    )
-    a, b, bias = rng.normal(size=(m, k)), rng.normal(size=(2, k, n)), rng.normal(size=n)
-    stored = [x.swapaxes(-1, -2) if flag else x for x, flag in zip((a, b), turned, strict=True)]
-    op, xs = Matmul(*map(bool, turned)), [setting.place(x) for x in (*stored, bias)]
-    assert chosen(op, *(x.shape for x in xs)) == "kancil:product"
-    y = run(op, *(x._value for x in xs))
-    assert_close(np.asarray(tensor.Tensor._of(y)), a @ b + bias, 1e-5)

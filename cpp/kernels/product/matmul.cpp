@@ -66,7 +66,8 @@ Kernel own_matmul(const Matmul& p) {
   Kernel kernel = p.kernel("kancil:product");
   const bool folds = p.problem.op.flag("folds");
   const Shape& result = p.problem.result();
-  ProductProblem q{result.end()[-2], p.n, p.k, {}, {}, {}, batch_of(result, result.size())};
+  ProductProblem q{};
+  q.m = result.end()[-2], q.n = p.n, q.k = p.k, q.batch = batch_of(result, result.size());
   q.sums_columns = kernel.outputs.size() == 2;
 
   // Takes the layout that is given or wished if it can, and otherwise leaves the plain one.
@@ -78,7 +79,9 @@ Kernel own_matmul(const Matmul& p) {
   const std::vector<Layout>& given = p.problem.inputs;
   q.a = take(kernel.inputs[0], given[0], p.transposed_a, folds ? Joins::columns : Joins::none);
   q.b = take(kernel.inputs[1], given[1], p.transposed_b, folds ? Joins::rows : Joins::none);
-  q.c = take(kernel.outputs[0], p.problem.op.outputs[0], false, Joins::none);
+  // An epilogue needs a Format, and saves more than a copy.
+  const Layout& wish = p.problem.op.outputs[0];
+  q.c = take(kernel.outputs[0], p.problem.epilogue ? unpacked(wish) : wish, false, Joins::none);
   // A bias and sums belong to the columns, which a transposed product would lose.
   const bool may_swap = !p.biased && !q.sums_columns && q.a.columns.endless() && q.b.rows.endless();
   if (q.c.columns.step != 1 && !may_swap)
@@ -99,7 +102,7 @@ Kernel own_matmul(const Matmul& p) {
     q.b.batch.resize(q.batch.size());
   }
 
-  kernel.run = [=, run = plan_product(q, p.problem.device.threads, kernel), biased = p.biased,
+  kernel.run = [=, run = plan_product(q, p.problem, kernel), biased = p.biased,
                 sums = q.sums_columns](const Call& call) {
     run(call, {call.in(swaps), call.in(!swaps), call.out(0), biased ? call.in(2) : nullptr, nullptr,
                sums ? call.out(1) : nullptr});

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/kernel.h"
+#include "kernels/epilogue.h"
 
 namespace kancil {
 
@@ -52,10 +52,17 @@ struct ProductData {
   // from `offset` and `pitch` apart.
   std::function<void(int64_t offset, int64_t rows, int64_t count, int64_t pitch)> finished =
       nullptr;
+  // Tensors stored as c is, whose parts are fetched before those of c are finished.
+  const void* soon[2] = {};
 };
 
 // Adds the product's scratch memory and tasks to the kernel, and returns what runs it.
 using ProductRun = std::function<void(const Call&, const ProductData&)>;
 ProductRun plan_product(const ProductProblem& problem, int threads, Kernel& kernel);
+
+// The same for a kernel that has listed its own inputs and outputs, and whose first output is c.
+// It takes the problem's epilogue too, and fills in that part of the data.
+std::function<void(const Call&, ProductData)> plan_product(ProductProblem product,
+                                                           const Problem& problem, Kernel& kernel);
 
 }  // namespace kancil
