@@ -107,10 +107,10 @@ KANCIL_INLINE void scale_row(float* row, int64_t width, float factor) {
         const Vec peak = splat(softmax[r].peak), share = splat(softmax[r].share);
         if (!is_kept) hide(s, r, weights + r * s.pitch);
         for (int64_t i = r * s.pitch, end = i + s.columns; i < end; i += W) {
-          const Vec p = share * (is_kept ? load(kept + i) : exp<false>(load(weights + i) - peak));
+          const Vec p = is_kept ? load(kept + i) : share * exp<false>(load(weights + i) - peak);
           const Vec stays = drops ? load(dropout + i) : splat(1);
           store(slopes + i, p * factor * (load(slopes + i) * stays - mean));
-          store(weights + i, p * stays);
+          if (drops || !is_kept) store(weights + i, p * stays);
         }
       }
     });

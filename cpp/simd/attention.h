@@ -42,11 +42,11 @@ struct AttentionLoops {
   // Turns the scores into exp(score - peak). Unless the tile is the `first`, it scales each sum and
   // row of `y` to the new peak.
   void (*weigh)(const Scores&, float* scores, Softmax*, const Rows& y, bool first);
-  // Makes each sum a share, and multiplies `y` by it. A sum of 0 gives the share `if_none`.
-  void (*finish)(Softmax*, const Rows& y, float if_none);
-  // Takes the scores in `weights`, or what `weigh` made of them if that was `kept`, to the weights
-  // that met the values; and the gradient of those, in `slopes`, to `factor` times that of the
-  // scores.
+  // Makes each sum a share, and multiplies its row by it. A sum of 0 gives the share `if_none`.
+  void (*finish)(Softmax*, const Rows&, float if_none);
+  // Takes the gradient of the weights that met the values, in `slopes`, to `factor` times that of
+  // the scores. Unless those weights were `kept` and have no dropout, it puts them in `weights`,
+  // which must hold the scores if nothing was kept.
   void (*backward)(const Scores&, const float* kept, const Softmax*, const float* dropout,
                    const Rows& y, const Rows& dy, float factor, float* weights, float* slopes);
   // Adds the tile to rows that are `pitch` apart, which may be 0.

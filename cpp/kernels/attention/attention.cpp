@@ -78,8 +78,8 @@ simd::Mask Attention::mask(const Call& call, const Tile& tile, size_t index) con
 }
 
 void Attention::score(const Call& call, const Tile& tile, const Right& k, float* to,
-                      Rows later) const {
-  k.times(in(call, kQ, tile.cell, tile.queries), tile.in(to), false, {later});
+                      const Right::Later& later) const {
+  k.times(in(call, kQ, tile.cell, tile.queries), tile.in(to), false, later);
   for (size_t i = 0; i < masks.size(); ++i) loops().mask(tile.shape, to, mask(call, tile, i));
 }
 

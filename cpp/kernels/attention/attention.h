@@ -40,7 +40,8 @@ struct Attention {
   Tile tile(int64_t cell, Range queries, Range keys, int64_t pitch) const;
   simd::Mask mask(const Call& call, const Tile& tile, size_t index) const;
   // Fills a tile with its masked scores, given its keys turned and scaled.
-  void score(const Call& call, const Tile& tile, const Right& k, float* to, Rows later) const;
+  void score(const Call& call, const Tile& tile, const Right& k, float* to,
+             const Right::Later& later) const;
   // Fills a tile with dropout's factors. They are those of one draw for all the scores.
   void draw(const Call& call, const Tile& tile, float* to) const;
 

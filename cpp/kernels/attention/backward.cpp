@@ -128,7 +128,8 @@ struct Backward : Attention {
         return in(call, i, more ? cell : next_cell, query_blocks[more ? strip + shares : share]);
       };
       if (wants[kDv])
-        Right::of(dy, room).times_turned(t.in(weights), out(call, kDv, cell, t.keys), !new_keys,
+        Right::of(dy, room).times_turned(t.in(kept && !factors ? kept : weights),
+                                         out(call, kDv, cell, t.keys), !new_keys,
                                          {next_keys(kK), next_keys(kV)});
       if (wants[kDk])
         Right::of(q, room).times_turned(t.in(slopes), out(call, kDk, cell, t.keys), !new_keys,

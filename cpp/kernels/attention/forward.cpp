@@ -80,23 +80,27 @@ struct Forward : Attention {
       for (int64_t strip = 0; strip < strips.parts; ++strip) {
         const Tile t = tile(cell, strips[strip], columns, pitch);
         if (t.keys.count == 0) continue;
+        const bool more = strip + 1 < strips.parts;
+        const Range next_rows =
+            more ? strips[strip + 1] : at_most(most_queries, queries_of(next_task), kRowUnit)[0];
         const Rows y = out(call, 0, cell, t.queries);
         float* weights = keeps ? out(call, 2, cell, t.queries).first : room;
-        score(call, t, k, weights, in(call, kK, next_cell, next_keys[strip]));
+        score(
+            call, t, k, weights,
+            {in(call, kK, next_cell, next_keys[strip]), in(call, kV, next_cell, next_keys[strip])});
         loops().weigh(t.shape, weights, softmax + t.queries.first, y, block == 0);
+        if (keeps) loops().finish(softmax + t.queries.first, t.in(weights), if_none);
         if (!dropout.empty()) {
           draw(call, t, factors);
           loops().mask(t.shape, factors, {simd::Mask::kMultiplies, weights, pitch, 1});
           weights = factors;
         }
-        const Rows next_q = strip + 1 < strips.parts
-                                ? in(call, kQ, cell, strips[strip + 1])
-                                : in(call, kQ, next_cell,
-                                     at_most(most_queries, queries_of(next_task), kRowUnit)[0]);
-        v.times(t.in(weights), y, block > 0, {in(call, kV, next_cell, next_keys[strip]), next_q});
+        v.times(t.in(weights), y, block > 0,
+                {in(call, kQ, more ? cell : next_cell, next_rows),
+                 keeps ? out(call, 2, more ? cell : next_cell, next_rows) : Rows{}});
       }
     }
-    loops().finish(softmax + own.first, out(call, 0, cell, own), if_none);
+    if (!keeps) loops().finish(softmax + own.first, out(call, 0, cell, own), if_none);
   }
 };
 
