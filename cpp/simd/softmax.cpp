@@ -36,7 +36,7 @@ constexpr auto kAdd = [](Vec a, Vec b) { return a + b; };
     });
     peak = across(peak, [](Vec a, Vec b) { return larger(a, b); });
     each([&](int64_t i, int n, int64_t) {
-      const Vec e = first_lanes(exp(load(x + i, n) - peak), n);
+      const Vec e = first_lanes(exp<false>(load(x + i, n) - peak), n);
       store(y + i, e, n);
       sum += e;
     });

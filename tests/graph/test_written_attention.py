@@ -7,7 +7,7 @@ from graph.twins import agree, programs
 from kancil import autograd as ag
 from kancil import model, opt, tensor
 
-N, HEADS, WIDTH = 2, 3, 8
+N, HEADS, WIDTH = 2, 3, 16
 TURN = (0, 1, 3, 2)
 
 
@@ -23,10 +23,11 @@ def raw(q, k):
     return q @ k.transpose(TURN)
 
 
-def split_heads(m):
+def split_heads(m, before=False):
     """From one tensor of (N, tokens, 3 * heads * width), and back."""
     q, k, v = (x.reshape((N, -1, HEADS, WIDTH)) for x in ag.split(m.joined, 2, None, 3))
-    scores = q.transpose((0, 2, 1, 3)) @ k.transpose((0, 2, 3, 1)) * 0.3
+    q, k = q.transpose((0, 2, 1, 3)), k.transpose((0, 2, 3, 1))
+    scores = (q * 0.3) @ k if before else q @ k * 0.3
     return (weights(scores) @ v.transpose((0, 2, 1, 3))).transpose((0, 2, 1, 3))
 
 
@@ -120,7 +121,7 @@ def kernels(function, tokens=9, **settings):
     return [[s.name for s in p.early.steps + p.main.steps] for p in (training, inference)]
 
 
-@pytest.mark.parametrize("tokens", [9, 41], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("tokens", [9, 70], ids=["kept", "recomputed"])
 @pytest.mark.parametrize("name", FUSED)
 def test_it_is_one_kernel_each_way(name, tokens):
     training, inference = kernels(FUSED[name], tokens, threads=3)
@@ -144,11 +145,28 @@ def test_onednn_keeps_its_products():
     assert "attention" not in kernels(split_heads, kernels="onednn")[0]
 
 
-def test_a_scale_before_the_product_costs_no_pass():
-    def passes(name):
-        return [step for step in kernels(FUSED[name])[0] if step in ("binary", "expression")]
+def test_heads_are_split_and_scaled_without_a_pass_over_them():
+    training, inference = kernels(split_heads)
+    assert kernels(lambda m: split_heads(m, before=True)) == [training, inference]
+    assert {"split", "transpose", "reorder", "binary"}.isdisjoint(training)
 
-    assert len(passes("scaled_before")) <= len(passes("unscaled")) + 2
+
+@pytest.mark.parametrize("name", ["split_heads", "filled_then_scaled", "dropout"])
+def test_many_tiles_and_more_threads_than_heads(name):
+    assert "attention_backward" in kernels(FUSED[name], 290, threads=16, tolerance=5e-5)[0]
+
+
+def test_a_replay_checks_its_mask_even_if_the_result_is_unread():
+    class Unread(model.Model):
+        def forward(self, x, mask):
+            ag.attention(x, x, x, mask=mask)
+            return x * 2
+
+    net, x = Unread(), tensor.ones((1, 1, 2, 4))
+    net.compile([x, constant([0, -1e9], x)], is_train=False, use_graph=True)
+    net(x, constant([0, -1e9], x))
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        net(x, constant([1.0, 0.0], x))
 
 
 def test_a_row_of_minus_infinity_is_nan_as_it_is_unfused():

@@ -1,4 +1,4 @@
-"""What the case table cannot say of attention: masks' dtypes, dropout, strides, NaN and memory."""
+"""What the case table cannot say of attention: masks' dtypes, dropout, threads, NaN and memory."""
 
 import numpy as np
 import pytest
@@ -166,7 +166,7 @@ def test_an_empty_axis_gives_zeros(q, k, v):
         ([(3, 4)] * 3, {"mask": np.zeros((3, 4))}, ValueError, r"\(3, 4\) must broadcast"),
         ([(3, 4)] * 3, {"mask": "causal"}, TypeError, "dtype"),
         ([(3, 4)] * 3, {"dropout": 1.5}, ValueError, "dropout.*1.5"),
-        ([(3, 4)] * 3, {"scale": np.inf}, ValueError, "scale.*inf"),
+        ([(3, 4)] * 3, {"scale": 1e39}, ValueError, "scale.*1e.39"),
         ([(3, 4)] * 3, {"causal": "yes"}, TypeError, "causal.*yes"),
     ],
 )

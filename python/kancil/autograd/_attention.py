@@ -5,13 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from kancil._engine import checks
-from kancil._engine.ir import float32
+from kancil._engine.ir import float32, int32
 from kancil._engine.mode import is_training, saves_gradients
 from kancil._ops.attention import Attention, RandomKey, scores_shape, worth_keeping
 from kancil._ops.create import draw, scalar
 from kancil.autograd._index import TensorLike, constant
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors
+from kancil.tensor._convert import by_value
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def attention(
@@ -33,10 +36,12 @@ def attention(
     scores_shape(q.shape, k.shape, v.shape)
     causal = checks.flag("attention", "causal", causal)
     ratio = checks.real("attention", "dropout", dropout, 0, 1) * is_training()
-    scale = q.shape[-1] ** -0.5 if scale is None else checks.real("attention", "scale", scale)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    scale = checks.real("attention", "scale", scale, -_LARGEST, _LARGEST)
     if mask is not None and not isinstance(mask, Tensor):
         array = np.asarray(mask)
-        mask = constant("attention", array.astype(np.int32) if array.dtype == bool else array, q)
+        array = by_value("attention", array, int32 if array.dtype == bool else None)
+        mask = constant("attention", array, q)
     masks = [] if mask is None else [mask]
     op = Attention(
         "".join("+" if m.dtype == float32 else "?" for m in masks),

@@ -1,0 +1,155 @@
+"""Puts one kernel each way in the place of a match, if nothing else reads a value inside it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kancil import _core
+from kancil._engine.ir import Op, Value, float32
+from kancil._graph.graph import Graph, Node
+from kancil._graph.passes.attention.match import (
+    Backward,
+    Forward,
+    Step,
+    find_backward,
+    find_forward,
+    step_of,
+)
+from kancil._graph.passes.attention.nan_guards import move_nan_guards
+from kancil._graph.passes.rewrite import Rewriter
+from kancil._ops.attention import Attention, RandomKey, worth_keeping
+from kancil._ops.create import Fill, Random
+from kancil._ops.matmul import Matmul
+from kancil._ops.pointwise import Binary, Sum
+from kancil._ops.shape import Reshape, Transpose
+
+
+class _Fusion:
+    """The nodes that take the place of a match."""
+
+    def __init__(self, edit: Rewriter, f: Forward, b: Backward | None) -> None:
+        self.edit, self.f, self.b = edit, f, b
+        self.device = f.nodes[0].device
+        self.old_forward, self.old_backward = list(f.nodes), list(b.nodes) if b else []
+        self.gradients: list[Value | None] = list(b.gradients) if b else [None] * 4
+        self.sides, self.masks = list(f.nodes[0].inputs), list(f.steps)  # the sides are q and kᵀ
+        self.factors: list[Step] = []
+        while self.masks and self.masks[0].scales:
+            self.factors.append(self.masks.pop(0))
+        self.draw = edit.producers.get(f.dropout.operand) if f.dropout else None
+        self.new: list[Node] = []
+
+    def only_within(self, x: Value) -> bool:
+        return set(self.edit.readers[x]) <= {*self.old_forward, *self.old_backward}
+
+    def is_possible(self) -> bool:
+        old, y = self.old_forward + self.old_backward, self.f.nodes[-1].outputs[0]
+        inner = {node.outputs[0] for node in old} - {y, *self.gradients}
+        outer = {*self.sides, self.f.nodes[-1].inputs[1], *(step.operand for step in self.f.steps)}
+        if step := self.f.dropout:
+            op = self.draw and self.draw.op
+            drawn = isinstance(op, Random) and (op.distribution, op.shape)
+            if step.kind != "*" or drawn != ("bernoulli", self.f.probabilities.shape):
+                return False
+            inner.add(step.operand)
+        return (
+            all(self.edit.is_free(node) and node.device is self.device for node in old)
+            and all(map(self.only_within, inner))
+            and inner.isdisjoint([*outer, self.b and self.b.dy])
+            and all(x.spec.size for x in outer)
+            and all(self.edit.is_ready(y, node) for node in self.old_backward)
+        )
+
+    def absorb_scale(self, side: int) -> None:
+        """Takes in a number that q or kᵀ was multiplied or divided by."""
+        x, gradient = self.sides[side], self.gradients[side]
+        node = self.edit.producers.get(x)
+        step = node and self.edit.is_free(node) and step_of(node, node.inputs[0])
+        uses = [self.sides[not side], self.f.nodes[-1].inputs[1], *(m.operand for m in self.masks)]
+        if not (node and step and step.scales and self.only_within(x) and x not in uses):
+            return
+        if gradient:
+            back = self.edit.only_reader(gradient)
+            if not back or step_of(back, gradient) != step:
+                return
+            self.gradients[side] = back.outputs[0]
+            self.old_backward.append(back)
+        self.sides[side] = node.inputs[0]
+        self.old_forward.append(node)
+        self.factors.append(step)
+
+    def emit(self, op: Op, *inputs: Value) -> Value:
+        self.new.append(Node.of(op, inputs, self.device))
+        return self.new[-1].outputs[0]
+
+    def turned(self, x: Value) -> Value:
+        *leading, row, column = range(len(x.shape))
+        return self.emit(Transpose((*leading, column, row)), x)
+
+    def scale(self) -> Value:
+        if [step.kind for step in self.factors] == ["*"]:
+            return self.factors[0].operand
+        scale = self.emit(Fill((), float32, 1))
+        for kind, operand in self.factors:
+            scale = self.emit(Binary("mul" if kind == "*" else "div"), scale, operand)
+        return scale
+
+    def key(self, draw: Node, op: Random) -> Value:
+        """It is drawn where the mask was, so that the draws keep their order."""
+        node = Node.of(RandomKey(stream=op.stream), draw.inputs, draw.device)
+        node.outputs[1] = draw.outputs[1]
+        self.edit.replace(draw, [], node)
+        return node.outputs[0]
+
+    def finish(self, at: Node, old: list[Node], main: Node) -> None:
+        main.work = tuple(
+            label for node in sorted(old, key=self.edit.order.__getitem__) for label in node.labels
+        )
+        self.edit.replace(at, old, *self.new)
+        self.new = []
+
+    def apply(self) -> None:
+        last, masks = self.f.nodes[-1], [mask.operand for mask in self.masks]
+        inputs = [self.sides[0], self.turned(self.sides[1]), last.inputs[1], self.scale(), *masks]
+        keeps = self.b is not None and worth_keeping(inputs[1].shape, inputs[2].shape)
+        op = Attention("".join(mask.kind for mask in self.masks), keeps_weights=keeps, strict=True)
+        if self.draw and isinstance(random := self.draw.op, Random):
+            op = replace(op, dropout=(random.a, random.b))
+            inputs.append(self.key(self.draw, random))
+        self.emit(op, *inputs)
+        forward = self.new[-1]
+        forward.outputs[0] = last.outputs[0]
+        self.finish(last, self.old_forward, forward)
+        if self.b:
+            self.apply_backward(op, [*inputs, *forward.outputs, self.b.dy], self.b.learned)
+
+    def apply_backward(self, op: Attention, inputs: list[Value], step: int) -> None:
+        learned = step - (len(self.f.steps) - len(self.masks)) if step >= 0 else -1
+        self.emit(op.backward([g is not None for g in self.gradients[:3]], learned), *inputs)
+        backward = self.new[-1]
+        for i, (x, gradient) in enumerate(zip(backward.outputs, self.gradients, strict=True)):
+            if gradient:
+                x = self.turned(x) if i == 1 else x
+                if x.spec.size > gradient.spec.size:  # its product folded the batch
+                    x = self.emit(Sum(tuple(range(len(x.shape) - 2))), x)
+                self.new.append(Node(Reshape(gradient.shape), [x], [gradient], self.device))
+        earliest = min(self.old_backward, key=self.edit.order.__getitem__)
+        self.finish(earliest, self.old_backward, backward)
+
+
+def fuse_attention(graph: Graph) -> None:
+    """oneDNN's products stay where they were asked for, and where they have AMX."""
+    move_nan_guards(graph)
+    edit = Rewriter(graph)
+    for node in graph.nodes:
+        if node.op != Matmul() or len(node.inputs) > 2 or node.device.kernels == "onednn":
+            continue
+        if node.device.precision == "bfloat16" and _core.has_amx():
+            continue
+        if f := find_forward(edit, node):
+            fusion = _Fusion(edit, f, find_backward(edit, f))
+            if fusion.is_possible():
+                fusion.absorb_scale(0)
+                fusion.absorb_scale(1)
+                fusion.apply()
+    edit.finish()
