@@ -40,6 +40,8 @@ def attention(
     scale = checks.real("attention", "scale", scale, -_LARGEST, _LARGEST)
     if mask is not None and not isinstance(mask, Tensor):
         array = np.asarray(mask)
+        if not array.ndim:
+            raise TypeError(f"attention: mask must be a tensor or an array, not {mask!r}")
         array = by_value("attention", array, int32 if array.dtype == bool else None)
         mask = constant("attention", array, q)
     masks = [] if mask is None else [mask]
