@@ -142,9 +142,21 @@ template <auto kValue>
   });
 }
 
+// Whole and half exponents up to 4 take a root and products. The C library takes the other lanes,
+// and those that leave the normal numbers.
 [[gnu::noinline]] Vec power(Vec a, Vec b) {
-  for (int i = 0; i < W; ++i) a[i] = __builtin_powf(a[i], b[i]);
-  return a;
+  const Vec one = splat(1), twice = 2 * abs(b), counted = twice + 0x1p23f;
+  const auto factor = [&](int bit, Vec x) { return (Ints(counted) & bit) != 0 ? x : one; };
+  const Vec size =
+      sqrt(factor(1, a)) * factor(2, a) * square(factor(4, a)) * square(square(factor(8, a)));
+  Vec y = b < 0 ? 1 / size : size;
+  const Ints normal = (abs(size) > 1e-37f) & (abs(size) < 1e37f);
+  const Ints done = (twice <= 8) & (counted - 0x1p23f == twice) & (normal | (Ints(a) == 0));
+  for (unsigned rest = inside(done ? Vec{} : one, Vec{}, splat(2)); rest; rest &= rest - 1) {
+    const int i = __builtin_ctz(rest);
+    y[i] = __builtin_powf(a[i], b[i]);
+  }
+  return y;
 }
 
 // In double, so that a quotient just under a whole number does not round up to it.

@@ -13,6 +13,7 @@ CURVES = [
     *["f.relu({a})"] * 4,
     *("f.clip({a}, -0.5, 1.5)", "f.leakyrelu({a}, 0.1)", "f.hardswish({a})", "f.abs({a})"),
     *("{a} * f.sigmoid({a})", "0.5 - {a} * 1.5", "-{a}", "{a} / 3", "f.exp(f.tanh({a}))"),
+    *("f.tanh({a}) ** 3", "(1 + {a} ** 2) ** -0.5"),
 ]
 JOINS = [
     *("{a} + {b}", "{b} + {a}", "{a} + {b}", "f.relu({a} + {b})", "{a} - {b}", "{b} - {a}"),

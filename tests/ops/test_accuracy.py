@@ -48,3 +48,15 @@ def test_exp_overflows_and_underflows_where_float32_does():
     x = np.float32([-1e30, -88, -87.34, -87.33, 88.3, 88.5, 88.72, 88.73, 89.5, 1e30])
     expected = [0, 0, 0, *np.exp(np.float64(x[3:7])), np.inf, np.inf, np.inf]
     np.testing.assert_allclose(both("exp", x)[0], expected, 6e-7)
+
+
+def test_powers_with_small_whole_and_half_exponents():
+    sizes = [0, 1, np.inf, np.nan, *np.geomspace(1e-37, 1e38, 301)]
+    bases = np.float32([*sizes, *np.negative(sizes)])[:, None]
+    exponents = np.float32([*np.arange(-5, 5.5, 0.5), 0.25, 1e-9, 1e9, np.inf, np.nan])
+    with np.errstate(all="ignore"):
+        expected = np.float32(np.float64(bases) ** np.float64(exponents))
+    actual = np.array(tensor.from_numpy(bases) ** tensor.from_numpy(exponents))
+    np.testing.assert_allclose(actual, expected, 4e-7, 1.2e-38)
+    zeros = expected == 0
+    np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))

@@ -30,7 +30,7 @@ class Taped:
     __add__, __radd__ = _operator(arithmetic.add), _operator(arithmetic.add, True)
     __sub__, __rsub__ = _operator(arithmetic.sub), _operator(arithmetic.sub, True)
     __mul__, __truediv__ = _operator(arithmetic.mul), _operator(arithmetic.div)
-    __matmul__ = _operator(arithmetic.matmul)
+    __matmul__, __pow__ = _operator(arithmetic.matmul), _operator(arithmetic.pow)
 
     def __neg__(self):
         return self.tape.negative(self)
