@@ -25,9 +25,8 @@ struct Conv {
   // The Format that oneDNN's kernels around it will use, in whole vectors.
   Format native_format(const Shape& shape) const;
   Layout stored(const Shape& shape, Format f) const { return {shape, device.compute_type, f}; }
-  // That of a multiply-add in our product, where oneDNN's cost 1.1. Only channels-last inference on
-  // AVX-512 has been timed as the faster; elsewhere it must save a pass over memory to be chosen.
-  double product_cost() const { return prefers_channels_last() ? 1.05 : 1.3; }
+  // That of a multiply-add in our product, where oneDNN's costs 1.1.
+  double product_cost() const;
   // How one of our own kernels would apply the epilogue.
   Kernel::Form own_form() const;
 

@@ -87,9 +87,11 @@ std::optional<Offer> first_layer_conv(const Conv& c) {
   const Tile t(c);
   // A shorter row leaves registers idle.
   if (t.s.out[1] < 6 || t.pitch > kMostTileFloats / t.depth) return std::nullopt;
+  // Into blocks of channels, its short products were timed as a tenth slower than others.
+  const double each = c.product_cost() * (c.y_format == Format::channels_last ? 1 : 1.1);
   const double products = 1.0 * c.batch * product(t.s.out) * t.lines * t.s.kernel[1] *
                           round_up(c.out_channels, machine().lanes);
-  return Offer{c.product_cost() * products / (c.half() ? machine().bf16_speed : 1), Layout(c.x),
+  return Offer{each * products / (c.half() ? machine().bf16_speed : 1), Layout(c.x),
                c.stored(c.y, c.y_format), c.own_form(), [&c, t] { return make(c, t); }};
 }
 

@@ -52,8 +52,9 @@ struct Winograd {
         threads(c.device.threads),
         transposed(c.direction == Direction::data) {
     const Shape &from = transposed ? c.y : c.x, &to = transposed ? c.x : c.y;
-    const auto images = [&](const Shape& shape, int64_t top, int64_t left) -> simd::TiledImages {
-      const Planes view = planes(shape, &shape == &c.x ? c.x_format : c.y_format);
+    const auto images = [&](bool of_x, int64_t top, int64_t left) -> simd::TiledImages {
+      const Shape& shape = of_x ? c.x : c.y;
+      const Planes view = planes(shape, of_x ? c.x_format : c.y_format);
       const int64_t block = view.positions * view.lanes;
       return {shape[2],
               shape[3],
@@ -68,9 +69,9 @@ struct Winograd {
               c.half()};
     };
     const Shape& before = c.window.before;
-    source = transposed ? images(from, before[0] + 1 - c.w[2], before[1] + 1 - c.w[2])
-                        : images(from, -before[0], -before[1]);
-    target = images(to, 0, 0);
+    source = transposed ? images(false, before[0] + 1 - c.w[2], before[1] + 1 - c.w[2])
+                        : images(true, -before[0], -before[1]);
+    target = images(transposed, 0, 0);
     tiles = c.batch * target.down * target.across;
     in = round_up(from[1], vector);
     out = round_up(to[1], vector);
