@@ -11,22 +11,26 @@ namespace {
     const T* in = static_cast<const T*>(from);
     T* out = static_cast<T*>(to);
     // Up to four picks stay in registers; any more are merged in further passes.
-    for (int64_t first = 0; first == 0 || first < count; first += 4)
-      with_count<5>(count - first + 1, [&](auto held) {
-        constexpr int kCount = held.value - 1;
-        Ints lanes[4];
-        const T* sources[4];
+    Ints picked = {};
+    for (int64_t first = 0; first < count; first += 4)
+      with_count<4>(count - first, [&](auto held) {
+        constexpr int kCount = held.value;
+        Ints lanes[kCount];
+        const T* sources[kCount];
         for (int k = 0; k < kCount; ++k) {
           lanes[k] = Ints(load(reinterpret_cast<const float*>(picks[first + k].from)));
           sources[k] = in + picks[first + k].offset;
+          picked |= lanes[k] >= 0;
         }
-        for (int64_t i = 0; i < positions * step; i += step) {
-          Vec v = first ? load(out + i) : Vec{};
+        with_flag(first > 0, [&, picked, past = streams && first + 4 >= count](auto merges) {
+          for (int64_t i = 0; i < positions * step; i += step) {
+            Vec v = merges ? load(out + i) : __builtin_shuffle(load(sources[0] + i), lanes[0]);
 #pragma GCC unroll 4
-          for (int k = 0; k < kCount; ++k)
-            v = lanes[k] < 0 ? v : __builtin_shuffle(load(sources[k] + i), lanes[k]);
-          store(out + i, v, W, streams && first + 4 >= count);
-        }
+            for (int k = !merges; k < kCount; ++k)
+              v = lanes[k] < 0 ? v : __builtin_shuffle(load(sources[k] + i), lanes[k]);
+            store(out + i, Vec(Ints(v) & picked), W, past);
+          }
+        });
       });
   });
   finish_stores(streams);

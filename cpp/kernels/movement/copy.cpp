@@ -70,10 +70,10 @@ std::function<void(const Call&)> copier(std::vector<Run> runs, Type type, bool s
   const Wheel far = take(
       std::ranges::min_element(wheels, {}, [](const Wheel& w) { return std::abs(w.steps[0]); }));
 
-  // A task is a tile that fits the first cache. Where the axes cross, it reads few streams.
-  const int64_t room = machine().l1 / 2, piece = std::min(row, room);
+  // A task is a tile that fits well in a core's cache. Where the axes cross, it reads few streams.
+  const int64_t room = machine().l2 / (streams ? 2 : 8), piece = std::min(row, room);
   const bool crosses = far.extent > 1 && std::abs(far.steps[0]) < std::abs(near.steps[0]);
-  const int64_t most = crosses ? std::max<int64_t>(8, 64 / piece) : room / piece;
+  const int64_t most = crosses ? std::max<int64_t>(16, 64 / piece) : room / piece;
   const int64_t across = std::min({near.extent, most, room / piece});
   const int64_t down = std::min(far.extent, room / (piece * across));
   Odometer<2> outer;

@@ -46,6 +46,8 @@ std::optional<Kernel> shuffle(const Request& op, const Layout& x) {
     }
     pick->from[c % width] = source % width;
   }
+  for (std::vector<simd::Pick>& picks : vectors)
+    if (picks.empty()) std::ranges::fill(picks.emplace_back().from, -1);  // all padding
   const auto run = [=, half = origin.half(),
                     streams = outgrows_cache(origin) && view.lanes == width](const Call& call) {
     // Runs of positions keep each input vector in cache for all that pick from it.
