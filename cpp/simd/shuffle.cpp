@@ -5,35 +5,43 @@
 namespace kancil::simd {
 namespace {
 
-[[gnu::flatten]] void pick(const void* from, void* to, int64_t positions, int64_t step,
-                           const Pick* picks, int64_t count, bool half, bool streams) {
-  with_type(half, [&]<class T>(T) {
-    const T* in = static_cast<const T*>(from);
-    T* out = static_cast<T*>(to);
-    // Up to four picks stay in registers; any more are merged in further passes.
-    Ints picked = {};
-    for (int64_t first = 0; first < count; first += 4)
-      with_count<4>(count - first, [&](auto held) {
-        constexpr int kCount = held.value;
-        Ints lanes[kCount];
-        const T* sources[kCount];
-        for (int k = 0; k < kCount; ++k) {
-          lanes[k] = Ints(load(reinterpret_cast<const float*>(picks[first + k].from)));
-          sources[k] = in + picks[first + k].offset;
-          picked |= lanes[k] >= 0;
-        }
-        with_flag(first > 0, [&, picked, past = streams && first + 4 >= count](auto merges) {
-          for (int64_t i = 0; i < positions * step; i += step) {
-            Vec v = merges ? load(out + i) : __builtin_shuffle(load(sources[0] + i), lanes[0]);
+KANCIL_INLINE Ints lanes_at(const int32_t* p) {
+  return Ints(load(reinterpret_cast<const float*>(p)));
+}
+
+// Up to four picks stay in registers; any more are merged in further passes.
+template <int kCount, class T>
+KANCIL_INLINE void pass(const T* in, T* out, int64_t end, int64_t step, const Shuffle s,
+                        int64_t first) {
+  Ints taken[kCount];
+  const T* sources[kCount];
+  for (int k = 0; k < kCount; ++k) {
+    taken[k] = lanes_at(s.picks[first + k].taken);
+    sources[k] = in + s.picks[first + k].offset;
+  }
+  const Ints from = lanes_at(s.from), used = from >= 0;
+  const bool last = first + kCount == s.count;
+  with_flag(first > 0, [&](auto merges) {
+    for (int64_t i = 0; i < end; i += step) {
+      __builtin_prefetch(in + s.ahead + i, 0, 2);
+      Vec v = load((merges ? out : sources[0]) + i);
 #pragma GCC unroll 4
-            for (int k = !merges; k < kCount; ++k)
-              v = lanes[k] < 0 ? v : __builtin_shuffle(load(sources[k] + i), lanes[k]);
-            store(out + i, Vec(Ints(v) & picked), W, past);
-          }
-        });
+      for (int k = !merges; k < kCount; ++k) v = taken[k] < 0 ? load(sources[k] + i) : v;
+      if (last) v = Vec(Ints(__builtin_shuffle(v, from)) & used);
+      store(out + i, v, W, last && s.streams);
+    }
+  });
+}
+
+[[gnu::flatten]] void pick(const void* in, void* out, int64_t positions, int64_t step,
+                           const Shuffle& s) {
+  with_type(s.half, [&]<class T>(T) {
+    for (int64_t first = 0; first < s.count; first += 4)
+      with_count<4>(s.count - first, [&](auto held) {
+        pass<held.value>(static_cast<const T*>(in), static_cast<T*>(out), positions * step, step, s,
+                         first);
       });
   });
-  finish_stores(streams);
 }
 
 }  // namespace

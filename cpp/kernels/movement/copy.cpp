@@ -46,7 +46,6 @@ void copy_tile(const Tile& tile, const std::byte* from, std::byte* to, bool stre
                          _mm_loadu_si128(reinterpret_cast<const __m128i*>(b + done) + i));
     if (done < row) std::memcpy(a + done, b + done, row - done);
   });
-  _mm_sfence();
 }
 
 }  // namespace
@@ -70,8 +69,8 @@ std::function<void(const Call&)> copier(std::vector<Run> runs, Type type, bool s
   const Wheel far = take(
       std::ranges::min_element(wheels, {}, [](const Wheel& w) { return std::abs(w.steps[0]); }));
 
-  // A task is a tile that fits well in a core's cache. Where the axes cross, it reads few streams.
-  const int64_t room = machine().l2 / (streams ? 2 : 8), piece = std::min(row, room);
+  // A tile fits well in a core's cache. Where the axes cross, it reads few streams.
+  const int64_t room = 2 * machine().l1, piece = std::min(row, room);
   const bool crosses = far.extent > 1 && std::abs(far.steps[0]) < std::abs(near.steps[0]);
   const int64_t most = crosses ? std::max<int64_t>(16, 64 / piece) : room / piece;
   const int64_t across = std::min({near.extent, most, room / piece});
@@ -81,18 +80,23 @@ std::function<void(const Call&)> copier(std::vector<Run> runs, Type type, bool s
     outer.push(wheel->extent, wheel->steps);
   const int64_t pieces = ceil_div(row, piece), columns = ceil_div(near.extent, across);
   const int64_t tiles = pieces * columns * ceil_div(far.extent, down);
-  const int64_t tasks = outer.count() * tiles;
-  const int64_t work = row / size * near.extent * far.extent / tiles;
-  return [=](const Call& call) {
-    parallel_for(tasks, work, [&](int64_t task, int) {
-      const int64_t tile = task % tiles, at = tile % pieces * piece;
-      const int64_t k = tile / pieces % columns * across, i = tile / pieces / columns * down;
-      auto start = outer.at(task / tiles);
-      for (int side : {0, 1}) start[side] += at + k * near.steps[side] + i * far.steps[side];
-      copy_tile({std::min(piece, row - at),
-                 {std::min(across, near.extent - k), near.steps},
-                 {std::min(down, far.extent - i), far.steps}},
-                call.in<std::byte>(0) + start[0], call.out<std::byte>(0) + start[1], streams);
+  const auto copy = [=](const Call& call, int64_t index) {
+    const int64_t tile = index % tiles, at = tile % pieces * piece;
+    const int64_t k = tile / pieces % columns * across, i = tile / pieces / columns * down;
+    auto start = outer.at(index / tiles);
+    for (int side : {0, 1}) start[side] += at + k * near.steps[side] + i * far.steps[side];
+    copy_tile({std::min(piece, row - at),
+               {std::min(across, near.extent - k), near.steps},
+               {std::min(down, far.extent - i), far.steps}},
+              call.in<std::byte>(0) + start[0], call.out<std::byte>(0) + start[1], streams);
+  };
+  return [=, total = outer.count() * tiles,
+          work = row / size * near.extent * far.extent / tiles](const Call& call) {
+    // Each task ends in a slow fence, so there are few.
+    const int64_t tasks = std::min<int64_t>(total, 8 * omp_get_max_threads());
+    parallel_for(tasks, total * work / tasks, [&](int64_t task, int) {
+      for (int64_t i = total * task / tasks; i < total * (task + 1) / tasks; ++i) copy(call, i);
+      if (streams) _mm_sfence();
     });
   };
 }

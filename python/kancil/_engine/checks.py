@@ -73,6 +73,8 @@ def per_axis(op: str, name: str, value: Any, rank: int, low: int = 1) -> Shape:
 
 def axis(op: str, value: Any, shape: Shape, *, spare: int = 0) -> int:
     """An axis of `shape`, counted from the front. `spare` allows that many past the last."""
+    if type(value) is int and 0 <= value < len(shape):
+        return value
     result = integer(op, "axis", value, -math.inf, math.inf)
     if not -len(shape) <= result < len(shape) + spare:
         raise ValueError(f"{op}: axis {result} is out of range for shape {shape}")

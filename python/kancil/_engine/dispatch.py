@@ -242,7 +242,9 @@ class Transaction(Scope):
 
     def commit(self) -> None:
         updates, self._deferred = self._deferred, None
-        _update_in_place(updates or [], self._undo)
+        if updates:
+            _update_in_place(updates, self._undo)
+        self._undo.clear()
         self._writer.release()
 
     def claim(self, slots: Collection[Slot]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import types
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -145,8 +145,9 @@ def walk(
         readers = [last_use[use] for use in (key, held) if use in last_use]
         due[min(readers, key=lambda node: node._serial, default=None)].append(edge)
     # An output's sum is dropped when both its node and the caller have had it.
-    takers = Counter(list(targets))
-    takers.update((node, i) for node in needs for i in range(node._output_count))
+    takers = {(node, i): 1 for node in needs for i in range(node._output_count)}
+    for key in targets:
+        takers[key] = takers.get(key, 0) + 1
     sums = {root[:2]: seed}
     del last_use, seed
 

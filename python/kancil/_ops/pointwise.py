@@ -55,9 +55,12 @@ class Row:
         return inputs * (self.reads in ("input", "both")), (0,) * (self.reads in ("output", "both"))
 
 
+_NO_ROW = Row()
+
+
 def row_of(function: str) -> Row:
     """A formula that only gradients use needs no row."""
-    return ROWS.get(function) or Row()
+    return ROWS.get(function, _NO_ROW)
 
 
 def _just_above(bound: float) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kancil._engine.dispatch import apply, run
 from kancil._engine.ir import Backward, Gradients, Op, Shape, Spec, Specs, Value
+from kancil._engine.mode import current
 from kancil._ops.create import filled
 
 
@@ -34,6 +35,8 @@ def reshape(x: Value, shape: Shape) -> Value:
 
 def alias(x: Value, shape: Shape | None = None) -> Value:
     """The same numbers as a Value of their own, fit for another slot."""
+    if shape in (None, x.shape) and not current.scope.records:
+        return Value(x.spec, x.device, x.memory().share())
     return run(Reshape(x.shape if shape is None else shape), x)
 
 

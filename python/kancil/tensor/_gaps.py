@@ -64,7 +64,7 @@ def gaps_from(cause: str, *sources: TensorBase) -> Gaps:
             elif not node._edges:
                 leaves.add(weakref.ref(node))
     own = {cause: Gap(False, frozenset(leaves), next_serial())} if leaves else {}
-    return merged(inherited, own)
+    return merged(inherited, own) if inherited else own
 
 
 def gaps_if_tracked(cause: str, *sources: TensorBase) -> Gaps:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ def transposition(x: Spec, axes: Any) -> Op:
     rank = len(x.shape)
     order = tuple(reversed(range(rank)))
     if axes is not None:
-        given = axes if isinstance(axes, Iterable) else [axes]
+        given = axes if hasattr(axes, "__iter__") else [axes]
         order = tuple(checks.axis("transpose", axis, x.shape) for axis in given)
     if sorted(order) != list(range(rank)):
         raise ValueError(f"transpose: axes {axes} are not a permutation for shape {x.shape}")
