@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graph.networks import plans
-from graph.twins import Run, play, programs, without
-from kancil import _core, models
+from graph.twins import Net, Run, play, programs, without
+from kancil import _core, autograd, models
 from kancil._graph.passes import memory
 from kancil._graph.program import Bound
 
@@ -99,6 +99,16 @@ def test_live_buffers_never_overlap(plan):
 
 def test_live_buffers_never_overlap_in_resnet():
     check_all(residual_steps)
+
+
+def test_a_part_of_a_tensor_is_not_overwritten_from_another_place():
+    class Sliced(Net):
+        def features(self, x):
+            return autograd.softmax(
+                autograd.tanh(autograd.softmax(x.reshape(-1), 0)[16:]).reshape(4, -1)
+            )
+
+    check_all(lambda run: run.predict(run.compile(Sliced())))
 
 
 def test_the_check_catches_a_buffer_freed_one_step_early():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from graph.twins import Doubling, Run, programs, without
-from kancil import _debug, autograd, model, tensor
+from kancil import _debug, autograd, device, model, tensor
 from kancil._graph.passes.options import PASSES
 
 PROGRAMS = int(os.environ.get("KANCIL_VIEW_PROGRAMS", "60"))
@@ -28,7 +28,7 @@ class Script:
         self.shapes, self.statements = [shape] * 5, []
         kinds = [self.reshape, self.transpose, self.slice, self.split, self.cat] * 2
         kinds += [self.add, self.tanh, self.convolve, self.multiply, self.store, self.operator]
-        kinds += [self.rejoin, self.turn_back, self.normalize, self.shuffle]
+        kinds += [self.rejoin, self.turn_back, self.normalize, self.shuffle, self.attend]
         for _ in range(rng.randint(4, 16)):
             i = self.pick()
             rng.choice(kinds)(i, self.shapes[i])
@@ -116,7 +116,7 @@ class Script:
 
     def rejoin(self, i, shape):
         axis, count = self.split(i, shape)
-        kinds = [self.tanh, self.multiply, self.convolve, self.operator]
+        kinds = [self.tanh, self.multiply, self.convolve, self.operator, self.attend]
         parts = range(len(self.shapes))[-count:]
         self.join([self.rng.choice(kinds)(k, self.shapes[k]) for k in parts], axis)
 
@@ -143,6 +143,18 @@ class Script:
         order, other = (*range(len(shape) - 2), -1, -2), self.pick(shape.__eq__)
         scale = 0.3 / math.prod(shape[-2:]) ** 0.5
         return self.do([i, other], lambda a, b: (a @ b.transpose(order) * scale) @ b)
+
+    def attend(self, i, shape):
+        if len(shape) < 3 or shape[-2] > 100:
+            return self.tanh(i, shape)
+
+        def reference(q, k, v):
+            scores = q @ k.swapaxes(-1, -2) / math.sqrt(shape[-1])
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            return weights / weights.sum(-1, keepdims=True) @ v
+
+        others = [self.pick(shape.__eq__) for _ in range(2)]
+        return self.do([i, *others], autograd.attention, reference)
 
     def convolve(self, i, shape):
         if len(shape) not in (3, 4) or shape[1] > 100:
@@ -263,3 +275,128 @@ def test_generated_views_agree_with_numpy_and_eager_mode(seed, monkeypatch):
         for side in ours, theirs:
             assert_close(side[0] + side[1], results + values[2:])
         assert_close(ours[2], theirs[2])
+
+
+def recorded(function, *shapes, training=False):
+    """Its model, once it has been checked against eager mode."""
+    run = Run()
+    run.dev = device.get_default_device()
+    xs = [_debug.arranged(run.normal(*shape), "preferred") for shape in shapes]
+    net = Function(function, True, training)
+    eager = Function(function, False, training)(*xs)
+    assert_close(map(np.array, net(*xs)), map(np.array, eager))
+    return net
+
+
+def copies(net):
+    steps = programs(net)[0].main.steps
+    names = ("copy", "reorder", "concat", "split", "transpose", "strided_gather")
+    return [step.kernel.outputs[0].shape for step in steps if step.name in names]
+
+
+def weight(*shape, trains=False):
+    made = tensor.from_numpy(np.random.default_rng(0).standard_normal(shape) / 8)
+    made.requires_grad = made.stores_grad = trains
+    return made
+
+
+def test_heads_are_split_and_joined_with_no_copy_in_either_direction():
+    x, qkv, out = weight(2, 20, 32), weight(32, 96, trains=True), weight(32, 32)
+
+    def block():
+        thirds = autograd.split(x @ qkv, 2, [32] * 3)
+        heads = [t.reshape(2, 20, 2, 16).transpose((0, 2, 1, 3)) for t in thirds]
+        y = autograd.attention(*heads).transpose((0, 2, 1, 3)).reshape(2, 20, 32) @ out
+        return [y, *autograd.grad(y, [qkv], y.data)]
+
+    net = recorded(block, training=True)
+    assert copies(net) == []
+    assert "views: split, transpose" in net.explain() and "concat)" in net.explain()
+    with without("wishes"):
+        assert len(copies(recorded(block, training=True))) == 4
+    with without("views"):
+        assert len(copies(recorded(block, training=True))) > 8
+
+
+def test_dense_parts_are_computed_in_their_concat():
+    def nested(x):
+        inner = autograd.cat([autograd.tanh(x), autograd.sigmoid(x)], 1)
+        return [autograd.cat([inner, autograd.relu(inner)], 1)]
+
+    assert copies(recorded(nested, (1, 16, 6, 6))) == []
+    assert len(copies(recorded(nested, (2, 16, 6, 6)))) == 4
+
+
+def test_a_run_of_views_takes_one_copy():
+    def heads(x):
+        half = autograd.split(x, 1, [32, 32])[1]
+        return [autograd.softmax(half.reshape(2, 2, 16, 36).transpose((0, 1, 3, 2)), 3)]
+
+    assert copies(recorded(heads, (2, 64, 6, 6))) == [(2, 2, 36, 16)]
+
+
+def test_a_residual_sum_takes_the_layout_that_its_readers_need():
+    w = weight(16, 16)
+
+    def tokens(x):
+        h = autograd.tanh(x).transpose((0, 2, 1))
+        for _ in range(4):
+            h = h + autograd.softmax(h, 2) @ w
+        return [h]
+
+    with without("expressions"):
+        assert len(copies(recorded(tokens, (2, 16, 12)))) <= 1
+
+
+def test_weights_are_joined_and_sliced_only_when_they_change():
+    a, b = weight(32, 16), weight(32, 16)
+    net = recorded(lambda x: [x @ autograd.cat([a * 2, b], 1)[:, 8:]], (4, 32))
+    assert [step.name for step in programs(net)[0].main.steps] == ["matmul"]
+
+
+@pytest.mark.parametrize("returned", [np.s_[:1], np.s_[1:], np.s_[:, 16:]])
+def test_a_chain_keeps_a_tensor_of_which_a_view_is_read(returned):
+    w, one = weight(32, 1, 5, 5), weight(32) + 1
+
+    def blurs(x):
+        h = autograd.batch_norm(x, one, one, one.clone(), one.clone())
+        h = autograd.conv(h, w, padding=2, group=32)
+        return [autograd.conv(h, w, padding=2, group=32), h[returned] * 2]
+
+    recorded(blurs, (2, 32, 12, 12), training=True)
+
+
+def test_state_may_take_a_view_of_itself():
+    state = weight(16, 16)
+    before = np.array(state)
+
+    def turn():
+        lower = state[8:]
+        state.copy_data(state.T())
+        return [lower]
+
+    net = Function(turn)
+    for expected in before, before.T, before:
+        assert np.array_equal(net()[0], expected[8:])
+    assert np.array_equal(state, before.T)
+
+
+def test_a_chain_waits_for_all_of_a_tensor_before_it_reads_a_shifted_part():
+    w, one = weight(32, 1, 5, 5), weight(32) + 1
+
+    def blurs(x):
+        h = autograd.batch_norm(
+            autograd.conv(x, w, padding=2, group=32), one, one, one.clone(), one.clone()
+        )
+        shifted = h.reshape(1, 64, 12, 12)[:, 16:48]
+        return [autograd.conv(shifted, w, padding=2, group=32)]
+
+    recorded(blurs, (2, 32, 12, 12), training=True)
+
+
+def test_a_part_of_a_concat_may_be_returned_beside_it():
+    def both(x):
+        part = autograd.tanh(x)
+        return [part, autograd.cat([autograd.relu(x), part], 0)]
+
+    recorded(both, (2, 16, 4, 4))
