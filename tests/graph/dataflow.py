@@ -59,6 +59,9 @@ class Network:
         return self.values[name].shape
 
     def leaf(self, kind, shape, scale=1.0, mean=0.0):
+        alike = [k for k, v in self.leaves.items() if k[0] == "w" and v.shape == tuple(shape)]
+        if kind == "w" and alike and self.random.random() < 0.15:
+            return self.pick(alike)
         name = f"{kind}{len(self.leaves)}"
         self.leaves[name] = np.float32(mean + scale * self.rng.standard_normal(shape))
         self.values[name] = self.tape.leaf(self.leaves[name])
@@ -102,6 +105,12 @@ class Network:
 
     def join(self, a, b=None):
         return self.pick(JOINS).format(a=a, b=b or self.partner(a))
+
+    def assign(self, a):
+        """In place, which must not reach the views of `a`, nor what `a` is a view of."""
+        if a not in self.leaves:
+            self.lines.append(f"{a} {self.pick('+-*')}= f.tanh({self.partner(a)})")
+            exec(self.lines[-1], self.values)
 
     def total(self, a):
         """Mostly given back to its source, as a gate or a centre is."""
@@ -175,7 +184,9 @@ class Network:
         width = self.pick([depth, depth, 5, 16, 48, 70])
         if width * (depth + math.prod(self.shape(a)[:-1])) > 2 * MOST_ELEMENTS:
             return None
-        product = f"{a} @ {self.leaf('w', (depth, width), depth**-0.5)}"
+        form = self.pick(["{}", "{}", "{}", "{}.transpose((1, 0))", "f.tanh({})"])
+        w = self.leaf("w", (width, depth) if "transpose" in form else (depth, width), depth**-0.5)
+        product = f"{a} @ {form.format(w)}"
         return f"{product} + {bias}" if (bias := self.bias(width)) else product
 
     def attention(self, a):
@@ -243,5 +254,10 @@ class Network:
         )
 
 
-_NAMES = "curve join total transpose reshape slice split cat norm linear attention conv pool"
-KINDS = {name: getattr(Network, name) for name in [*_NAMES.split(), "excited", "perceptron"]}
+KINDS = {
+    name: getattr(Network, name)
+    for name in (
+        *("curve", "join", "assign", "total", "transpose", "reshape", "slice", "split", "cat"),
+        *("norm", "linear", "attention", "conv", "pool", "excited", "perceptron"),
+    )
+}

@@ -30,7 +30,7 @@ def div(a, b):
 
 def pow(a, b):
     """The exponent's gradient is NaN for a negative base."""
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"):
         return _binary(a**b, a, b, b * a ** (b - 1), a**b * np.log(a))
 
 

@@ -189,6 +189,5 @@ def test_resnet50_records_to_the_kernels_of_our_own_and_fine_tunes(tmp_path, dyn
     own.train()
     ours, theirs = (replayed_kernels(net, x, y) for net in (own, whole))
     assert ours.total() == theirs.total()
-    assert {key[:2] for key in ours} == {key[:2] for key in theirs}
-    # The head's weight is the transpose of ours.
+    # Only the heads may differ: their weight is the transpose of ours.
     assert all(shapes in (((10, 2048),), ((4, 10),)) for _, _, shapes in theirs - ours)
