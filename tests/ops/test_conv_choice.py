@@ -6,7 +6,9 @@ from kancil import _core
 from kancil._engine.dispatch import describe
 from kancil._engine.ir import Spec
 from kancil._ops.conv import convolution
-from ops.harness import get_device
+from ops.calls import Call, Input
+from ops.harness import Setting, check, get_device
+from ops.table import BY_NAME
 
 pytestmark = pytest.mark.sweep
 
@@ -57,3 +59,14 @@ def test_squeezed_maps_are_one_product_of_plain_matrices():
 def test_a_huge_depthwise_window_is_not_listed_tap_by_tap():
     kernel = prepared((1, 8, 64, 64, 64), (8, 1, 31, 31, 31), padding=15, group=8)
     assert kernel.implementation == "kancil:tiled"
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("layout", ["preferred", "channels_last"])
+@pytest.mark.parametrize("stride", [1, 2, (3, 2)])
+def test_a_small_1x1_convolution_is_our_product(stride, layout, threads, training):
+    call = Call((Input((3, 22, 9, 11)), Input((37, 22, 1, 1)), Input((37,))), {"stride": stride})
+    setting = Setting(layouts=(layout,), threads=threads, consume=True, hostile=True)
+    ran = {step.kernel: step.implementation for step in check(BY_NAME["conv"], call, setting)}
+    if setting.precision == "float32":
+        assert ran["conv"] == ran["conv_backward_weights"] == "kancil:pointwise"

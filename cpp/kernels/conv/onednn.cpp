@@ -219,12 +219,12 @@ double cost(const Conv& c, const Candidate& found) {
   // It skips taps in the padding, but loses as much to short rows, unless they are dilated.
   const double taps = product(s.kernel), positions = c.batch * product(s.out);
   const double uses = product(s.dilation) > 1 ? c.batch * s.taps_inside() : positions * taps;
-  // On AVX2, windows that do not overlap run at little more than half the peak.
+  // On AVX2, windows that do not overlap were timed as slower.
   const bool patches =
       m.isa == simd::Isa::avx2 && taps > 1 && in >= m.lanes && s.kernel == s.stride;
   // Starting a 1x1 kernel takes as long as many that squeeze and excite do.
   const double start = taps == 1 ? 5e5 : 0;
-  return start + weights * (patches ? 1.7 : 1.1) * std::max(uses, taps * kWeightFetch) /
+  return start + weights * (patches ? 1.25 : 1.1) * std::max(uses, taps * kWeightFetch) /
                      (c.half() ? m.bf16_speed : 1);
 }
 
@@ -232,9 +232,13 @@ double cost(const Conv& c, const Candidate& found) {
 
 std::optional<Offer> onednn_conv(const Conv& c) {
   if (!allowed(c)) return std::nullopt;
-  if (const std::optional<Fusing> fused = fusing(c))
-    return Offer{cost(c, fused->summed), fused->summed.x, fused->summed.y, Kernel::Form::compiled,
+  if (const std::optional<Fusing> fused = fusing(c)) {
+    // On AVX2 its curves, such as swish, were timed as slower than ours are when interpreted.
+    const bool slow = machine().isa == simd::Isa::avx2 && !fused->epilogue.only_clips();
+    return Offer{cost(c, fused->summed) + slow * machine().reorder_cost(product(c.y)),
+                 fused->summed.x, fused->summed.y, Kernel::Form::compiled,
                  [=, &c] { return make(c, *fused); }};
+  }
   const std::optional<Candidate> bare = first_allowed(c, {});
   if (!bare) return std::nullopt;
   return Offer{cost(c, *bare), bare->x, bare->y, Kernel::Form::left_out,

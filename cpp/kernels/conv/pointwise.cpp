@@ -12,9 +12,9 @@ Matrix by_positions(const Shape& shape, Format format, bool half, bool paired = 
   return {{lanes, positions, blocks * positions * lanes}, {1, lanes, positions * lanes}, half};
 }
 
-// Of a channels-last tensor with so many 32-bit words at each position.
-void subsample(const Sliding& s, int64_t batch, int64_t words, const float* x, float* to) {
-  parallel_for(batch * s.out[0], s.out[1] * words, [&](int64_t row, int) {
+// Keeps the positions that the windows read, in maps with so many 32-bit words at each.
+void subsample(const Sliding& s, int64_t maps, int64_t words, const float* x, float* to) {
+  parallel_for(maps * s.out[0], s.out[1] * words, [&](int64_t row, int) {
     const int64_t first = (row / s.out[0] * s.in[0] + row % s.out[0] * s.stride[0]) * s.in[1];
     for (int64_t i = 0; i < s.out[1]; ++i)
       std::copy_n(x + (first + i * s.stride[1]) * words, words, to + (row * s.out[1] + i) * words);
@@ -26,9 +26,11 @@ Kernel make(const Conv& c, bool paired) {
   Kernel kernel =
       c.kernel("kancil:pointwise", c.stored(c.x, c.x_format), w, c.stored(c.y, c.y_format));
   const Finish finish(c, kernel);
-  const int64_t batch = c.batch, positions = batch * product(c.window.out);
+  const int64_t positions = c.batch * product(c.window.out);
   const int64_t in = c.in_channels >> paired, out = c.out_channels;
-  const Matrix x = by_positions(c.x, c.x_format, c.half(), paired),
+  Shape read = c.y;  // the part of x
+  read[1] = c.in_channels;
+  const Matrix x = by_positions(read, c.x_format, c.half(), paired),
                y = by_positions(c.y, c.y_format, c.half()), filters = Matrix::packed(in);
   ProductProblem problem =
       c.direction == Direction::forward ? ProductProblem{positions, out, in, x, filters, y}
@@ -36,11 +38,13 @@ Kernel make(const Conv& c, bool paired) {
                                        : ProductProblem{in, out, positions, x.turned(), y, filters};
   problem.low = finish.low, problem.high = finish.high, problem.paired = paired;
   const bool strided = c.window.in != c.window.out;
-  const size_t subsampled = kernel.reserve(strided ? positions * in : 0);
+  const Planes view = planes(c.x, c.x_format);
+  const int64_t maps = view.batch * view.blocks, words = view.lanes >> c.half();
+  const size_t subsampled = kernel.reserve(strided ? positions * view.blocks * words : 0);
   const ProductRun multiply = plan_product(problem, c.device.threads, kernel);
   kernel.run = [=, s = c.window.widened(2), biased = c.biased, result = kernel.outputs[0],
                 gives_weights = c.direction == Direction::weights](const Call& call) {
-    if (strided) subsample(s, batch, in, call.in(0), call.temporary(subsampled));
+    if (strided) subsample(s, maps, words, call.in(0), call.temporary(subsampled));
     if (gives_weights && result.padded()) zero_bytes(call.out(0), result.bytes());
     ProductData data{strided ? call.temporary(subsampled) : call.in(0), call.in(1), call.out(0),
                      biased ? call.in(2) : nullptr, finish.addend(call)};
@@ -63,8 +67,8 @@ std::optional<Offer> pointwise_conv(const Conv& c) {
     if (s.before[i] != 0 || s.after(i) > 0) return std::nullopt;
   const bool paired = c.half() && c.prefers_channels_last() && c.in_channels % 2 == 0;
   const bool widens = c.half() && !paired;
-  if (s.in != s.out && (c.direction != Direction::forward || s.rank() > 2 || widens ||
-                        c.x_format != Format::channels_last))
+  const bool whole_words = !c.half() || planes(c.x, c.x_format).lanes % 2 == 0;
+  if (s.in != s.out && (c.direction == Direction::data || s.rank() > 2 || !whole_words))
     return std::nullopt;
 
   const int64_t lanes = machine().lanes;
