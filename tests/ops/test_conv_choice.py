@@ -32,8 +32,8 @@ def prepared(x, W, given="preferred", wished="plain", stride=1, padding=0, group
     ids=str,
 )
 def test_channels_last_neighbours_need_no_reorder(W, options):
-    if _core.isa() == "baseline" and W == (48, 48, 3, 3):
-        pytest.skip("Winograd needs AVX2")
+    if _core.isa() == "baseline" and 1 not in W:
+        pytest.skip("with short vectors, the reorders cost less than our kernels lose")
     kernel = prepared((8, 48, 28, 28), W, "channels_last", "channels_last", **options)
     assert [kernel.inputs[0].name, kernel.outputs[0].name] == ["channels_last"] * 2
 

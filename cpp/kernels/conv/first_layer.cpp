@@ -84,6 +84,9 @@ std::optional<Offer> first_layer_conv(const Conv& c) {
   if (c.direction != Direction::forward || c.groups > 1 || c.in_channels > kMostChannels ||
       c.window.rank() > 2 || c.suits_amx())
     return std::nullopt;
+  // The product steps from vector to vector, so a block must be one.
+  const Planes view = planes(c.y, c.y_format);
+  if (view.blocks > 1 && view.lanes != machine().lanes) return std::nullopt;
   const Tile t(c);
   // A shorter row leaves registers idle.
   if (t.s.out[1] < 6 || t.pitch > kMostTileFloats / t.depth) return std::nullopt;
