@@ -9,7 +9,7 @@ namespace kancil {
 
 class Broadcast {
  public:
-  static constexpr size_t kMostOperands = 8;
+  static constexpr size_t kMostOperands = 12;
 
   // `rows` dense rows of `count`, from element `at` of the result.
   struct Tile {
@@ -28,17 +28,24 @@ class Broadcast {
   // Calls body(tile) for tiles of at most `most` elements, which cover the result's [begin, end).
   template <class Body>
   void each(void* const* data, int64_t begin, int64_t end, int64_t most, Body body) const {
-    for (Tile tile{begin, 0, 0, {}}; tile.at < end; tile.at += tile.rows * tile.count) {
-      const int64_t line = tile.at / columns.extent, column = tile.at % columns.extent;
-      const int64_t row = line % rows.extent, room = std::min(most, end - tile.at);
+    const size_t operands = layouts.size();
+    const bool flat = rows.extent == 1;
+    Tile tile;  // clearing it would cost as much as a short function of it
+    for (tile.at = begin; tile.at < end; tile.at += tile.rows * tile.count) {
+      const int64_t line = flat ? 0 : tile.at / columns.extent,
+                    plane = flat ? 0 : line / rows.extent;
+      const int64_t column = tile.at - line * columns.extent, row = line - plane * rows.extent;
+      const int64_t room = std::min(most, end - tile.at);
       tile.count = std::min(room, columns.extent - column);
-      tile.rows = tile.count < columns.extent ? 1 : std::min(room / tile.count, rows.extent - row);
-      const auto offsets = planes.at(line / rows.extent);
-      for (size_t i = 0; i < layouts.size(); ++i) {
-        const int64_t at = offsets[i] + row * rows.steps[i] + column * columns.steps[i];
-        tile.operands[i] = {advance(data[i], at, half_[i]), rows.steps[i], columns.steps[i] != 0,
-                            half_[i]};
-      }
+      tile.rows =
+          flat || tile.count < columns.extent ? 1 : std::min(room / tile.count, rows.extent - row);
+      int64_t offsets[kMostOperands];
+      for (size_t i = 0; i < operands; ++i)
+        offsets[i] = row * rows.steps[i] + column * columns.steps[i];
+      planes.add_offsets(plane, offsets, operands);
+      for (size_t i = 0; i < operands; ++i)
+        tile.operands[i] = {advance(data[i], offsets[i], half_[i]), rows.steps[i],
+                            columns.steps[i] != 0, half_[i]};
       body(tile);
     }
   }

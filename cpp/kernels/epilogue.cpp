@@ -3,7 +3,7 @@
 namespace kancil {
 namespace {
 
-constexpr size_t kMostOutputs = 32;
+constexpr size_t kMostOutputs = 48;
 
 std::vector<Layout> after(const Layout& made, std::vector<Layout> operands) {
   operands.insert(operands.begin(), made);
@@ -76,25 +76,31 @@ Epilogue Epilogue::take_prologue(const Problem& p, const Layout& layout, Kernel&
   return prologue;
 }
 
+// Loops, since a call of memmove costs more than these few pointers.
+inline void Epilogue::gather(const Call& call, void* first, void** data, void** outputs) const {
+  data[0] = outputs[0] = first;
+  for (size_t i = 0; i < std::max(operands_, extras_); ++i) {
+    if (i < operands_) data[1 + i] = call.inputs[first_input_ + i];
+    if (i < extras_) outputs[1 + i] = call.outputs[first_output_ + i];
+  }
+}
+
 void Epilogue::operator()(const Call& call, int64_t at, int64_t count, int64_t rows,
                           int64_t pitch) const {
-  void *data[Broadcast::kMostOperands] = {call.outputs[0]},
-       *outputs[kMostOutputs] = {call.outputs[0]};
-  std::copy_n(call.inputs + first_input_, operands_, data + 1);
-  std::copy_n(call.outputs + first_output_, extras_, outputs + 1);
+  void *data[Broadcast::kMostOperands], *outputs[kMostOutputs];
+  gather(call, call.outputs[0], data, outputs);
   if (pitch == count) count *= std::exchange(rows, 1);
   Evaluator::Frame frame;
+  frame.step = rows > 1 && count <= evaluator_.tile ? pitch : 0;
   for (; rows-- > 0; at += pitch)
-    broadcast_.each(data, at, at + count, Evaluator::kTile,
+    broadcast_.each(data, at, at + count, evaluator_.tile,
                     [&](const auto& tile) { evaluator_.evaluate(tile, outputs, frame); });
 }
 
 void Epilogue::from(const Call& call, const float* made, int64_t at, int64_t count, void* first,
                     Evaluator::Frame& frame) const {
-  void *data[Broadcast::kMostOperands] = {first}, *outputs[kMostOutputs];
-  outputs[0] = first;
-  std::copy_n(call.inputs + first_input_, operands_, data + 1);
-  std::copy_n(call.outputs + first_output_, extras_, outputs + 1);
+  void *data[Broadcast::kMostOperands], *outputs[kMostOutputs];
+  gather(call, first, data, outputs);
   broadcast_.each(data, at, at + count, count, [&](Broadcast::Tile& tile) {
     tile.operands[0].data = made + (tile.at - at), tile.operands[0].half = false;
     evaluator_.evaluate(tile, outputs, frame);

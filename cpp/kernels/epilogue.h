@@ -40,12 +40,14 @@ class Epilogue {
   // get it or not. Runs of some hundreds of values repay the call.
   void operator()(const Call& call, int64_t at, int64_t count, int64_t rows = 1,
                   int64_t pitch = 0) const;
+  int64_t tile() const { return evaluator_.tile; }
   // For at most a tile of values that lie in `made` instead. The first result goes to `first`.
   void from(const Call& call, const float* made, int64_t at, int64_t count, void* first,
             Evaluator::Frame& frame) const;
 
  private:
   Epilogue(const Fusion& fusion, const std::vector<Layout>& inputs, std::optional<Type> forced);
+  void gather(const Call& call, void* first, void** data, void** outputs) const;
   void list_operands(Kernel& kernel) const;
 
   size_t first_input_, operands_, first_output_, extras_;

@@ -14,6 +14,7 @@ Evaluator::Evaluator(const Expression& expression, const std::vector<Layout>& in
   std::vector<Value> values;
   for (const Layout& input : inputs) {
     const int place = values.size();
+    if (place > 0 && input.shape() == shape) streams_.push_back(place);
     values.push_back({place, input.half() ? -1 : place, input.shape() == shape, input.half()});
   }
   const auto copy = [&](int place, int output, bool half) {
@@ -42,6 +43,7 @@ Evaluator::Evaluator(const Expression& expression, const std::vector<Layout>& in
         step.binary = loops.binary(term.function.c_str());
       }
       if (!step.unary && !step.binary) fail("expression: no function is called ", term.function);
+      if (step.unary && (term.function != "affine" || !steps_.size())) fetching_ = steps_.size();
       place = add(step);
       if (term.shares >= 0) share(values.at(term.shares).place);
       if (direct != term.output) copy(place, term.output, true);
@@ -79,6 +81,19 @@ void Evaluator::place_temporaries() {
     (spent == busy_until.end() ? busy_until.emplace_back() : *spent) = last_read_[inputs_ + i];
   }
   if (busy_until.size() > kMostTemporaries) fail("expression: too many values at once");
+  tile = busy_until.size() <= 3 ? kTile : busy_until.size() <= 8 ? kTile / 2 : kTile / 4;
+  for (Step& step : steps_) step.temporary *= tile + 16;
+}
+
+void Evaluator::aim(simd::UnarySpan& span, const Frame& frame) const {
+  size_t count = 0;
+  for (const void* wanted : frame.wanted)
+    if (wanted) span.ahead[count++] = wanted;
+  for (const size_t i : streams_)
+    if (count < 3)
+      span.ahead[count++] =
+          advance(frame.values[i].data, frame.step ? frame.step : span.count, frame.values[i].half);
+  std::fill(span.ahead + count, span.ahead + 3, span.ahead[0]);
 }
 
 void Evaluator::evaluate(const Broadcast::Tile& tile, void* const* outputs, Frame& frame) const {
@@ -89,16 +104,19 @@ void Evaluator::evaluate(const Broadcast::Tile& tile, void* const* outputs, Fram
     return x.row_step == (x.per_element ? tile.count : 0);
   };
   for (const Step& step : steps_) {
-    void* out = step.output < 0 ? frame.temporaries[step.temporary]
+    void* out = step.output < 0 ? frame.temporaries + step.temporary
                                 : advance(outputs[step.output], tile.at, step.half);
     const simd::Operand &left = frame.values[step.left],
                         &right = frame.values[step.right < 0 ? step.left : step.right];
     const auto binary = step.binary ? step.binary : copy_;
-    void* shared = step.shares < 0 ? nullptr : const_cast<void*>(frame.values[step.shares].data);
-    if (step.unary && !step.done_by)
-      step.unary({left.data, step.right < 0 ? nullptr : right.data, out, size, step.a, step.b,
-                  false, false, shared});
-    else if (!step.unary && (step.binary || left.data != out))
+    if (step.unary && !step.done_by) {
+      simd::UnarySpan span{
+          left.data, step.right < 0 ? nullptr : right.data, out, size, step.a, step.b, false,
+          false};
+      if (step.shares >= 0) span.value = const_cast<void*>(frame.values[step.shares].data);
+      if (&step == &steps_[fetching_]) aim(span, frame);
+      step.unary(span);
+    } else if (!step.unary && (step.binary || left.data != out))
       dense(left) && dense(right) ? binary({left, right, out, 1, size, step.half})
                                   : binary({left, right, out, tile.rows, tile.count, step.half});
     *made++ = {out, tile.count, true, step.half};

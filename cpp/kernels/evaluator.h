@@ -6,15 +6,17 @@
 namespace kancil {
 
 class Evaluator {
-  static constexpr size_t kMostSteps = 64, kMostTemporaries = 32;
+  static constexpr size_t kMostSteps = 96, kMostTemporaries = 40;
 
  public:
-  static constexpr int64_t kTile = 1024;
+  static constexpr int64_t kTile = 1024;  // the most that `tile` can be
 
   // One thread's memory, for one tile after another.
   struct Frame {
-    alignas(64) float temporaries[kMostTemporaries][kTile + 16];
+    alignas(64) float temporaries[kMostTemporaries * (kTile / 4 + 16)];
     simd::Operand values[Broadcast::kMostOperands + kMostSteps];
+    const void* wanted[2] = {};  // what the kernel reads next, to be fetched while it computes
+    int64_t step = 0;            // from this tile to the next, if they are not neighbours
   };
 
   // `inputs` are the made value and the operands. A result is stored as its op alone would store
@@ -32,6 +34,8 @@ class Evaluator {
     size_t output;
     float scale;
   };
+  int64_t tile =
+      kTile;  // the values at a time, so that all that a step reads is in the first cache
   std::vector<Sum> sums;
   std::vector<Type> types;  // of the outputs
 
@@ -49,9 +53,12 @@ class Evaluator {
 
   int add(const Step& step);
   void share(int value);  // with the last step
+  void aim(simd::UnarySpan& span, const Frame& frame) const;
   void place_temporaries();
 
   size_t inputs_;
+  std::vector<size_t> streams_;  // the full-size operands
+  size_t fetching_ = 0;          // the step that fetches their next tiles: the last long one
   std::vector<Step> steps_;
   std::vector<size_t> last_read_;  // the last step that reads each input and step
   simd::ElementwiseLoops::Binary copy_;

@@ -13,11 +13,11 @@ struct Grid {
     int64_t plane, cut_down, cut_across, row, column;
   };
 
-  explicit Grid(const Broadcast& walk)
+  Grid(const Broadcast& walk, int64_t tile)
       : rows(walk.rows.extent),
         columns(walk.columns.extent),
-        width(std::min(columns, Evaluator::kTile)),
-        height(std::min(rows, Evaluator::kTile / width * 16)),
+        width(std::min(columns, tile)),
+        height(std::min(rows, tile / width * 16)),
         cuts_down(ceil_div(rows, height)),
         cuts_across(ceil_div(columns, width)),
         tasks(walk.planes.count() * cuts_down * cuts_across) {}
@@ -104,7 +104,7 @@ Kernel expression(const Problem& p) {
   const size_t inputs = p.inputs.size();
   for (const auto& sum : evaluator.sums) tensors.push_back(p.op.outputs[sum.output]);
   const Broadcast walk(tensors, result);
-  const Grid grid(walk);
+  const Grid grid(walk, evaluator.tile);
 
   Kernel kernel{"kancil:expression", {&walk.layouts[1], &walk.layouts[inputs] + 1}, {}};
   for (const Type type : evaluator.types) kernel.outputs.push_back(result.with(type));
@@ -127,7 +127,7 @@ Kernel expression(const Problem& p) {
       Evaluator::Frame frame;
       int64_t row = 0;
       grid.each_run(task, [&](int64_t begin, int64_t end) {
-        walk.each(data, begin, end, Evaluator::kTile, [&](const Tile& tile) {
+        walk.each(data, begin, end, evaluator.tile, [&](const Tile& tile) {
           evaluator.evaluate(tile, call.outputs, frame);
           for (const Partial& partial : partials)
             partial.add(call, task, row, tile,

@@ -44,10 +44,15 @@ class Odometer {
     return total;
   }
 
+  // For the first few tensors.
+  void add_offsets(int64_t index, int64_t* offsets, size_t tensors) const {
+    for (auto wheel = wheels_.rbegin(); wheel != wheels_.rend(); index /= wheel++->extent)
+      for (size_t t = 0; t < tensors; ++t) offsets[t] += index % wheel->extent * wheel->steps[t];
+  }
+
   Steps at(int64_t index) const {
     Steps offsets{};
-    for (auto wheel = wheels_.rbegin(); wheel != wheels_.rend(); index /= wheel++->extent)
-      for (size_t t = 0; t < kTensors; ++t) offsets[t] += index % wheel->extent * wheel->steps[t];
+    add_offsets(index, offsets.data(), kTensors);
     return offsets;
   }
 

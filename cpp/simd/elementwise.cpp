@@ -11,6 +11,21 @@ KANCIL_INLINE void fetch_if_wide(const T*... streams) {
   if (kIsa == Isa::avx512) fetch_ahead(streams...);
 }
 
+// As `each_vector`, with a line of each stream ahead fetched for each line of floats.
+template <class Body>
+KANCIL_INLINE void each_vector(const UnarySpan& span, Body body) {
+  int64_t i = 0;
+  const auto *first = static_cast<const float*>(span.ahead[0]),
+             *second = static_cast<const float*>(span.ahead[1]),
+             *third = static_cast<const float*>(span.ahead[2]);
+  for (const int64_t end = first ? span.count - 15 : 0; i < end; i += 16) {
+    __builtin_prefetch(first + i, 0, 2), __builtin_prefetch(second + i, 0, 2),
+        __builtin_prefetch(third + i, 0, 2);
+    for (int k = 0; k < 16; k += W) body(i + k, W);
+  }
+  each_vector(span.count - i, [=](int64_t k, int n) { body(i + k, n); });
+}
+
 template <auto kValue, auto kGradient>
 [[gnu::flatten]] void unary_span(const UnarySpan& span) {
   with_type(span.half, [&]<class T>(T) {
@@ -19,7 +34,7 @@ template <auto kValue, auto kGradient>
     const Vec a = splat(span.a), b = splat(span.b);
     const bool streams = span.streams;
     if (T* value = static_cast<T*>(span.value))
-      each_vector(span.count, [=](int64_t i, int n) {
+      each_vector(span, [=](int64_t i, int n) {
         fetch_if_wide(x + i, dy + i);
         // The compiler finds what the two formulas share.
         const Vec input = load(x + i, n), y = kValue(input, a, b);
@@ -27,13 +42,13 @@ template <auto kValue, auto kGradient>
         store(value + i, y, n, streams);
       });
     else if (dy)
-      each_vector(span.count, [=](int64_t i, int n) {
+      each_vector(span, [=](int64_t i, int n) {
         fetch_if_wide(x + i, dy + i);
         const Vec saved = load(x + i, n);
         store(out + i, kGradient(load(dy + i, n), saved, saved, a, b), n, streams);
       });
     else
-      each_vector(span.count, [=](int64_t i, int n) {
+      each_vector(span, [=](int64_t i, int n) {
         fetch_if_wide(x + i);
         store(out + i, kValue(load(x + i, n), a, b), n, streams);
       });

@@ -16,6 +16,8 @@ struct UnarySpan {
   // With it and `dy`, `x` is always the input, and f(x) goes here, for little more than the cost of
   // the gradient. Either result may overwrite either argument.
   void* value = nullptr;
+  // As many floats from each of these are fetched meanwhile, if the first is given.
+  const void* ahead[3] = {};
 };
 
 // out[row][i] = f(left, right), for dense rows of `count`. An operand moves by `row_step` from row

@@ -114,15 +114,17 @@ KANCIL_INLINE void add_to(float* sums, Vec v, int n) { store(sums, load(sums, n)
 
 [[gnu::flatten]] void normalize(const NormPiece& piece, const void* data, int64_t at, int64_t count,
                                 const float* table, int64_t column, float* out) {
-  const int64_t width = piece.width, next = piece.next;
+  const int64_t width = piece.width;
   with_type(piece.half, [&]<class T>(T) {
     const T* x = static_cast<const T*>(data) + at;
+    if (width == W) {
+      const Affine normalized(table, W, W);
+      return each_vector(count,
+                         [=](int64_t i, int n) { store(out + i, normalized(load(x + i, n)), n); });
+    }
     each_strip({0, 1, 0, count, width, piece.lanes, false, 0}, [=](const Strip strip, int n) {
       const Affine normalized(table + column + strip.column, width, n);
-      strip.each([&](int64_t i) {
-        __builtin_prefetch(x + i + next, 0, 1);
-        store(out + i, normalized(load(x + i, n)), n);
-      });
+      strip.each([&](int64_t i) { store(out + i, normalized(load(x + i, n)), n); });
     });
   });
 }

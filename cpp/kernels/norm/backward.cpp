@@ -113,13 +113,14 @@ struct Backward : NormPass {
     grid.run(
         slice, [&](const Unit& u) { set_affine(call, u); },
         [&](const Task& t) {
-          if (prologue) through(*prologue, call, t, g);
+          if (prologue) through(*prologue, call, t, g, 0);
           loops.gradient_sums(t.piece, prologue ? stored : compiled, table(call, t),
                               prologue ? nullptr : g, call.temporary(sums) + t.sums);
         },
         [&](const Unit& u) { set_coefficients(call, u); },
         [&](const Task& t) {
-          const simd::NormPiece& piece = t.piece;
+          simd::NormPiece piece = t.piece;
+          if (prologue) piece.next = 0;
           loops.gradient(piece, g ? stored : compiled, table(call, t), frozen, input(addend),
                          call.out(0));
           if (epilogue) (*epilogue)(call, piece.offset, piece.length, piece.planes, piece.step);

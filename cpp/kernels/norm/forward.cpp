@@ -77,7 +77,7 @@ struct Forward : NormPass {
         },
         [&](const Unit& u) { set_coefficients(call, u); },
         [&](const Task& t) {
-          if (epilogue) return through(*epilogue, call, t, call.out(0));
+          if (epilogue) return through(*epilogue, call, t, call.out(0), frozen ? 0 : t.piece.next);
           if (applies) loops.apply(t.piece, compiled, table(call, t));
         });
     if (!keeps_zero()) layout.clear_padding(call.out(0));

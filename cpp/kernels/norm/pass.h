@@ -63,18 +63,23 @@ struct NormPass {
     }
   }
 
-  // Normalizes a piece of x, a tile at a time, and stores the expression of that.
-  void through(const Epilogue& expression, const Call& call, const Task& t, void* output) const {
-    constexpr int64_t kTile = Evaluator::kTile;
-    alignas(64) float normalized[kTile];
+  // Normalizes a piece of x, a tile at a time, and stores the expression of that. Meanwhile it
+  // fetches the next tile, and what lies `beyond` this one, if that is not 0.
+  void through(const Epilogue& expression, const Call& call, const Task& t, void* output,
+               int64_t beyond) const {
+    alignas(64) float normalized[Evaluator::kTile];
     Evaluator::Frame frame;
     const simd::NormPiece& whole = t.piece;
-    const int64_t whole_rows = std::max(kTile / whole.width, int64_t{1}) * whole.width;
+    const int64_t tile = expression.tile();
+    const int64_t whole_rows = std::max(tile / whole.width, int64_t{1}) * whole.width;
     for (int64_t plane = 0; plane < whole.planes; ++plane)
       for (int64_t done = 0, count; done < whole.length; done += count) {
         const int64_t at = whole.offset + plane * whole.step + done;
-        const int64_t column = whole.width > kTile ? done % whole.width : 0;
-        count = std::min({whole.length - done, kTile, whole_rows - column});
+        const int64_t column = whole.width > tile ? done % whole.width : 0;
+        count = std::min({whole.length - done, tile, whole_rows - column});
+        frame.step = done + count < whole.length || grid.cuts > 1 ? count : whole.step - done;
+        frame.wanted[0] = advance(call.in(0), at + frame.step, whole.half);
+        frame.wanted[1] = beyond ? advance(call.in(0), at + beyond, whole.half) : nullptr;
         loops.normalize(whole, call.in(0), at, count, table(call, t), column, normalized);
         expression.from(call, normalized, at, count, output, frame);
       }

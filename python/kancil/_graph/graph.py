@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from kancil._engine.dispatch import HostFunction, describe
 from kancil._engine.ir import Op, Slot, Value
@@ -38,6 +38,13 @@ class Node:
     @property
     def labels(self) -> tuple[str, ...]:
         return self.work or (self.op.label if isinstance(self.op, Op) else "Python",)
+
+    def reading(self, others: Mapping[Value, Value]) -> Node:
+        """The same node, with those in place of its inputs."""
+        if others.keys().isdisjoint(self.inputs):
+            return self
+        parts = tuple(part.reading(others) for part in self.parts)
+        return replace(self, inputs=[others.get(x, x) for x in self.inputs], parts=parts)
 
     @classmethod
     def of(cls, op: Op, inputs: Sequence[Value], device: Device) -> Node:

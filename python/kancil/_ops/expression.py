@@ -9,8 +9,8 @@ from kancil import _core
 from kancil._engine.ir import Op, Shape, Specs
 from kancil._ops.pointwise import Binary, Expand, Sum, Unary, UnaryBackward, row_of
 
-MOST_OPERANDS = 7  # a sum counts as one
-MOST_TERMS = 24
+MOST_OPERANDS = 11  # a sum counts as one
+MOST_TERMS = 40
 
 
 class Term(NamedTuple):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes import terms
 from kancil._graph.passes.rewrite import Rewriter
-from kancil._ops.expression import Fused, Pointwise, anchor_of
+from kancil._ops.expression import MOST_TERMS, Fused, Pointwise, anchor_of
 from kancil._ops.matmul import Matmul
 from kancil._ops.shape import Reshape
 
-# How many nodes an op may be moved ahead of, or an anchor behind. Further would keep tensors long.
-_NEAR = 12
+# The kernels that an op may be moved ahead of, or an anchor behind. More would keep tensors long.
+_NEAR = 6
 
 
 @dataclass(eq=False)
@@ -37,6 +38,8 @@ class _Group:
 class _Growth:
     def __init__(self, graph: Graph, constants: Collection[Value]) -> None:
         self.edit, self.constants = Rewriter(graph), constants
+        heavy = (not terms.is_pointwise(n) and not isinstance(n.op, Reshape) for n in graph.nodes)
+        self.time = dict(zip(graph.nodes, accumulate(map(int, heavy)), strict=True))
         self.groups: dict[Node, _Group] = {}
 
     def position(self, node: Node) -> int:
@@ -53,7 +56,7 @@ class _Growth:
             if maker in self.groups and maker.outputs[0] is x and not terms.is_sum(maker):
                 yield self.groups[maker]
             if x.spec == node.outputs[0].spec and x.spec.size > 1:
-                readers = self.edit.readers[x][-_NEAR:]
+                readers = self.edit.readers[x][-MOST_TERMS:]
                 yield from (self.groups[r] for r in readers if r in self.groups and r.again)
 
     def place(self, group: _Group, parts: tuple[_Group, _Group]) -> Node | None:
@@ -65,7 +68,7 @@ class _Growth:
         last = min((self.position(n) for n in readers - inside if n), default=len(edit.order))
         for part in sorted(parts, key=lambda part: (not part.anchor, -edit.order[part.place])):
             at = edit.order[part.place]
-            moves = [(at - edit.order[other.place], other.anchor) for other in parts]
+            moves = [(self.time[part.place] - self.time[p.place], p.anchor) for p in parts]
             if first < at < last and all(abs(by) <= _NEAR for by, a in moves if a or by < 0):
                 return part.place
         return None
