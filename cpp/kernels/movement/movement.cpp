@@ -38,49 +38,19 @@ std::optional<std::vector<Window>> placed(const Request& op, const Layout& whole
   return all;
 }
 
-// One part's copy, between its own tensor and the place `offset` bytes into the whole.
-struct Move {
-  size_t part;
-  int64_t offset;
-  std::function<void(const Call&)> run;
-};
-
-// Runs the copies one by one, but those too small to share among threads side by side.
+// Each part must have a common refinement with its place, as it has in the same Format.
 template <bool kJoins>
-Kernel moving(const Problem& p, const Layout& whole, const std::vector<Layout>& parts,
+Kernel moving(const Layout& whole, const std::vector<Layout>& parts,
               const std::vector<Window>& places) {
-  Kernel kernel{"kancil:copy", {whole}, parts};
-  if (kJoins) std::swap(kernel.inputs, kernel.outputs);
-  std::vector<Move> small, large;
-  int64_t small_work = 0;
+  std::vector<Move> moves;
   for (size_t i = 0; i < parts.size(); ++i) {
-    const Layout& part = parts[i];
-    if (part.count() == 0) continue;
-    Move move{i, places[i].offset * static_cast<int64_t>(size_of(whole.type())), nullptr};
-    bool ours = true;
-    if (places[i].ascends()) {
-      const Layout view = Layout::of_runs(part.shape(), whole.type(), places[i].runs);
-      const KernelPtr copy = kJoins ? reorder(p.device, part, view) : reorder(p.device, view, part);
-      move.run = copy->run, ours = copy->implementation == "kancil:copy" && !copy->scratch;
-      kernel.scratch = std::max(kernel.scratch, copy->scratch);
-      if (!ours) kernel.implementation = copy->implementation;
-    } else {
-      move.run = copier((kJoins ? places[i].inverse() : places[i]).runs, part.type(), false);
-    }
-    const bool serial = ours && 2 * part.count() <= kSerialWork;
-    small_work += serial ? part.count() : 0;
-    (serial ? small : large).push_back(std::move(move));
+    if (parts[i].count() == 0) continue;
+    const Window in = Window{places[i].runs}.inverse().through(parts[i]).value();
+    moves.push_back(kJoins ? Move{in.runs, 0, places[i].offset, i, 0}
+                           : Move{in.inverse().runs, places[i].offset, 0, 0, i});
   }
-  kernel.run = [small, large,
-                work = small_work / std::max<int64_t>(small.size(), 1)](const Call& call) {
-    const auto run = [&](const Move& move) {
-      void* place = static_cast<std::byte*>((kJoins ? call.outputs : call.inputs)[0]) + move.offset;
-      move.run({kJoins ? call.inputs + move.part : &place,
-                kJoins ? &place : call.outputs + move.part, call.scratch, call.stream});
-    };
-    parallel_for(small.size(), work, [&](int64_t i, int) { run(small[i]); });
-    std::ranges::for_each(large, run);
-  };
+  Kernel kernel{"kancil:copy", {whole}, parts, copier(moves, whole.type(), outgrows_cache(whole))};
+  if (kJoins) std::swap(kernel.inputs, kernel.outputs);
   return kernel;
 }
 
@@ -122,7 +92,7 @@ Kernel join_or_split(const Problem& p) {
   }
   const Shape& shape = kJoins ? p.result() : p.shape(0);
   const Layout whole = with_padding(shape);
-  Kernel kernel = moving<kJoins>(p, whole, filled, placed(p.op, whole, shapes(filled)).value());
+  Kernel kernel = moving<kJoins>(whole, filled, placed(p.op, whole, shapes(filled)).value());
   kernel.inputs = {Layout(shape, type, format)}, kernel.outputs = parts;
   if (kJoins) std::swap(kernel.inputs, kernel.outputs);
   return kernel;
@@ -137,13 +107,17 @@ Kernel pick(const Problem& p) {
   for (const Layout& whole : {x, unblocked, plain}) {
     const auto places = placed(p.op, whole, {p.result()});
     if (!places) continue;
-    Layout part(p.result(), x.type());
-    if (places->at(0).ascends()) {
-      const Layout view = Layout::of_runs(p.result(), x.type(), places->at(0).runs);
-      part = settled(view);
-      if (part == view && part.count() == x.count()) return {"kancil:view", {whole}, {part}};
-    }
-    return moving<false>(p, whole, {part}, *places);
+    const Window& place = places->at(0);
+    if (!place.ascends()) return moving<false>(whole, {Layout(p.result(), x.type())}, *places);
+    const Layout view = Layout::of_runs(p.result(), x.type(), place.runs), part = settled(view);
+    if (part == view && part.count() == x.count()) return {"kancil:view", {whole}, {part}};
+    Kernel kernel = *reorder(p.device, view, part);
+    kernel.inputs = {whole};
+    kernel.run = [copy = kernel.run, at = place.offset * size_of(x.type())](const Call& call) {
+      void* first = static_cast<std::byte*>(call.inputs[0]) + at;
+      copy({&first, call.outputs, call.scratch, call.stream});
+    };
+    return kernel;
   }
   fail(p.op.name, ": no window on a plain tensor");
 }
@@ -151,7 +125,7 @@ Kernel pick(const Problem& p) {
 // A slice's gradient.
 Kernel scatter(const Problem& p) {
   const Layout& whole = p.op.outputs[0];
-  Kernel kernel = moving<true>(p, whole, p.inputs, windows(p.op, whole.shape(), {p.shape(0)}));
+  Kernel kernel = moving<true>(whole, p.inputs, windows(p.op, whole.shape(), {p.shape(0)}));
   kernel.run = [copy = kernel.run, bytes = whole.bytes()](const Call& call) {
     zero_bytes(call.out(0), bytes);
     copy(call);

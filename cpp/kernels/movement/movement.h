@@ -18,8 +18,14 @@ std::optional<Layout> viewed(const Request& op, const Shape& whole, const Layout
 // The layout that a view takes when it becomes a tensor, which any kernel may be given.
 Layout settled(const Layout& view);
 
-// Copies from the places that the runs' strides reach to those that their steps reach.
-std::function<void(const Call&)> copier(std::vector<Run> runs, Type type, bool streams);
+// A copy from the places that the runs' strides reach to those that their steps reach.
+struct Move {
+  std::vector<Run> runs;
+  int64_t from = 0, to = 0;  // where they start, in elements
+  size_t input = 0, output = 0;
+};
+// Makes them all in one pass, so that a tensor which several share is visited once.
+std::function<void(const Call&)> copier(const std::vector<Move>& moves, Type type, bool streams);
 
 // The blocked (N, C, positions) that has the memory of `x`, if `shape` only splits its last two
 // axes. Also how many axes make up C.

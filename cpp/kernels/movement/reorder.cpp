@@ -43,10 +43,34 @@ std::optional<Kernel> refined(Device& device, const Layout& from, const Layout& 
                 Desc(dims, to.type(), targets, true));
 }
 
-// oneDNN is quicker at turning single elements around, but may pass integers through float32.
-bool prefers_ours(const Layout& from, const Layout& to) {
-  if (from.type() == Type::s32 || 2 * from.count() <= kSerialWork) return true;
-  return from.runs().back().step == to.runs().back().step;
+// Between a padded Format and strides: the whole blocks, and then the last.
+std::vector<Move> block_moves(const Layout& padded, const Layout& other, bool fills) {
+  const std::optional<Format> format = padded.format();
+  const std::optional<Shape> strides = other.strides();
+  if (!format || !strides) return {};
+  const Shape &shape = padded.shape(), &s = *strides;
+  const auto [batch, blocks, positions, lanes] = planes(shape, *format);
+  const int64_t plane = positions * lanes, whole = blocks - 1;
+  Window all{{{s[0], blocks * plane, batch}}};
+  for (size_t i = 2; i < shape.size(); ++i)
+    if (shape[i] > 1) all.runs.push_back({s[i], product(shape, i + 1) * lanes, shape[i]});
+  Window last = all;
+  all.runs.insert(all.runs.end(), {{lanes * s[1], plane, whole}, {s[1], 1, lanes}});
+  last.runs.push_back({s[1], 1, shape[1] % lanes});
+  const int64_t there = whole * lanes * s[1], here = whole * plane;
+  std::vector<Move> moves = {fills ? Move{last.runs, there, here}
+                                   : Move{last.inverse().runs, here, there}};
+  if (whole) moves.push_back({(fills ? all : all.inverse()).runs});
+  return moves;
+}
+
+// Ours is quicker for rows, and for turning float32 matrices around. oneDNN is for short axes.
+bool prefers_ours(const Layout& from, const std::vector<Run>& runs) {
+  if (from.count() <= kSerialWork / 2) return true;
+  const Run &read = *std::ranges::min_element(runs, {}, &Run::stride),
+            &written = *std::ranges::min_element(runs, {}, &Run::step);
+  if (&read == &written) return read.extent >= 8;
+  return from.type() == Type::f32 && std::min(read.extent, written.extent) > 16;
 }
 
 Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
@@ -58,14 +82,22 @@ Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
     return kernel;
   }
   const auto shared = to.padded() ? std::nullopt : Window{to.runs()}.inverse().through(from);
-  const bool can_copy = shared && from.type() == to.type();
-  if (!(can_copy && prefers_ours(from, to)) && from.type() != Type::s32) {
+  std::vector<Move> moves;
+  if (from.type() == to.type())
+    moves = shared          ? std::vector<Move>{{shared->runs}}
+            : to.padded()   ? block_moves(to, from, true)
+            : from.padded() ? block_moves(from, to, false)
+                            : moves;
+  // oneDNN may pass integers through float32.
+  if ((moves.empty() || !prefers_ours(from, moves.back().runs)) && from.type() != Type::s32) {
     if (auto found = described(device, from, to)) return *found;
     if (auto found = shared ? refined(device, from, to, shared->runs) : std::nullopt) return *found;
   }
-  if (can_copy) {
-    // A part of a large tensor leaves the cache with the rest of it.
-    kernel.run = copier(shared->runs, to.type(), outgrows_cache(to));
+  if (!moves.empty()) {
+    kernel.run = [to, copy = copier(moves, to.type(), outgrows_cache(to))](const Call& call) {
+      copy(call);
+      to.clear_padding(call.out(0));
+    };
     return kernel;
   }
   // The two cut their axes differently, as grouped weights and activations do. So the copy stops
