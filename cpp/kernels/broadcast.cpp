@@ -17,6 +17,14 @@ std::pair<Layout, Shape> aligned(const Layout& operand, const Shape& result, For
   return {Layout(operand.shape(), layout.desc()), steps};
 }
 
+// Whether it is part of a larger tensor, and has long rows where the result has them.
+bool is_spaced(const Layout& operand, const Layout& result) {
+  if (!operand.gaps() || operand.shape() != result.shape() || !operand.strides()) return false;
+  if (!result.plain() && !result.is(Format::channels_last)) return false;
+  const Axis row = physical_axes(result.shape(), *result.format()).back();
+  return row.extent >= 16 && operand.strides()->at(row.logical) == 1;
+}
+
 }  // namespace
 
 bool Broadcast::is_flat(const std::vector<Layout>& operands, const Shape& result) {
@@ -40,13 +48,19 @@ Broadcast::Broadcast(const std::vector<Layout>& operands, const Layout& result)
     : stored_(result.stored()) {
   if (operands.size() > kMostOperands) fail("an expression has ", operands.size(), " operands");
   const Shape& shape = result.shape();
-  const bool flat = is_flat(operands, shape);
+  const auto spaced = [&](const Layout& x) { return is_spaced(x, result); };
+  const bool flat = is_flat(operands, shape) && std::ranges::none_of(operands, spaced);
   const std::vector<Axis> axes =
       flat ? std::vector<Axis>{{0, stored_}} : physical_axes(shape, *result.format());
   std::vector<Odometer<kMostOperands>::Steps> steps(axes.size());
   for (size_t i = 0; i < operands.size(); ++i) {
     const Layout& x = operands[i];
-    if (!flat) {
+    if (spaced(x)) {
+      layouts.push_back(x);
+      const Shape strides = *x.strides();
+      for (size_t axis = 0; axis < axes.size(); ++axis)
+        steps[axis][i] = strides[axes[axis].logical];
+    } else if (!flat) {
       const auto [layout, own] = aligned(x, shape, *result.format());
       layouts.push_back(layout);
       for (size_t axis = 0; axis < axes.size(); ++axis) steps[axis][i] = own[axis];

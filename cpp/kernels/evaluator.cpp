@@ -14,8 +14,9 @@ Evaluator::Evaluator(const Expression& expression, const std::vector<Layout>& in
   std::vector<Value> values;
   for (const Layout& input : inputs) {
     const int place = values.size();
-    if (place > 0 && input.shape() == shape) streams_.push_back(place);
-    values.push_back({place, input.half() ? -1 : place, input.shape() == shape, input.half()});
+    if (place > 0 && input.shape() == shape && !input.gaps()) streams_.push_back(place);
+    const bool ready = !input.half() && !input.gaps();  // for a loop over one run of floats
+    values.push_back({place, ready ? place : -1, input.shape() == shape, input.half()});
   }
   const auto copy = [&](int place, int output, bool half) {
     return add({nullptr, nullptr, 0, 0, place, -1, output, half});

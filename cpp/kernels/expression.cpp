@@ -95,10 +95,16 @@ Layout result_layout(const Problem& p, const Shape& shape) {
   return flat && alike && !followed.padded() && !followed.half() ? followed : unpacked(followed);
 }
 
-Kernel expression(const Problem& p) {
+// It reads operands with gaps, such as the halves of a gated layer, but writes none.
+Kernel expression(const Problem& given) {
+  std::vector<Layout> outputs;
+  for (const Layout& wish : given.op.outputs) outputs.emplace_back(wish.shape());
+  const Request op = given.op.wishing(outputs);
+  Problem p{given.device, op, given.inputs};
+  for (Layout& x : p.inputs) x = x.compact();
   const Shape shape = p.op.integers("shape");
   const Layout result = result_layout(p, shape);
-  std::vector<Layout> tensors = p.inputs;
+  std::vector<Layout> tensors = given.inputs;
   tensors.insert(tensors.begin(), result);
   const Evaluator evaluator(*p.op.expression("expression"), tensors, shape);
   const size_t inputs = p.inputs.size();
@@ -144,7 +150,7 @@ Kernel expression(const Problem& p) {
   return kernel;
 }
 
-const Family kExpression("expression", Family::kAll, expression);
+const Family kExpression("expression", Family::kAll, expression, Family::kStrides);
 
 }  // namespace
 }  // namespace kancil

@@ -12,9 +12,13 @@ from kancil import _debug, autograd, device, model, tensor
 from kancil._graph.passes.options import PASSES
 
 PROGRAMS = int(os.environ.get("KANCIL_VIEW_PROGRAMS", "60"))
-SHAPES = [(2, 16, 4, 4), (1, 32, 2, 4), (2, 24, 3, 2), (3, 5, 4, 6), (2, 48, 16), (16, 16)]
+SHAPES = [(2, 16, 4, 4), (1, 32, 2, 4), (2, 24, 3, 2), (3, 5, 4, 6), (2, 48, 32), (16, 64)]
 LARGE = [(2, 48, 12, 16), (4, 72, 64)]  # for threads, and for oneDNN's reorders
 LAYOUTS = ["plain", "channels_last", "blocked8", "blocked16"]
+
+
+def gated(tanh, a, b):
+    return a * tanh(b)
 
 
 class Script:
@@ -28,7 +32,7 @@ class Script:
         self.shapes, self.statements = [shape] * 5, []
         kinds = [self.reshape, self.transpose, self.slice, self.split, self.cat] * 2
         kinds += [self.add, self.tanh, self.convolve, self.multiply, self.store, self.operator]
-        kinds += [self.rejoin, self.turn_back, self.normalize, self.shuffle, self.attend]
+        kinds += [self.rejoin, self.turn_back, self.normalize, self.shuffle, self.attend, self.gate]
         for _ in range(rng.randint(4, 16)):
             i = self.pick()
             rng.choice(kinds)(i, self.shapes[i])
@@ -122,6 +126,14 @@ class Script:
 
     def add(self, i, shape):
         self.do([i, self.pick(shape.__eq__)], lambda a, b: a * 0.5 + b)
+
+    def gate(self, i, shape):
+        if shape[axis := self.rng.choice([self.axis(shape), -1])] % 2 == 0:
+            self.do(
+                [i],
+                lambda x: gated(autograd.tanh, *autograd.split(x, axis, [shape[axis] // 2] * 2)),
+                lambda x: gated(np.tanh, *np.split(x, 2, axis)),
+            )
 
     def tanh(self, i, shape):
         return self.do([i], autograd.tanh, np.tanh)
@@ -325,6 +337,17 @@ def test_dense_parts_are_computed_in_their_concat():
 
     assert copies(recorded(nested, (1, 16, 6, 6))) == []
     assert len(copies(recorded(nested, (2, 16, 6, 6)))) == 4
+
+
+@pytest.mark.parametrize("layout", [(0, 1, 2), (0, 2, 1)])
+def test_a_gate_reads_its_halves_where_they_lie(layout):
+    w = weight(8, 80)
+
+    def gate(x):
+        a, b = autograd.split((x @ w).reshape(2, 30, 80).transpose(layout), layout[2], [40, 40])
+        return [a * autograd.swish(b)]
+
+    assert copies(recorded(gate, (60, 8))) == []
 
 
 def test_a_run_of_views_takes_one_copy():

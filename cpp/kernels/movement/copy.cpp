@@ -20,6 +20,7 @@ struct Tile {
 template <class CopyRow>
 void each_row(const Tile tile, const std::byte* from, std::byte* to, CopyRow copy_row) {
   for (int64_t i = 0; i < tile.far.extent; ++i, from += tile.far.steps[0], to += tile.far.steps[1])
+#pragma GCC unroll 4
     for (int64_t k = 0; k < tile.near.extent; ++k)
       copy_row(to + k * tile.near.steps[1], from + k * tile.near.steps[0]);
 }

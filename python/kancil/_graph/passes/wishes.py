@@ -59,17 +59,25 @@ def wishes_after(forms: Forms, nodes: list[Node], constants: Collection[Value]) 
     return wishes
 
 
-def agreed(forms: Forms, node: Node, wishes: Wishes) -> dict[Value, _core.Layout]:
-    """For a pointwise node whose operands and reader differ, the layout with the fewest copies."""
-    operands = {x: forms.offered(x) for x in _followed(node)}
-    wished = [wishes[y].settled() for y in node.outputs[:1] if operands and y in wishes]
+def _cheapest(forms: Forms, operands: Wishes, wish: _core.Layout | None) -> _core.Layout | None:
+    """The layout that takes the fewest copies, if the operands and the reader differ."""
+    wished = [wish.settled()] if wish else []
     given = sorted(map(_wide, operands.values()), key=lambda layout: layout.name == "plain")
     if len({*given, *wished}) < 2 or any(layout != layout.settled() for layout in given):
-        return {}
+        return None
 
     def copies(layout: _core.Layout) -> int:
         lacking = sum(all(_wide(f.layout) != layout for f in forms.of[x]) for x in operands)
         return lacking + sum(wish != layout for wish in wished)
 
-    best = min(given + wished, key=copies)
-    return {x: best.stored_as(own.storage) for x, own in operands.items()}
+    return min(given + wished, key=copies)
+
+
+def agreed(forms: Forms, node: Node, wishes: Wishes) -> Wishes:
+    """The layouts to offer a pointwise node, whose result takes that of its operands."""
+    offers = {x: forms.offered(x) for x in _followed(node)}
+    if offers and (best := _cheapest(forms, offers, wishes.get(node.outputs[0]))):
+        offers = {x: best.stored_as(own.storage) for x, own in offers.items()}
+    # Rows with gaps between them may be read where they lie.
+    spaced = {x: view for x in offers if (view := forms.offered(x, strides=True)).gaps}
+    return offers | {x: view for x, view in spaced.items() if view.settled() == offers[x]}
