@@ -199,56 +199,90 @@ KANCIL_INLINE void row_means(int64_t width, double (&means)[kCount], Terms terms
   for (double& mean : means) mean *= 1.0 / width;
 }
 
-[[gnu::flatten]] void rows(const NormRows& r, const float* bias, float* y, float* means,
-                           float* variances) {
-  const int64_t width = r.width;
-  const float *x = r.x, *scale = r.scale;
-  for (int64_t row = 0; row < r.rows; ++row, x += width, y += width) {
-    double rough[1] = {}, fine[2] = {};
-    row_means(width, rough,
-              [&](int64_t i, int n, Vec* sums) { sums[0] += first_lanes(load(x + i, n) - *x, n); });
-    const float mean = *x + rough[0];
-    row_means(width, fine, [&](int64_t i, int n, Vec* sums) {
-      __builtin_prefetch(y + i, 1);
-      const Vec d = first_lanes(load(x + i, n) - mean, n);
-      sums[0] += d;
-      sums[1] += d * d;
-    });
-    const float drift = fine[0], variance = __builtin_fabs(fine[1] - fine[0] * fine[0]);
-    const float gain = 1 / __builtin_sqrtf(variance + r.eps);
-    each_vector(width, [&](int64_t i, int n) {
-      __builtin_prefetch(x + width + i);
-      const Vec normal = (load(x + i, n) - mean - drift) * gain;
-      store(y + i, normal * load(scale + i, n) + load(bias + i, n), n);
-    });
-    means[row] = mean;
-    variances[row] = variance;
+// Calls each stage for a few rows before the next stage, since each ends in a long chain of sums
+// and divisions, which short rows could not otherwise overlap. A stage takes (row, its place).
+constexpr int64_t kRowsAtOnce = 8;
+template <class... Stage>
+KANCIL_INLINE void in_stages(const NormRows& r, Stage... stages) {
+  const int64_t most = r.width <= 256 ? kRowsAtOnce : r.width <= 1024 ? 2 : 1;
+  for (int64_t first = 0; first < r.rows; first += most) {
+    const auto run = [&, count = least(most, r.rows - first)](auto stage) {
+      for (int64_t k = 0; k < count; ++k) stage(first + k, k);
+    };
+    (run(stages), ...);
   }
 }
 
-[[gnu::flatten]] void rows_gradient(const NormRows& r, const float* dy, const float* means,
-                                    const float* variances, float* dx, float* dscale,
+[[gnu::flatten]] void rows(const NormRows& r, const float* bias, float* out, float* means,
+                           float* variances) {
+  const int64_t width = r.width, ahead = least(kRowsAtOnce * width, 2048);
+  const float* scale = r.scale;
+  float drifts[kRowsAtOnce], gains[kRowsAtOnce];
+  in_stages(
+      r,
+      [&](int64_t row, int64_t) {
+        const float *x = r.x + row * width, shift = *x;
+        double rough[1] = {};
+        row_means(width, rough, [&](int64_t i, int n, Vec* sums) {
+          sums[0] += first_lanes(load(x + i, n) - shift, n);
+        });
+        means[row] = shift + rough[0];
+      },
+      [&](int64_t row, int64_t k) {
+        const float *x = r.x + row * width, mean = means[row];
+        double fine[2] = {};
+        row_means(width, fine, [&](int64_t i, int n, Vec* sums) {
+          __builtin_prefetch(out + row * width + i, 1);
+          const Vec d = first_lanes(load(x + i, n) - mean, n);
+          sums[0] += d;
+          sums[1] += d * d;
+        });
+        drifts[k] = fine[0], variances[row] = __builtin_fabs(fine[1] - fine[0] * fine[0]);
+        gains[k] = 1 / __builtin_sqrtf(variances[row] + r.eps);
+      },
+      [&](int64_t row, int64_t k) {
+        const float *x = r.x + row * width, mean = means[row], drift = drifts[k], gain = gains[k];
+        each_vector(width, [=, y = out + row * width](int64_t i, int n) {
+          __builtin_prefetch(x + ahead + i);
+          const Vec normal = (load(x + i, n) - mean - drift) * gain;
+          store(y + i, normal * load(scale + i, n) + load(bias + i, n), n);
+        });
+      });
+}
+
+[[gnu::flatten]] void rows_gradient(const NormRows& r, const float* given, const float* means,
+                                    const float* variances, float* out, float* dscale,
                                     float* dbias) {
-  const int64_t width = r.width;
-  const float *x = r.x, *scale = r.scale;
-  for (int64_t row = 0; row < r.rows; ++row, x += width, dy += width, dx += width) {
-    const float mean = means[row], gain = 1 / __builtin_sqrtf(variances[row] + r.eps);
-    double m[3] = {};
-    row_means(width, m, [&](int64_t i, int n, Vec* sums) {
-      const Vec d = first_lanes(load(x + i, n) - mean, n), g = load(dy + i, n) * load(scale + i, n);
-      sums[0] += g;
-      sums[1] += g * d;
-      sums[2] += d;
-    });
-    const float level = m[0], drift = m[2], slope = (m[1] - m[2] * m[0]) * gain;
-    each_vector(width, [&](int64_t i, int n) {
-      __builtin_prefetch(x + width + i), __builtin_prefetch(dy + width + i);
-      const Vec normal = (load(x + i, n) - mean - drift) * gain, g = load(dy + i, n);
-      store(dx + i, gain * (g * load(scale + i, n) - level - normal * slope), n);
-      add_to(dscale + i, g * normal, n);
-      add_to(dbias + i, g, n);
-    });
-  }
+  const int64_t width = r.width, ahead = least(kRowsAtOnce * width, 2048);
+  const float* scale = r.scale;
+  struct {
+    float gain, level, drift, slope;
+  } found[kRowsAtOnce];
+  in_stages(
+      r,
+      [&](int64_t row, int64_t k) {
+        const float *x = r.x + row * width, *dy = given + row * width;
+        const float mean = means[row], gain = 1 / __builtin_sqrtf(variances[row] + r.eps);
+        double m[3] = {};
+        row_means(width, m, [&](int64_t i, int n, Vec* sums) {
+          const Vec d = first_lanes(load(x + i, n) - mean, n);
+          const Vec g = load(dy + i, n) * load(scale + i, n);
+          sums[0] += g;
+          sums[1] += g * d;
+          sums[2] += d;
+        });
+        found[k] = {gain, float(m[0]), float(m[2]), float((m[1] - m[2] * m[0]) * gain)};
+      },
+      [&](int64_t row, int64_t k) {
+        const float *x = r.x + row * width, *dy = given + row * width, mean = means[row];
+        each_vector(width, [=, own = found[k], dx = out + row * width](int64_t i, int n) {
+          __builtin_prefetch(x + ahead + i), __builtin_prefetch(dy + ahead + i);
+          const Vec normal = (load(x + i, n) - mean - own.drift) * own.gain, g = load(dy + i, n);
+          store(dx + i, own.gain * (g * load(scale + i, n) - own.level - normal * own.slope), n);
+          add_to(dscale + i, g * normal, n);
+          add_to(dbias + i, g, n);
+        });
+      });
 }
 
 }  // namespace

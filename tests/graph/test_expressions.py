@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graph.test_blocks import Excited
 from graph.test_memory import bindings, check_arena
 from graph.twins import Net, Run, agree, arrays, assert_same, programs
-from kancil import autograd, layer, model, tensor
+from kancil import autograd, model, tensor
 from kancil._debug import arranged
 
 pytestmark = pytest.mark.sweep
@@ -128,40 +129,29 @@ def test_a_generated_expression_gives_what_float64_does(case):
     assert_same(case.in_kancil(True), case.in_float64(pytest.importorskip("torch")), 1e-4)
 
 
-class Excited(Net):
-    """An EfficientNet block."""
+@pytest.mark.parametrize("layout", ["plain", "channels_last", "blocked8", "blocked16"])
+@pytest.mark.parametrize("shape", [(3, 20, 37, 41), (2, 1100, 3, 2), (40, 1, 5, 1)])
+def test_a_product_that_is_only_summed_is_never_stored(shape, layout):
+    a, b = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    choices = (0,), (1,), (3,), (2, 3), (0, 2, 3), (0, 2), (0, 1, 2, 3)
+    choices = [axes for axes in choices if any(shape[i] > 1 for i in axes)]
 
-    def __init__(self, activation, width=32):
-        super().__init__()
-        self.activation = activation
-        self.widen, self.mix = (
-            layer.Conv2d(width, 1),
-            layer.Conv2d(width, 3, padding=1, group=width),
-        )
-        self.norms = [layer.BatchNorm2d(), layer.BatchNorm2d()]
-        self.squeeze, self.excite = layer.Conv2d(4, 1), layer.Conv2d(width, 1)
+    class Sums(model.Model):
+        def forward(self, a, b):
+            return [autograd.reduce_mean(a * b + 1, axes) for axes in choices]
 
-    def features(self, x):
-        for conv, norm in zip((self.widen, self.mix), self.norms, strict=True):
-            x = self.activation(norm(conv(x)))
-        gate = self.excite(autograd.tanh(self.squeeze(autograd.reduce_mean(x, (2, 3)))))
-        return super().features(x * autograd.sigmoid(gate))
+    def means(threads):
+        dev, net = Run(threads=threads).dev, Sums()
+        xs = [arranged(tensor.from_numpy(x, dev), layout) for x in (a, b)]
+        net.compile(xs, is_train=False, use_graph=True)
+        results = arrays(net(*xs))
+        work = [step.work for step in programs(net)[0].main.steps if step.name != "reorder"]
+        assert work == [("mul", "add", "sum")] * len(choices)
+        return results
 
-
-@pytest.mark.parametrize("width", [32, 20])
-@pytest.mark.parametrize(
-    "activation", [autograd.swish, lambda x: x * autograd.sigmoid(x)], ids=["built in", "own"]
-)
-def test_an_activation_costs_no_kernel_of_its_own(activation, width):
-    (net,) = agree(lambda run: run.train(run.compile(Excited(activation, width)))).models
-    (program,) = programs(net)
-    wide = [
-        step.work
-        for step in program.main.steps
-        if step.name in ("unary", "unary_backward", "binary", "expression")
-        and step.kernel.outputs[0].shape == (4, width, 5, 5)
-    ]
-    assert wide == [("mul",)]  # the gate's product
+    expected = [(a.astype(np.float64) * b + 1).mean(axes, keepdims=True) for axes in choices]
+    assert_same(alone := means(1), arrays([y.astype(np.float32) for y in expected]), 1e-6)
+    assert_same(means(3), alone)
 
 
 def test_a_large_mean_costs_the_recomputed_value_no_accuracy():
@@ -176,15 +166,15 @@ def test_a_large_mean_costs_the_recomputed_value_no_accuracy():
 
 def test_explain_tells_what_was_fused_and_recomputed():
     run = Run(True)
-    net = run.compile(Excited(autograd.swish))
+    net = run.compile(Excited(autograd.swish, 32))
     with pytest.raises(RuntimeError, match="no step has been recorded"):
         net.explain()
-    run.train(net, 1)
+    run.train(net, 2)
     text, (program,) = net.explain(), programs(net)
     assert "norm + swish" in text and "norm again + swish_backward + norm_backward" in text
     assert f"Kernels: {len(program.main.steps)}. Arena: {program.main.arena:,} bytes." in text
     assert len(text.splitlines()) == len(program.main.steps) + 3
-    run.predict(net, 1)
+    run.predict(net, 2)
     assert "only when the weights change" in net.explain()
 
 
