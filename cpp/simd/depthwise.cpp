@@ -5,8 +5,7 @@
 namespace kancil::simd {
 namespace {
 
-// Fetches so many cells that lie some rows further on. The hardware's prefetcher stops at each
-// page.
+// Fetches so many cells from some rows further on, since the hardware stops at each page.
 template <int kCount, class T>
 KANCIL_INLINE void fetch_later(const T* cell, int64_t step) {
   constexpr int kAhead = 1024 / W, kInLine = 64 / sizeof(T) / W;

@@ -1,10 +1,10 @@
-"""Shapes that are sure to reach Winograd, the 1x1 product and the depthwise loops, alone and fused."""
+"""Shapes sure to reach Winograd, the 1x1 product and the depthwise loops, alone and fused."""
 
 import numpy as np
 import pytest
 
 from graph.twins import Net, Run, agree, programs
-from kancil import _core, autograd, device, layer, model, profiler, tensor
+from kancil import _core, _debug, autograd, device, layer, model, profiler, tensor
 from kancil._engine.dispatch import describe, plain_layout
 from kancil._engine.ir import Spec
 from kancil._ops.conv import Conv, ConvBackwardData, ConvBackwardWeights
@@ -172,6 +172,7 @@ def test_one_image_of_resnet50_has_work_for_64_threads(channels, side):
         ((2, 21, 45, 37), (7, 7), {"padding": 3}),
         ((2, 9, 33, 30), (5, 5), {"padding": 4, "dilation": 2, "stride": (2, 3)}),
         ((1, 19, 2100), (15,), {"padding": ((14, 0),)}),
+        ((2, 19, 90, 1), (13, 1), {"padding": (6, 0), "stride": 2}),
         ((2, 17, 700), (31,), {"padding": 40, "stride": 2}),
         ((2, 16, 9, 61), (2, 11), {"padding": (0, 13), "dilation": 3, "stride": 2}),
         ((2, 16, 9, 61), (4, 4), {"padding": 5, "dilation": 2, "stride": 4}),
@@ -194,7 +195,10 @@ def test_depthwise_in_all_directions(x, kernel, options, threads, training):
         ((24, 210, 209), 3, {"padding": 1, "stride": 2}),
     ],
 )
-def test_a_recorded_step_takes_both_depthwise_gradients_at_once(shape, kernel, options, threads):
+@pytest.mark.parametrize("layout", ["plain", "channels_last"])
+def test_a_recorded_step_takes_both_depthwise_gradients_at_once(
+    shape, kernel, options, threads, layout
+):
     class Gradients(model.Model):
         def train_one_batch(self, x, W):
             h = autograd.tanh(x)
@@ -205,7 +209,8 @@ def test_a_recorded_step_takes_both_depthwise_gradients_at_once(shape, kernel, o
         net = Gradients()
         net.graph(run.use_graph)
         run.models.append(net)
-        run.see(net(run.normal(4, *shape), run.normal(shape[0], 1, kernel, kernel)))
+        x = _debug.arranged(run.normal(4, *shape), layout)
+        run.see(net(x, run.normal(shape[0], 1, kernel, kernel)))
 
     (program,) = programs(agree(scenario, threads=threads).models[0])
     assert [s.name for s in program.main.steps if "conv_" in s.name] == ["conv_backward"]

@@ -81,7 +81,10 @@ std::optional<Offer> pointwise_conv(const Conv& c) {
   const double uses =
       widens ? each * positions + 4.5 * kWeightFetch
              : each * std::max(positions / (paired ? machine().bf16_speed : 1), kWeightFetch);
-  return Offer{weights * uses, c.stored(c.x, c.x_format), c.stored(c.y, c.y_format), c.own_form(),
+  // Inference on AVX-512 was timed as the faster even with this copy.
+  const bool copies = s.in != s.out && !c.prefers_channels_last();
+  return Offer{weights * uses + copies * machine().reorder_cost(positions * c.in_channels),
+               c.stored(c.x, c.x_format), c.stored(c.y, c.y_format), c.own_form(),
                [&c, paired] { return make(c, paired); }};
 }
 
