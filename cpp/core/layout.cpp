@@ -133,6 +133,7 @@ Layout Layout::of_runs(const Shape& shape, Type type, std::vector<Run> runs) {
     for (const Run& run : runs) dims.push_back(run.extent), steps.push_back(run.stride);
     data.desc = Desc(dims, type, steps, true);
   }
+  if (!data.desc) data.desc = Desc();  // oneDNN refuses some strides
   return Layout(std::move(data));
 }
 

@@ -13,7 +13,7 @@ from kancil._graph.passes.options import PASSES
 
 PROGRAMS = int(os.environ.get("KANCIL_VIEW_PROGRAMS", "60"))
 SHAPES = [(2, 16, 4, 4), (1, 32, 2, 4), (2, 24, 3, 2), (3, 5, 4, 6), (2, 48, 32), (16, 64)]
-LARGE = [(2, 48, 12, 16), (4, 72, 64)]  # for threads, and for oneDNN's reorders
+LARGE = [(2, 48, 12, 16), (4, 72, 64), (3, 20, 81, 5)]  # for threads, and for oneDNN's reorders
 LAYOUTS = ["plain", "channels_last", "blocked8", "blocked16"]
 
 
@@ -348,6 +348,14 @@ def test_a_gate_reads_its_halves_where_they_lie(layout):
         return [a * autograd.swish(b)]
 
     assert copies(recorded(gate, (60, 8))) == []
+
+
+def test_a_copy_that_turns_elements_minds_the_gaps_on_both_sides():
+    def roll(x):
+        blocks = x.reshape(3, 6, 8, 32, 17)
+        return [autograd.cat(autograd.split(blocks, 1, [1, 5])[::-1], 1)[..., ::-1]]
+
+    recorded(roll, (3, 48, 32, 17))
 
 
 def test_a_run_of_views_takes_one_copy():

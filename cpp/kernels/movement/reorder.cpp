@@ -7,7 +7,7 @@ namespace {
 
 std::optional<Kernel> onednn(Device& device, const Layout& from, const Layout& to,
                              const Desc& source, const Desc& target) {
-  if (source.is_zero() || target.is_zero()) return std::nullopt;
+  if (!source || !target || source.is_zero() || target.is_zero()) return std::nullopt;
   const dnnl::reorder::primitive_desc descriptor(device.engine, source, device.engine, target,
                                                  primitive_attributes(), true);
   if (!descriptor) return std::nullopt;
@@ -19,7 +19,6 @@ std::optional<Kernel> onednn(Device& device, const Layout& from, const Layout& t
 
 // With the layouts' own descriptors, for which oneDNN has kernels by name.
 std::optional<Kernel> described(Device& device, const Layout& from, const Layout& to) {
-  if (from.gaps() || to.gaps()) return std::nullopt;
   for (const Layout& guide : from.plain() ? std::vector{to, from} : std::vector{from, to}) {
     const Desc source = from.desc_as(guide.desc().get_dims());
     const Desc target = to.desc_as(guide.desc().get_dims());
@@ -88,8 +87,9 @@ Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
             : to.padded()   ? block_moves(to, from, true)
             : from.padded() ? block_moves(from, to, false)
                             : moves;
-  // oneDNN may pass integers through float32.
-  if ((moves.empty() || !prefers_ours(from, moves.back().runs)) && from.type() != Type::s32) {
+  // oneDNN may pass integers through float32, and some of its kernels overlook gaps.
+  const bool allowed = from.type() != Type::s32 && !from.gaps() && !to.gaps();
+  if (allowed && (moves.empty() || !prefers_ours(from, moves.back().runs))) {
     if (auto found = described(device, from, to)) return *found;
     if (auto found = shared ? refined(device, from, to, shared->runs) : std::nullopt) return *found;
   }
@@ -100,14 +100,16 @@ Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
     };
     return kernel;
   }
-  // The two cut their axes differently, as grouped weights and activations do. So the copy stops
-  // at a plain layout, where it changes type on its own if it must.
-  const Layout plain(from.shape(), (from.plain() ? to : from).type());
-  if (plain == from || plain == to) fail<Unsupported>("reorder: ", from.name(), " to ", to.name());
-  const KernelPtr first = reorder(device, from, plain), second = reorder(device, plain, to);
+  // The two cut their axes differently, as grouped weights and activations do, or a view changes
+  // type. So the copy stops on its way.
+  const Layout stop = from.gaps() ? from.compact()
+                      : to.gaps() ? to.compact()
+                                  : Layout(from.shape(), (from.plain() ? to : from).type());
+  if (stop == from || stop == to) fail<Unsupported>("reorder: ", from.name(), " to ", to.name());
+  const KernelPtr first = reorder(device, from, stop), second = reorder(device, stop, to);
   kernel.implementation = second->implementation;
   kernel.scratch = std::max(first->scratch, second->scratch);
-  kernel.run = [=, middle = kernel.reserve<std::byte>(plain.bytes())](const Call& call) {
+  kernel.run = [=, middle = kernel.reserve<std::byte>(stop.bytes())](const Call& call) {
     void* between = call.scratch + middle;
     first->run({call.inputs, &between, call.scratch, call.stream});
     second->run({&between, call.outputs, call.scratch, call.stream});
