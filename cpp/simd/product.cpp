@@ -88,9 +88,9 @@ template <int kRows, int kWide, bool kWhole, class Operand>
         for (int v = 0; v < kWide; ++v) body(sums[r][v], row + v * c_vector, lanes(v));
       }
     };
-    with_flag(p.c_ahead, [&](auto far) {
+    with_flag(W == 16 && p.c_ahead, [&](auto far) {
       const int64_t size = W == 16 && p.half ? 2 : 4, c_vector = size * panel.c_vector;
-      Cursor<char> lines{reinterpret_cast<char*>(p.c + p.c_ahead) + size * panel.at,
+      Cursor<char> lines{reinterpret_cast<char*>(p.c + (far ? p.c_ahead : 0)) + size * panel.at,
                          size * p.c_row};
 #pragma GCC unroll 12
       for (int r = 0; r < kRows; ++r) {
@@ -197,14 +197,20 @@ KANCIL_INLINE Quotient divide(uint32_t a, uint32_t b) {
   return b == 1 ? Quotient{a, 0} : Quotient{a / b, a % b};
 }
 
+// Tiles have six rows, unless fewer rows of more vectors, or more of fewer, waste less.
+KANCIL_INLINE uint32_t panels_of(uint32_t m, uint32_t vectors) {
+  if (W == 16) return (m == 8 || m == 16) && vectors > 4 ? (vectors + 2) / 3 : (vectors + 3) / 4;
+  if (m <= 2) return (vectors + 3) / 4;
+  if (m <= 4 || m == 7 || m == 8) return (vectors + 2) / 3;
+  // A panel of one vector would wait for its loads, so an odd one makes a panel of three.
+  return vectors / 2 + (vectors == 1);
+}
+
 // Panels of near-equal widths, each in tiles of near-equal heights.
 void multiply(const Product& p) {
   if (p.m <= 0 || p.n <= 0 || p.k <= 0) return;
   const uint32_t m = p.m, vectors = (p.n + W - 1) / W;
-  // With 16 registers, a panel of one vector would wait for its loads, so one of three takes it.
-  const uint32_t panels = W == 16 || m <= 2            ? (vectors + 3) / 4
-                          : m <= 4 || m == 7 || m == 8 ? (vectors + 2) / 3
-                                                       : vectors / 2 + (vectors == 1);
+  const uint32_t panels = panels_of(m, vectors);
   const auto [narrow, broad] = divide(vectors, panels);
   const auto tiles_of = [m](int wide) {
     uint32_t tiles;
@@ -236,47 +242,48 @@ void multiply(const Product& p) {
     });
 }
 
-template <int kRows, int kColumns>
-[[gnu::noinline, gnu::flatten]] void dot_block(const Product& p, int64_t row, int64_t column) {
-  const int64_t a_row = p.a_row, b_row = p.b_row;
-  const float *a = p.a + row * a_row, *b = p.b + column * b_row;
-  Vec sums[kRows][kColumns] = {};
+// Sums of rows of the thin side, which stay in cache, with rows of the other, which stream past.
+// Meanwhile it fetches the next rows of that.
+template <int kThin, int kLong>
+[[gnu::noinline, gnu::flatten]] void dot_block(const Product& p, bool turned, int64_t i,
+                                               int64_t j) {
+  const int64_t thin_row = turned ? p.b_row : p.a_row, long_row = turned ? p.a_row : p.b_row;
+  const float *thin = (turned ? p.b : p.a) + i * thin_row,
+              *other = (turned ? p.a : p.b) + j * long_row;
+  const int64_t ahead = kLong * long_row < 1024 ? 1024 : kLong * long_row;
+  Vec sums[kThin][kLong] = {};
   each_vector(p.k, [&](int64_t k, int n) {
-    Vec left[kRows];
+    Vec left[kThin];
 #pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) left[r] = load(a + r * a_row + k, n);
+    for (int r = 0; r < kThin; ++r) left[r] = load(thin + r * thin_row + k, n);
 #pragma GCC unroll 4
-    for (int c = 0; c < kColumns; ++c) {
-      Vec right = load(b + c * b_row + k, n);
+    for (int c = 0; c < kLong; ++c) {
+      Vec right = load(other + c * long_row + k, n);
       asm("" : "+v"(right));
+      if (kThin == 1) __builtin_prefetch(other + c * long_row + k + ahead, 0, 2);
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) sums[r][c] += left[r] * right;
+      for (int r = 0; r < kThin; ++r) sums[r][c] += left[r] * right;
     }
   });
 #pragma GCC unroll 16
-  for (int i = 0; i < kRows * kColumns; ++i) {
-    const int r = i / kColumns, c = i % kColumns;
-    const int64_t at = (row + r) * p.c_row + column + c;
+  for (int cell = 0; cell < kThin * kLong; ++cell) {
+    const int r = cell / kLong, c = cell % kLong;
+    const int64_t column = turned ? i + r : j + c, at = (turned ? j + c : i + r) * p.c_row + column;
     const float sum =
-        total(sums[r][c]) + (p.addend ? p.addend[at] : 0) + (p.bias ? p.bias[column + c] : 0);
+        total(sums[r][c]) + (p.addend ? p.addend[at] : 0) + (p.bias ? p.bias[column] : 0);
     p.c[at] = sum < p.low ? p.low : sum > p.high ? p.high : sum;
   }
 }
 
-// The inner loop is over the thin side, which stays in cache.
 void dots(const Product& p) {
-  const auto block = [&](int64_t row, int64_t column) {
-    with_count<3>(p.m - row, [&](auto rows) {
-      with_count<4>(p.n - column,
-                    [&](auto columns) { dot_block<rows.value, columns.value>(p, row, column); });
-    });
-  };
-  if (p.m < p.n)
-    for (int64_t column = 0; column < p.n; column += 4)
-      for (int64_t row = 0; row < p.m; row += 3) block(row, column);
-  else
-    for (int64_t row = 0; row < p.m; row += 3)
-      for (int64_t column = 0; column < p.n; column += 4) block(row, column);
+  const bool turned = p.n < p.m;
+  const int64_t few = turned ? p.n : p.m, many = turned ? p.m : p.n;
+  for (int64_t j = 0; j < many; j += 4)
+    for (int64_t i = 0; i < few; i += 3)
+      with_count<3>(few - i, [&](auto thin) {
+        with_count<4>(many - j,
+                      [&](auto other) { dot_block<thin.value, other.value>(p, turned, i, j); });
+      });
 }
 
 // Rows are taken a few at a time, so that both sides move whole cache lines.

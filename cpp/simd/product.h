@@ -14,7 +14,7 @@ struct Region {
   int64_t count = 0, rows = 1, pitch = 0;
 };
 
-constexpr int kRegions = 3;
+constexpr int kRegions = 4;
 
 // c (m, n) = clip(a (m, k) b (k, n) + bias + addend), where the addend is c if `accumulate`.
 // The columns of b and c are dense within each vector.
@@ -34,7 +34,8 @@ struct Product {
   float low = -__builtin_inff(), high = __builtin_inff();
   bool half = false;    // c and the addend are bfloat16
   bool paired = false;  // an element of a or b is two bfloat16, whose products are both summed
-  int64_t c_ahead = 0;  // floats from each tile of c to the memory that it fetches for writing
+  // Floats from a tile of c to a later one that it fetches, on AVX-512, where that pays.
+  int64_t c_ahead = 0;
   Region later[kRegions] = {};  // fetched likewise, if there is no `next`
 };
 

@@ -10,7 +10,7 @@ namespace {
 constexpr float kOne = 1;
 const View kOnes{&kOne, {0}, {0}};
 
-// The block of b that a thread has packed, which its next task may need too.
+// The block of b that a thread has packed or cached, which its next task may need too.
 struct alignas(64) Held {
   const void* b;
   int64_t depth, width;
@@ -51,11 +51,10 @@ struct Tasks : Plan {
     return {room, {lanes}, {1, lanes, spaced(deepest * lanes)}, false, depth.first, width.first};
   }
 
-  View block_of(const View& right, const Block& at, float* room, Held& held) const {
+  View block_of(const View& right, const Block& at, float* room, bool held) const {
     if (!packs_b) return right;
     const View to = packed(room, at.depth, at.columns);
-    const Held wanted{right.at(at.depth.first, at.columns.first), at.depth.count, at.columns.count};
-    if (std::exchange(held, wanted) != wanted) copy_block(right, to, at.depth, at.columns);
+    if (!held) copy_block(right, to, at.depth, at.columns);
     return to;
   }
 
@@ -103,21 +102,27 @@ struct Tasks : Plan {
       const bool last = block + 1 == blocks.parts, finishes = direct && last;
       Block at{row, column, blocks[block]};
       const Range deeper = last ? Range{} : blocks[block + 1];
-      const View panels = block_of(right, at, room, held);
+      const Held wanted{right.at(at.depth.first, column.first), at.depth.count, column.count};
+      const bool fresh = std::exchange(held, wanted) != wanted;
+      const View panels = block_of(right, at, room, !fresh);
       Finish f{nullptr, block ? out.data : nullptr};
       if (direct && block == 0) f = {data.bias, view(c, data.addend, cell).data};
       if (finishes) f.low = low, f.high = high;
       for (int64_t i = 0; i < chunks.parts; ++i) {
         at.rows = chunks[i];
+        // Packed weights that come from memory are fetched a panel ahead of their first use.
+        const int64_t second = column.first + simd::panel_of(machine().isa);
+        if (fresh && block + i == 0 && !packs_b && b.columns.run == lanes)
+          p.later[0] = right.region(at.depth, {second, std::min(column.count, n - second)});
         // Each chunk fetches the next one, which is likely the next task's, and a part of b's next
         // block, or else what its own finishing will need.
         const Range below = i + 1 < chunks.parts ? chunks[i + 1]
                             : last ? Range{row.end(), std::min(at.rows.count, m - row.end())}
                                    : Range{};
-        p.later[0] = below.count ? left.region(below, at.depth) : left.region(chunks[0], deeper);
-        if (!last) p.later[1] = right.region(Cut{deeper, 1, chunks.parts}[i], column);
+        p.later[1] = below.count ? left.region(below, at.depth) : left.region(chunks[0], deeper);
+        if (!last) p.later[2] = right.region(Cut{deeper, 1, chunks.parts}[i], column);
         for (size_t j = 0; finishes && j < std::size(data.soon) && data.soon[j]; ++j)
-          p.later[1 + j] = view(c, data.soon[j], cell).region(at.rows, column);
+          p.later[2 + j] = view(c, data.soon[j], cell).region(at.rows, column);
         p.c_ahead = blocks.parts == 1 && below.count
                         ? (out.rows[below.first] - out.rows[at.rows.first]) >> out.half
                         : 0;
