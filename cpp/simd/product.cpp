@@ -5,8 +5,9 @@
 namespace kancil::simd {
 namespace {
 
+constexpr int kWidest = 4;  // of a tile, in vectors
+
 // The most rows of a tile of so many vectors that leave registers for a row of b.
-constexpr int kWidest = 4;
 constexpr int tallest(int wide) {
   constexpr int kOf16[] = {8, 6, 4, 2}, kOf32[] = {12, 12, 8, 6};
   return (W == 16 ? kOf32 : kOf16)[wide - 1];

@@ -11,7 +11,8 @@ Plan::Plan(const ProductProblem& problem, int64_t threads) : ProductProblem(prob
   shares = at_most(c.half ? k : kLongestSum, {0, k}, depth_unit);
   share_out(threads);
   // A thread keeps its block of b from task to task, so small tasks cost nothing and even out.
-  if (shares.longest() <= deepest) rows.parts = std::max(rows.parts, ceil_div(m, tallest));
+  if (shares.longest() <= deepest)
+    rows.parts = std::min(rows.parts * ceil_div(rows.longest(), tallest), rows.units());
 }
 
 // A copy costs about as much as ten multiply-adds of each value, so a side that is used fewer than
