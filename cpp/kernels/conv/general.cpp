@@ -8,7 +8,7 @@ namespace {
 
 using simd::Run;
 constexpr int64_t kRows = 96, kColumns = 256;  // positions and (tap, channel) pairs in a tile
-constexpr int64_t kTile = kRows * (kColumns + 16);
+constexpr int64_t kTile = kRows * (kColumns + 32);
 constexpr int64_t kLongestGap = 7;  // of rows that cost less to multiply than to skip
 constexpr size_t kMostAxes = 10;
 
@@ -45,6 +45,9 @@ struct Tiling {
   Shape steps;                // of the image's spatial axes
   Shape shifts, tap_offsets;  // each tap's distance from its window's start: per axis, and in all
   std::vector<Columns> columns;
+  // A weight gradient sums along the rows, so while the map's rows are short its tiles are twice as
+  // tall and half as wide.
+  int64_t taller;
   bool sparse;  // it pays to look for rows that are all padding
 
   Tiling(const Conv& c, bool mirrored)
@@ -61,6 +64,8 @@ struct Tiling {
       for (size_t i = 0; i < s.rank(); ++i) s.before[i] = s.reach(i) - 1 - s.before[i];
     }
     positions = product(s.out);
+    taller = c.direction == Direction::weights && out <= 128 ? 2 : 1;
+    const int64_t widest = kColumns / taller;
     sparse = in >= 32 && s.taps_inside() < 0.7 * taps * positions;
     steps = row_major_strides(s.in);
     for (int64_t& step : steps) step *= groups * in;
@@ -70,11 +75,10 @@ struct Tiling {
         shifts.push_back(k * s.dilation[i]);
         tap_offsets[tap] += shifts.back() * steps[i];
       }
-    const int64_t together = ceil_div(taps, ceil_div(taps, std::max<int64_t>(kColumns / in, 1)));
-    for (int64_t channel = 0; channel < in; channel += kColumns)
+    const int64_t together = ceil_div(taps, ceil_div(taps, std::max<int64_t>(widest / in, 1)));
+    for (int64_t channel = 0; channel < in; channel += widest)
       for (int64_t tap = 0; tap < taps; tap += together) {
-        Columns part{tap, std::min(together, taps - tap), channel,
-                     std::min(kColumns, in - channel)};
+        Columns part{tap, std::min(together, taps - tap), channel, std::min(widest, in - channel)};
         Run runs[kColumns], *end = runs;
         for (int64_t t = tap; t < tap + part.taps; ++t)
           end = append(runs, end, {tap_offsets[t], part.channels, false});
@@ -152,6 +156,19 @@ struct Tiling {
       sample += i == SIZE_MAX;
     }
   }
+
+  // Fills a tile. Returns a guess at the image's memory that the next rows are the first to read.
+  simd::Region gather(float* tile, const float* image, int64_t row, int64_t rows, int64_t group,
+                      const Columns& part) const {
+    simd::Region next;
+    each_window(tile, image, row, rows, group, part,
+                [&](float* to, const float* from, const simd::Windows& w) {
+                  moves().gather(to, from, w);
+                  next = {from + w.end[-1].offset + w.count * w.step,
+                          std::min(w.end[-1].length, w.step), rows, w.step};
+                });
+    return next;
+  }
 };
 
 void to_map(const Tiling& t, const Call& call, const float* w, const float* bias,
@@ -209,7 +226,7 @@ void to_image(const Tiling& t, const Call& call, const float* w, const float* bi
 void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int64_t shares,
                 size_t copies) {
   const int64_t total = t.batch * t.positions, stride = t.groups * t.out, depth = t.taps * t.in;
-  const int64_t parts = t.columns.size();
+  const int64_t parts = t.columns.size(), rows = t.taller * kRows;
   float* sums = shares == 1 ? dw : call.temporary(copies);
   parallel_for(shares * t.groups * parts, kSerialWork, [&](int64_t task, int thread) {
     const Columns& part = t.columns[task % parts];
@@ -218,11 +235,14 @@ void to_weights(const Tiling& t, const Call& call, float* dw, size_t image, int6
     float* tile = call.temporary(0) + thread * kTile;
     float* block = sums + (share * stride + group * t.out) * depth + t.first(part);
     bool started = false;
-    for (int64_t row = begin; row < end; row += kRows)
-      t.each_stretch(row, std::min(row + kRows, end), part, [&](int64_t at, int64_t count) {
-        t.each_window(tile, call.in(image), at, count, group, part, moves().gather);
-        loops().multiply({call.in(1 - image) + at * stride + group * t.out, tile, block, t.out,
-                          part.width(), count, 1, stride, part.pitch(), depth, started});
+    for (int64_t row = begin; row < end; row += rows)
+      t.each_stretch(row, std::min(row + rows, end), part, [&](int64_t at, int64_t count) {
+        const simd::Region windows = t.gather(tile, call.in(image), at, count, group, part);
+        const float* map = call.in(1 - image) + at * stride + group * t.out;
+        simd::Product p{map, tile,   block,        t.out, part.width(), count,
+                        1,   stride, part.pitch(), depth, started};
+        p.later[0] = {map + count * stride, t.out, count, stride}, p.later[1] = windows;
+        loops().multiply(p);
         started = true;
       });
     for (int64_t r = 0; !started && r < t.out; ++r)
@@ -298,7 +318,11 @@ Offer general_conv(const Conv& c) {
   // It stores float32, which costs memory. So in bfloat16 it must win as if that were fast
   // everywhere.
   const double handicap = c.half() ? 2 / machine().bf16_speed : 1;
-  return {handicap * (cost(c, mirrored) + machine().reorder_cost(product(c.w))),
+  // Making an image has a task for each sample and group, which may leave threads idle.
+  const int64_t threads = c.device.threads;
+  const bool gives_image = c.direction == (mirrored ? Direction::forward : Direction::data);
+  const double idling = gives_image ? 1.0 * threads / std::min(threads, c.batch * c.groups) : 1;
+  return {handicap * (idling * cost(c, mirrored) + machine().reorder_cost(product(c.w))),
           Layout(c.x, Type::f32, Format::channels_last),
           Layout(c.y, Type::f32, Format::channels_last), Kernel::Form::interpreted,
           [=, &c] { return make(c, mirrored); }};
