@@ -73,6 +73,9 @@ def check_arena(size, steps):
                     continue
                 donated = (k, i) in step.kernel.may_overwrite and read.start == span.start
                 assert donated or not overlap(span, read), f"{step.name} has overwritten its input"
+            if k >= 0 and (part := step.outputs[k]).offset is not None and label not in owner:
+                # The first part claims the whole, since a view's gaps may be written much later.
+                span = lines(targets[k][1] - part.start(), part.root().layout.bytes)
             owner[span] = label
 
 
