@@ -76,7 +76,7 @@ double Plan::time(int64_t threads) const {
   const double r = rows.longest(), d = shares.longest(), v = ceil_div(columns.longest(), lanes);
   const double task =
       d * (r * v + 12 * v + 8 * r / lanes) + 8 * r * v + 600 * std::ceil(d / deepest);
-  const double sums = shares.parts > 1 ? 12.0 * tasks() * r * v / threads + task / 32 + 10000 : 0;
+  const double sums = shares.parts > 1 ? 12.0 * tasks() * r * v / threads + 10000 : 0;
   return ceil_div(tasks(), threads) * task + sums;
 }
 

@@ -110,22 +110,23 @@ struct Tasks : Plan {
       if (finishes) f.low = low, f.high = high;
       for (int64_t i = 0; i < chunks.parts; ++i) {
         at.rows = chunks[i];
-        // Packed weights that come from memory are fetched a panel ahead of their first use.
-        const int64_t second = column.first + simd::panel_of(machine().isa);
-        if (fresh && block + i == 0 && !packs_b && b.columns.run == lanes)
-          p.later[0] = right.region(at.depth, {second, std::min(column.count, n - second)});
-        // Each chunk fetches the next one, which is likely the next task's, and a part of b's next
-        // block, or else what its own finishing will need.
+        // After the task's last chunk comes, most likely, the one below it.
         const Range below = i + 1 < chunks.parts ? chunks[i + 1]
                             : last ? Range{row.end(), std::min(at.rows.count, m - row.end())}
                                    : Range{};
-        p.later[1] = below.count ? left.region(below, at.depth) : left.region(chunks[0], deeper);
-        if (!last) p.later[2] = right.region(Cut{deeper, 1, chunks.parts}[i], column);
+        // It fetches packed weights a panel before their first use; the next chunk of a; a part of
+        // b's next block, or what its own epilogue will need; and the next chunk's addend and c.
+        auto& [weights, chunk, more, addend] = p.later;
+        const int64_t second = column.first + simd::panel_of(machine().isa);
+        if (fresh && block + i == 0 && !packs_b && b.columns.run == lanes)
+          weights = right.region(at.depth, {second, std::min(column.count, n - second)});
+        chunk = below.count ? left.region(below, at.depth) : left.region(chunks[0], deeper);
+        if (!last) more = right.region(Cut{deeper, 1, chunks.parts}[i], column);
         for (size_t j = 0; finishes && j < std::size(data.soon) && data.soon[j]; ++j)
-          p.later[2 + j] = view(c, data.soon[j], cell).region(at.rows, column);
-        p.c_ahead = blocks.parts == 1 && below.count
-                        ? (out.rows[below.first] - out.rows[at.rows.first]) >> out.half
-                        : 0;
+          (j ? addend : more) = view(c, data.soon[j], cell).region(at.rows, column);
+        if (block == 0 && f.addend) addend = view(c, data.addend, cell).region(below, column);
+        const int64_t ahead = below.count ? out.rows[below.first] - out.rows[at.rows.first] : 0;
+        p.c_ahead = blocks.parts == 1 ? ahead >> out.half : 0;
         const View strips = chunk_of(left, at, room + b_size());
         (dots ? multiply_by_dots : multiply_block)(p, strips, panels, out, at, f);
         if (finishes) report(data, cell, at.rows, column);
@@ -199,7 +200,7 @@ std::function<void(const Call&, ProductData)> plan_product(ProductProblem produc
     epilogue = Epilogue::take(p, kernel);
   }
   std::vector<std::pair<bool, size_t>> soon;  // (whether it is an output, its place)
-  for (size_t i = inputs; i < kernel.inputs.size(); ++i)
+  for (size_t i = inputs; epilogue && i < kernel.inputs.size(); ++i)
     if (kernel.inputs[i] == kernel.outputs[0]) soon.emplace_back(false, i);
   for (size_t i = outputs; i < kernel.outputs.size(); ++i)
     if (kernel.outputs[i] == kernel.outputs[0]) soon.emplace_back(true, i);
