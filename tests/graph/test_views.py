@@ -431,3 +431,18 @@ def test_a_part_of_a_concat_may_be_returned_beside_it():
         return [part, autograd.cat([autograd.relu(x), part], 0)]
 
     recorded(both, (2, 16, 4, 4))
+
+
+def test_slivers_do_not_keep_large_tensors_in_memory():
+    def arena(depth):
+        def network(x):
+            marks = [autograd.softmax(x[:1], 1) * k for k in range(depth)]
+            firsts = []
+            for mark in marks:
+                x = autograd.softmax(autograd.cat([mark, x[1:]], 0), 0)
+                firsts.append(x[:1])
+            return [autograd.cat(firsts, 0)]
+
+        return programs(recorded(network, (256, 32)))[0].main.arena
+
+    assert arena(12) < 1.5 * arena(3)

@@ -33,7 +33,9 @@ def test_a_channel_shuffle(dev, layout, batch, positions):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(2, 32, 5, 6), (3, 20, 31, 33), (3, 24, 99, 3), (2, 48, 150, 160)])
+@pytest.mark.parametrize(
+    "shape", [(2, 32, 5, 6), (3, 20, 31, 33), (3, 24, 99, 3), (2, 48, 150, 160)]
+)
 def test_slices_splits_and_concats(dev, layout, shape):
     array = counting(shape)
     x = _debug.arranged(tensor.from_numpy(array, dev), layout)

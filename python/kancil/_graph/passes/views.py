@@ -6,9 +6,11 @@ reverse: its inputs move into the memory of its result, so that their kernels wr
 
 from __future__ import annotations
 
+import math
+
 from kancil import _core
 from kancil._engine.dispatch import describe
-from kancil._engine.ir import Op
+from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Node
 from kancil._graph.passes import options
 from kancil._graph.passes.forms import Forms
@@ -36,6 +38,11 @@ def joins(node: Node) -> bool:
     return isinstance(node.op, Concat) and _is_open(node) and node.outputs[0].spec.size > _FEW
 
 
+def _is_sliver(part: Value, parts: int, whole: _core.Layout) -> bool:
+    """Whether it is too small to be worth keeping the whole in memory for as long as it lives."""
+    return part.spec.size * max(8, 2 * parts) < math.prod(whole.shape)
+
+
 def _parts(node: Node, whole: Form) -> list[Form] | None:
     (x,), shapes = node.inputs, [y.shape for y in node.outputs]
     if isinstance(node.op, Reshape) and shapes == [x.shape]:
@@ -59,31 +66,41 @@ def view(forms: Forms, node: Node) -> bool:
         return False
     parts = min(found, key=lambda parts: sum(p.loose * (2 - bool(p.layout.strides)) for p in parts))
     for y, part in zip(node.outputs, parts, strict=True):
+        root = part.block.root()
+        cut = y.spec.size < node.inputs[0].spec.size and forms.is_own(root)
+        if cut and _is_sliver(y, len(parts), root.layout):
+            part = forms.copy(part, part.settled(), node.device)
         forms.define(y, part)
     return True
 
 
-def places(node: Node, whole: _core.Layout) -> list[tuple[_core.Layout, int]] | None:
+def _places(node: Node, whole: _core.Layout) -> list[tuple[_core.Layout, int]]:
     """Each input's layout and offset in the result of a concat."""
-    return _core.views(request_of(node), whole, [x.shape for x in node.inputs])
+    return _core.views(request_of(node), whole, [x.shape for x in node.inputs]) or []
 
 
-def _can_move(forms: Forms, form: Form, layout: _core.Layout, offset: int) -> bool:
-    """Its block must be the step's own, and stay as aligned as its readers found it."""
-    block = form.block
-    own = forms.is_own(block) and not block.within
-    return own and form.layout == layout and offset % ALIGNMENT == 0
+def movable(node: Node, whole: _core.Layout) -> dict[int, _core.Layout]:
+    """The inputs of a concat that may lie in its result, with the layout that takes.
+
+    They must stay as aligned as their readers found them.
+    """
+    return {
+        i: layout
+        for i, (layout, offset) in enumerate(_places(node, whole))
+        if offset % ALIGNMENT == 0 and not _is_sliver(node.inputs[i], len(node.inputs), whole)
+    }
 
 
 def join(forms: Forms, node: Node, layout: _core.Layout, fixed: list[bool]) -> bool:
     """Inputs that are `fixed`, or lie otherwise than the result needs, are copied."""
-    found = places(node, layout)
-    if found is None:
+    places = _places(node, layout)
+    if not places:
         return False
-    whole = Block(layout)
-    for x, (part, offset), stays in zip(node.inputs, found, fixed, strict=True):
-        form = forms.first(x)
-        if not stays and _can_move(forms, form, part, offset):
+    whole, moves = Block(layout), movable(node, layout)
+    for i, (part, offset) in enumerate(places):
+        form = forms.first(node.inputs[i])
+        free = forms.is_own(form.block) and not form.block.within and not fixed[i]
+        if free and i in moves and form.layout == part:
             form.block.within, form.block.offset = whole, offset
             if form.block in forms.writer:
                 forms.out.steps[forms.writer[form.block]].views += (*form.via, *node.labels)

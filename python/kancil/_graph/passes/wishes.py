@@ -9,7 +9,6 @@ from kancil._engine.ir import Op, Value, float32
 from kancil._graph.graph import Node
 from kancil._graph.passes import views
 from kancil._graph.passes.forms import Forms
-from kancil._graph.passes.steps import ALIGNMENT
 from kancil._ops.expression import Pointwise
 from kancil._ops.pointwise import Binary, Unary
 
@@ -30,9 +29,8 @@ def _followed(node: Node) -> list[Value]:
 def _passed_on(forms: Forms, node: Node, wish: _core.Layout | None) -> Wishes:
     """The layouts of the inputs that would give the result as wished, with no copy."""
     if views.joins(node):
-        places = views.places(node, wish or _wide(forms.first(node.outputs[0]).layout))
-        pairs = zip(node.inputs, places or (), strict=False)
-        return {x: part for x, (part, offset) in pairs if offset % ALIGNMENT == 0}
+        parts = views.movable(node, wish or _wide(forms.first(node.outputs[0]).layout))
+        return {node.inputs[i]: layout for i, layout in parts.items()}
     if not wish:
         return {}
     if views.takes_apart(node):
