@@ -104,12 +104,12 @@ Format Conv::native_format(const Shape& shape) const {
   return format == Format::blocked8 && machine().lanes == 16 ? Format::blocked16 : format;
 }
 
-// On AVX2 the two were timed as level, but for weight gradients. On AVX-512 only inference was
-// timed, and in training oneDNN is near the peak, so there ours must save a pass over memory to be
-// chosen.
+// On AVX2 ours was timed as level going forward, and a little ahead for the gradients. On AVX-512
+// only inference was timed. In training oneDNN is near the peak there, so ours must save a pass
+// over memory to be chosen.
 double Conv::product_cost() const {
   if (machine().isa == simd::Isa::avx512) return inference ? 1.05 : 1.3;
-  return direction == Direction::weights ? 1.05 : 1.11;
+  return direction == Direction::forward ? 1.11 : 1.05;
 }
 
 Form Conv::own_form() const {
