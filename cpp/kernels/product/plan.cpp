@@ -18,6 +18,7 @@ Plan::Plan(const ProductProblem& problem, int64_t threads) : ProductProblem(prob
 // A copy costs about as much as ten multiply-adds of each value, so a side that is used fewer than
 // some hundred times is read where it lies, if the first cache can hold a block of it.
 void Plan::choose_blocks() {
+  constexpr int64_t kTallest = 192;
   const Machine& cpu = machine();
   const auto plain = [](const Matrix& x) {
     return x.rows.endless() && x.columns.endless() && !x.half;
@@ -51,14 +52,17 @@ void Plan::choose_blocks() {
   deepest = at_most(deepest, {0, k}, depth_unit).longest();
 
   const bool near_b = holds(deepest, b.rows.step) && (m <= 24 || b.rows.step % lanes == 0);
-  packs_b = !dots && (b.half || turned_b || (strided_b && m > 12 && !near_b));
+  packs_b = !dots && (b.half || turned_b || (strided_b && m > 12 && (!near_b || m >= kTallest)));
   // Whole rows of c suit an epilogue, and are worth letting b spill from a small second cache.
   const int64_t room = 4 * deepest * n <= 3 << 18 ? deepest * n : cpu.l2 / 8;
-  const int64_t widest = std::max<int64_t>(cpu.l2 / 16 / m, 3072);
+  // Shallow blocks keep coming back to their tile of c, which must stay in that cache.
+  const bool revisits = near_a && !packs_a;
+  const int64_t widest =
+      revisits ? cpu.l2 / 12 / std::min(m, kTallest) : std::max<int64_t>(cpu.l2 / 16 / m, 3072);
   columns = at_most(std::clamp<int64_t>(room / deepest, 1, widest), {0, n}, panel);
   rows = {{0, m}, turned_a ? lanes : row_unit(), 1};
   const int64_t most = std::min(cpu.l1 / 4 / deepest, cpu.l2 / 16 / columns.longest());
-  tallest = near_a && !packs_a ? 192 : std::clamp<int64_t>(most, 48, 192);
+  tallest = revisits ? kTallest : std::clamp<int64_t>(most, 48, kTallest);
   tallest = round_up(tallest - rows.unit / 2, rows.unit);
 }
 

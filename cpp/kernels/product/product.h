@@ -18,7 +18,8 @@ struct Steps {
   }
 };
 
-// One of its axes has a step of 1, and runs that are whole vectors.
+// One of its axes has a step of 1. The runs of a's rows if it is those, and of b's and c's columns,
+// are whole vectors.
 struct Matrix {
   Steps rows, columns;
   bool half = false;
