@@ -12,6 +12,7 @@ namespace {
 const simd::SoftmaxLoops& loops() { return simd::loops<simd::SoftmaxLoops>(); }
 
 constexpr int64_t kRun = 256;  // distributions in one task, at most
+constexpr int64_t kPitch = kRun + 16;
 
 struct Extents {
   int64_t outer, classes, inner;
@@ -23,14 +24,14 @@ struct Extents {
 
   int64_t tasks() const { return outer * ceil_div(inner, kRun); }
 
-  // Calls body(distributions, their offset, the first one's index, task).
+  // Calls body(distributions, their offset, the first one's index, task, thread).
   template <class Body>
   void each(Body body) const {
     const int64_t across = ceil_div(inner, kRun);
-    parallel_for(tasks(), 4 * classes * std::min(inner, kRun), [&](int64_t task, int) {
+    parallel_for(tasks(), 4 * classes * std::min(inner, kRun), [&](int64_t task, int thread) {
       const int64_t row = task / across, column = task % across * kRun;
       body(simd::Distributions{classes, inner, std::min(kRun, inner - column)},
-           row * classes * inner + column, row * inner + column, task);
+           row * classes * inner + column, row * inner + column, task, thread);
     });
   }
 };
@@ -40,7 +41,7 @@ Kernel softmax(const Problem& p) {
   const Extents extents(p.shape(0), p.op.number("begin"), p.op.number("end"));
   const bool gradient = p.inputs.size() == 2;
   return {"kancil:softmax", p.inputs, p.op.outputs, [=](const Call& call) {
-            extents.each([&](const simd::Distributions& d, int64_t at, int64_t, int64_t) {
+            extents.each([&](const simd::Distributions& d, int64_t at, int64_t, int64_t, int) {
               float peak[kRun], log_sum[kRun];
               if (gradient)
                 loops().backward(d, call.in(1) + at, call.in(0) + at, call.out(0) + at);
@@ -58,6 +59,7 @@ struct CrossEntropy {
   double ignored;  // NaN for none
   float smoothing;
   size_t losses;
+  std::optional<size_t> copies = {};  // room for each thread's logits and their gradient
 
   float weight(const Call& call, int64_t c) const { return weighted ? call.in(2)[c] : 1; }
   double label(const Call& call, int64_t i) const {
@@ -84,10 +86,16 @@ struct CrossEntropy {
     const double divisor = norm(call);
     const float share = divisor == 0 ? 0 : 1 / divisor;
     double* parts = call.temporary<double>(losses);
-    extents.each([&](const simd::Distributions& d, int64_t at, int64_t index, int64_t task) {
+    extents.each([&](simd::Distributions d, int64_t at, int64_t index, int64_t task, int thread) {
       float peak[kRun], log_sum[kRun], counted[kRun], on_label[kRun], loss[kRun];
       const float* x = call.in(0) + at;
       float* dx = call.out(1) + at;
+      if (copies) {
+        float* near = call.temporary(*copies) + 2 * thread * d.classes * kPitch;
+        for (int64_t c = 0; c < d.classes; ++c)
+          std::copy_n(x + c * d.step, kRun, near + c * kPitch);
+        x = near, dx = near + d.classes * kPitch, d.step = kPitch;
+      }
       for (int64_t i = 0; i < d.count; ++i) {
         counted[i] = !indexed || label(call, index + i) != ignored;
         on_label[i] =
@@ -108,6 +116,8 @@ struct CrossEntropy {
         dx[cell] -= share * on_label[i];
       }
       parts[task] = total;
+      for (int64_t c = 0; copies && c < d.classes; ++c)
+        std::copy_n(dx + c * kPitch, kRun, call.out(1) + at + c * extents.inner);
     });
     *call.out(0) = share * std::accumulate(parts, parts + extents.tasks(), 0.0);
   }
@@ -118,13 +128,18 @@ Kernel cross_entropy(const Problem& p) {
   const std::vector<double>& ignored = p.op.numbers("ignore_index");
   Kernel kernel{"kancil:cross_entropy", p.inputs, p.op.outputs};
   kernel.fallible = true;
-  kernel.run = CrossEntropy{extents,
-                            p.inputs[1].count() == extents.outer * extents.inner,
-                            p.inputs[1].type() == Type::s32,
-                            p.inputs.size() == 3,
-                            ignored.empty() ? NAN : ignored[0],
-                            static_cast<float>(p.op.number("smoothing")),
-                            kernel.reserve<double>(extents.tasks())};
+  CrossEntropy loss{extents,
+                    p.inputs[1].count() == extents.outer * extents.inner,
+                    p.inputs[1].type() == Type::s32,
+                    p.inputs.size() == 3,
+                    ignored.empty() ? NAN : ignored[0],
+                    static_cast<float>(p.op.number("smoothing")),
+                    kernel.reserve<double>(extents.tasks())};
+  // Classes that lie a large power of two apart would evict each other from the cache.
+  const int64_t room = 2 * extents.classes * kPitch;
+  if (loss.indexed && extents.inner % kRun == 0 && extents.classes > 4 && 4 * room <= machine().l2)
+    loss.copies = kernel.reserve(p.device.threads * room);
+  kernel.run = loss;
   return kernel;
 }
 
