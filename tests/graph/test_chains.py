@@ -132,3 +132,25 @@ def test_chains_compute_what_eager_steps_do(options, threads):
         assert chains(trained(options, threads=threads))
     for size, steps in found:
         check_arena(size, steps)
+
+
+def test_two_results_of_a_link_do_not_share_the_memory_of_its_operand():
+    class Branching(model.Model):
+        def train_one_batch(self, x, W, scale, bias, mean, variance):
+            def norm(x):
+                return autograd.batch_norm(x, scale, bias, mean, variance, frozen=True)
+
+            y = autograd.conv(norm(x), W, padding=1, group=32)
+            h = norm(y) * norm(y)
+            branches = autograd.tanh(h), autograd.sigmoid(h), autograd.softsign(h)
+            return [*map(norm, branches)], autograd.grad(y, [x, W], x)
+
+    def scenario(run):
+        net = Branching()
+        net.graph(run.use_graph)
+        run.models.append(net)
+        x, W = arranged(run.normal(2, 32, 8, 9), "preferred"), run.normal(32, 1, 3, 3)
+        run.see(net(x, W, *(run.normal(32) for _ in range(3)), tensor.ones((32,), run.dev)))
+
+    (program,) = programs(agree(scenario).models[0])
+    assert chains(program.main)[0].startswith("norm+conv" + "+norm" * 5)

@@ -9,6 +9,7 @@ from kancil import _core
 from kancil._graph.passes.steps import Block, Step
 
 _MOST_LINKS = 8  # all that a chain reads and writes is in memory at once
+_MOST_WAITING = 64  # each new step is compared with them all
 
 
 def _roots(blocks: Iterable[Block]) -> set[Block]:
@@ -54,7 +55,8 @@ def _continues(step: Step, links: Sequence[Step]) -> bool:
 def _is_light(step: Step, first: Step) -> bool:
     """Whether it is work on weights or statistics, which may be moved out of a chain's way."""
     largest = max((block.layout.bytes for block in step.inputs + step.outputs), default=0)
-    return not step.kernel.fallible and 2 * largest <= first.kernel.outputs[0].bytes
+    small = 2 * largest <= first.kernel.outputs[0].bytes
+    return small and not step.kernel.fallible and not _is_link(step)
 
 
 def _donors(links: Sequence[Step]) -> dict[Block, list[Block]]:
@@ -78,9 +80,11 @@ def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
     outputs = [block for block in made if readers[block] > read[block]]
     inner = [block for block in made if block not in outputs]
     numbers = {block: i for i, block in enumerate(inputs + outputs)}
+    unclaimed = set(inner)
     for block in inner:
-        spent = [numbers[donor] for donor in made[block] if donor in inner]
-        numbers[block] = spent[0] if spent else max(numbers.values()) + 1
+        donor = next((donor for donor in made[block] if donor in unclaimed), None)
+        numbers[block] = numbers[donor] if donor else max(numbers.values()) + 1
+        unclaimed.discard(donor)
     wiring = [(link.kernel, [numbers[b] for b in link.inputs + link.outputs]) for link in links]
     overwrites = [(k, numbers[d]) for k, y in enumerate(outputs) for d in made[y] if d in inputs]
     device = links[0].device
@@ -98,7 +102,7 @@ def chain_steps(steps: Sequence[Step], results: Collection[Block]) -> list[Step]
     for step in steps:
         if 0 < len(links) < _MOST_LINKS and _continues(step, links) and _commutes(step, waiting):
             links.append(step)
-        elif links and not _is_link(step) and _is_light(step, links[0]):
+        elif links and len(waiting) < _MOST_WAITING and _is_light(step, links[0]):
             (done if _commutes(step, links + waiting) else waiting).append(step)
         else:
             done += _joined(links, readers) + waiting
