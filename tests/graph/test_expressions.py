@@ -219,3 +219,17 @@ def test_a_run_does_not_wait_past_the_update_of_a_weight_that_it_reads():
     (program,) = programs(*agree(lambda run: run.train(run.compile(Drifting()))).models)
     copied = [step.kernel.outputs[0].shape for step in program.main.steps if step.name == "copy"]
     assert (100, 3) not in copied
+
+
+@pytest.mark.parametrize("kernels", ["auto", "onednn"])
+def test_an_epilogue_of_many_operands_can_also_run_alone(kernels):
+    class Wide(Net):
+        def features(self, x):
+            return autograd.flatten(sum(self.addends, self.conv(x)))
+
+    def scenario(run):
+        net = Wide()
+        net.addends = [run.normal(4, 4, 5, 5) for _ in range(25)]
+        run.predict(run.compile(net))
+
+    agree(scenario, kernels=kernels)

@@ -85,7 +85,7 @@ class _Growth:
                 return False
             if not made.isdisjoint(group.anchor.inputs):
                 return False
-        return terms.fits(group.run, group.made)
+        return terms.fits(group.run)  # it may run alone, with the anchor's result as an operand
 
     def join(self, a: _Group, b: _Group) -> None:
         if a is b or (a.anchor and b.anchor) or self.kind(a.nodes[0]) != self.kind(b.nodes[0]):
