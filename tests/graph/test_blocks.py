@@ -118,3 +118,33 @@ def test_onednn_runs_the_unfused_form_of_an_epilogue():
     norms = [step for step in steps if step.name.startswith("norm")]
     assert len(norms) == 4 and all(s.kernel.implementation.startswith("onednn") for s in norms)
     assert on_tensors_of(4 * 64 * 144, steps).count("swish") == 2
+
+
+def repeated(steps):
+    return [work for step in steps for work in step.work if work.endswith("again")]
+
+
+def test_a_function_that_is_slower_than_memory_is_not_computed_again():
+    def snake(x):
+        return x + autograd.sin(x) ** 2
+
+    for build, shape in (Transformer, (160, 8)), (lambda f: Excited(f, 64), (16, 12, 12)):
+        steps, _ = recorded(lambda build=build: build(snake), shape)
+        assert repeated(steps) and "sin again" not in repeated(steps)
+
+
+def test_a_value_is_computed_again_only_after_its_longest_wait():
+    class Skipping(Net):
+        def __init__(self):
+            super().__init__()
+            self.layers = [layer.Linear(n) for n in (16, 128, 16, 256, 16)]
+
+        def features(self, x):
+            x = autograd.gelu(self.layers[0](x))
+            for widen, narrow in self.layers[1:3], self.layers[3:]:
+                x = x + narrow(autograd.tanh(widen(x)))
+            return autograd.reduce_mean(x, (1,), False)
+
+    steps, _ = recorded(Skipping, (40, 8))
+    loss = [step.name for step in steps].index("cross_entropy")
+    assert not repeated(steps[:loss]) and "gelu again" in repeated(steps[loss:])

@@ -81,7 +81,7 @@ def test_the_later_of_two_gradients_is_added_by_its_kernel(first):
 
     def sums():
         (program,) = programs(agree(scenario).models[0])
-        return sum(step.name == "binary" for step in program.main.steps)
+        return sum(step.work == ("add",) for step in program.main.steps)
 
     with without("expressions"):
         assert sums() == 2

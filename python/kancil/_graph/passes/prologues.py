@@ -11,7 +11,7 @@ from kancil._engine.ir import Spec, Value
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes import terms
 from kancil._graph.passes.rewrite import Rewriter
-from kancil._ops.expression import MOST_TERMS, Fused
+from kancil._ops.expression import Fused
 from kancil._ops.norm import Norm, NormBackward
 from kancil._ops.pointwise import Unary
 
@@ -41,9 +41,9 @@ def _again(edit: Rewriter, value: Value, normalized: Value) -> list[Node]:
         node = edit.producers.get(x)
         if x is normalized or node in found or (x.spec.size == 1 and x.spec != normalized.spec):
             continue
-        if not node or not terms.is_pointwise(node) or x.spec != normalized.spec:
+        if not node or not terms.is_cheap(node) or x.spec != normalized.spec:
             return []
-        if len(found) == MOST_TERMS // 3:
+        if len(found) == terms.MOST_AGAIN:
             return []
         found.add(node)
         waiting += node.inputs

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-from bisect import bisect_left
+import math
 from collections import defaultdict
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 from kancil._engine.ir import Value
 from kancil._graph.graph import Graph, Node
@@ -31,116 +31,130 @@ def _copy(node: Node) -> Node:
 
 def _is_costly(node: Node, x: Value) -> bool:
     """Whether it is a weight's gradient that spends much on each value of x."""
-    dw = node.outputs[0]
-    if isinstance(node.op, Matmul):
-        return node.op.transpose_a and x is node.inputs[0] and dw.shape[-1] >= _COSTLY
-    if not isinstance(node.op, ConvBackwardWeights):
-        return False
-    return node.inputs[1].spec.size * dw.spec.size // dw.shape[0] >= _COSTLY * x.spec.size
+    op = node.op
+    if isinstance(op, Matmul):
+        return op.transpose_a and x is node.inputs[0] and node.outputs[0].shape[-1] >= _COSTLY
+    if isinstance(op, ConvBackwardWeights):
+        return node.inputs[1].spec.size * math.prod(op.shape[1:]) >= _COSTLY * x.spec.size > 0
+    return False
 
 
-class _Activations:
-    def __init__(self, graph: Graph) -> None:
-        self.edit = Rewriter(graph)
+class _Lives:
+    """When each value's memory is read, by itself or through reshapes. None is the caller."""
+
+    def __init__(self, graph: Graph, edit: Rewriter) -> None:
+        self.edit = edit
+        self.readers: dict[Value, list[Node | None]] = {}  # in order
+        for node in [*graph.nodes, None]:
+            for x in node.inputs if node else graph.results:
+                readers = self.readers.setdefault(x, [])
+                if node and isinstance(node.op, Reshape):
+                    self.readers[node.outputs[0]] = readers
+                else:
+                    readers.append(node)
         sizes = (sum(y.spec.size for y in node.outputs) for node in graph.nodes)
-        self.made = dict(zip(graph.nodes, itertools.accumulate(sizes), strict=True))
-        self.copies: dict[Value, Value] = {}
-        self.nodes: list[Node] = []
-        self.delayed: dict[Node, list[Node]] = defaultdict(list)
-        self.waiting_for: dict[Value, Node] = {}
-        self._uses: dict[Value, list[Node | None]] = {}
-
-    def uses(self, value: Value) -> list[Node | None]:
-        """Its readers and those of its views, which keep the same memory, in order."""
-        while (node := self.edit.producers.get(value)) and isinstance(node.op, Reshape):
-            value = node.inputs[0]
-        if value not in self._uses:
-            found, waiting = [], [value]
-            while waiting:
-                for reader in self.edit.readers[waiting.pop()]:
-                    if reader and isinstance(reader.op, Reshape):
-                        waiting += reader.outputs
-                    else:
-                        found.append(reader)
-            self._uses[value] = sorted(found, key=self.position)
-        return self._uses[value]
+        self._made = dict(zip(graph.nodes, accumulate(sizes), strict=True))
+        self._waits: dict[int, tuple[int, Node | None]] = {}
 
     def position(self, node: Node | None) -> int:
         return self.edit.order[node] if node else len(self.edit.order)
 
-    def waits(self, value: Value, late: Node) -> bool:
-        """Whether it was read, and is then kept for long until that node reads it."""
-        uses = self.uses(value)
-        index = bisect_left(uses, self.position(late), key=self.position)
-        early = uses[index - 1] if index and uses[-1] else None
-        return early is not None and self.made[late] - self.made[early] > _LONG * value.spec.size
+    def end(self, value: Value) -> int:
+        """The position of its last reader."""
+        return self.position(self.readers[value][-1])
 
-    def recipe(self, value: Value, late: Node) -> tuple[list[Node], list[Node | None]]:
-        """The cheap nodes that make it from the earliest values that are kept anyway, if any do,
-        and the last reader of each of those.
+    def waits_for(self, value: Value, late: Node) -> bool:
+        """Whether that reader ends its longest wait, and that is long.
+
+        A value that was made again after a shorter wait would still be kept through this one.
         """
-        found: set[Node] = set()
-        keepers: list[Node | None] = []
-        tried: set[Node] = set()
-        others = Reshape | LayerNorm if _is_costly(late, value) else Reshape
+        readers = self.readers[value]
+        if id(readers) not in self._waits:
+            pairs = pairwise(readers if readers[-1] else ())
+            waits = ((self._made[b] - self._made[a], b) for a, b in pairs if a and b)
+            self._waits[id(readers)] = max(waits, key=lambda wait: wait[0], default=(0, None))
+        length, reader = self._waits[id(readers)]
+        return reader is late and length > _LONG * value.spec.size
 
-        def follows(x: Value, may_be_kept: bool = True) -> bool:
-            if _LONG * x.spec.size <= value.spec.size:
-                return True
-            node, counts = self.edit.producers.get(x), (set(found), len(keepers))
-            if node in found:
-                return True
-            cheap = node and x is node.outputs[0]
-            cheap = cheap and node and (terms.is_pointwise(node) or isinstance(node.op, others))
-            if node and cheap and node not in tried and len(found) < MOST_TERMS // 3:
-                found.add(node)
-                tried.add(node)
-                if all(follows(y, not isinstance(node.op, Reshape)) for y in node.inputs):
-                    return True
-                found.intersection_update(counts[0])
-                del keepers[counts[1] :]
-            keepers.append(last := self.uses(x)[-1])
-            return may_be_kept and self.position(last) >= self.position(late)
 
-        if not follows(value, False):
-            return [], []
-        return sorted(found, key=self.position), keepers
+def _recipe(lives: _Lives, value: Value, late: Node) -> tuple[list[Node], int]:
+    """The cheap nodes that make it from the earliest values that are kept anyway, if any do, and
+    the position of the last reader of those.
+    """
+    others = Reshape | LayerNorm if _is_costly(late, value) else Reshape
+    known: dict[Value, set[Node] | None] = {}
 
-    def sharer(self, keepers: list[Node | None], late: Node) -> Node | None:
-        """The nearby gradient in whose expression a function costs little to compute again."""
-        last, edit = max(keepers, key=self.position, default=None), self.edit
-        if not last:
+    def large_inputs(node: Node) -> list[Value]:
+        return [x for x in node.inputs if _LONG * x.spec.size > value.spec.size]
+
+    def steps_to(y: Value, depth: int) -> set[Node] | None:
+        node = lives.edit.producers.get(y)
+        if not node or y is not node.outputs[0] or depth == terms.MOST_AGAIN:
             return None
-        near = edit.order[last] - edit.order[late] <= MOST_TERMS
+        if not (terms.is_cheap(node) or isinstance(node.op, others)):
+            return None
+        steps = {node}
+        for x in large_inputs(node):
+            if x not in known:
+                known[x] = steps_to(x, depth + 1)
+            if (earlier := known[x]) and len(steps | earlier) <= terms.MOST_AGAIN:
+                steps |= earlier
+            elif isinstance(node.op, Reshape) or lives.end(x) < lives.position(late):
+                return None
+        return steps
+
+    steps = sorted(steps_to(value, 0) or (), key=lives.position)
+    kept = {x for step in steps for x in large_inputs(step)} - {s.outputs[0] for s in steps}
+    return steps, max(map(lives.end, kept), default=-1)
+
+
+class _Activations:
+    def __init__(self, graph: Graph) -> None:
+        self.old, self.edit = graph.nodes, Rewriter(graph)
+        self.lives = _Lives(graph, self.edit)
+        self.copies: dict[Value, Value] = {}
+        self.nodes: list[Node] = []
+        self.delayed: dict[int, list[Node]] = defaultdict(list)  # until after that position
+        self.ready: dict[Value, int] = {}  # the same, for their results
+
+    def can_wait(self, node: Node, position: int) -> bool:
+        """Whether a weight's gradient can follow the nearby pointwise op that stands there."""
+        if not 0 <= position < min(len(self.old), self.edit.order[node] + MOST_TERMS + 1):
+            return False
+        other, lives = self.old[position], self.lives
+        firsts = (r for y in node.outputs for r in lives.readers.get(y, [])[:1])
         return (
-            last
-            if terms.is_pointwise(last) and near and edit.epoch[last] == edit.epoch[late]
-            else None
+            terms.is_pointwise(other)
+            and self.edit.epoch[other] == self.edit.epoch[node]
+            and all(lives.position(reader) > position for reader in firsts)
         )
 
+    def repeat(self, steps: list[Node]) -> None:
+        for step in steps:
+            if step.outputs[0] not in self.copies:
+                self.nodes.append(_copy(step.reading(self.copies)))
+                self.copies[step.outputs[0]] = self.nodes[-1].outputs[0]
+
     def add(self, node: Node) -> None:
-        """A weight's gradient waits for the expression that makes its input again, if it can."""
-        pointwise, at = terms.is_pointwise(node), node
-        if isinstance(node.op, Reshape) and (after := self.waiting_for.get(node.inputs[0])):
-            at = max(at, after, key=self.position)
-        eligible = pointwise or isinstance(node.op, ConvBackwardWeights | Matmul)
-        for value in node.inputs if eligible else ():
-            if value in self.copies or not self.waits(value, node):
-                continue
-            recipe, keepers = self.recipe(value, node)
-            last = None if pointwise else self.sharer(keepers, node)
-            readers = (reader for y in node.outputs for reader in self.uses(y))
-            if last and all(self.position(reader) > self.position(last) for reader in readers):
-                at = max(at, last, key=self.position)
-            for step in recipe if pointwise or last or _is_costly(node, value) else ():
-                if step.outputs[0] not in self.copies:
-                    self.nodes.append(_copy(step.reading(self.copies)))
-                    self.copies[step.outputs[0]] = self.nodes[-1].outputs[0]
-        if at is node:
-            self.nodes += [node.reading(self.copies), *self.delayed.pop(node, [])]
+        """A function costs little to repeat in the expression of its gradient, so a weight's
+        gradient that reads the function's result waits for that expression, if it can.
+        """
+        pointwise, here = terms.is_pointwise(node), self.edit.order[node]
+        at = max([here, *(self.ready.get(x, here) for x in node.inputs)])
+        if pointwise or isinstance(node.op, ConvBackwardWeights | Matmul):
+            for value in node.inputs:
+                if value in self.copies or not self.lives.waits_for(value, node):
+                    continue
+                steps, end = _recipe(self.lives, value, node)
+                if shares := not pointwise and self.can_wait(node, end):
+                    at = max(at, end)
+                if pointwise or shares or _is_costly(node, value):
+                    self.repeat(steps)
+        self.ready.update(dict.fromkeys(node.outputs, at))
+        if at == here:
+            self.nodes += [node.reading(self.copies), *self.delayed.pop(here, [])]
         else:
             self.delayed[at].append(node.reading(self.copies))
-            self.waiting_for.update(dict.fromkeys(node.outputs, at))
 
 
 def recompute_activations(graph: Graph) -> None:
@@ -151,7 +165,27 @@ def recompute_activations(graph: Graph) -> None:
     graph.nodes = activations.nodes
 
 
-def _normalize_again(edit: Rewriter, node: Node, op: Norm) -> None:
+def _frozen_copy(node: Node) -> Node:
+    """A batch norm, with its epilogue if it has one, on the statistics that it has found."""
+    if isinstance(node.op, Fused):
+        norm, alone = node.parts
+        first = _frozen_copy(norm)
+        second = _copy(alone.reading({norm.outputs[0]: first.outputs[0]}))
+        assert isinstance(first.op, Norm)
+        return replace(
+            _copy(node),
+            op=replace(node.op, anchor=first.op),
+            inputs=first.inputs + node.inputs[len(norm.inputs) :],
+            outputs=second.outputs,
+            parts=(first, second),
+        )
+    assert isinstance(node.op, Norm)
+    copy, op = _copy(node), replace(node.op, frozen=True, keeps_affine=False)
+    statistics = [] if node.op.frozen else node.outputs[1:3]
+    return replace(copy, op=op, inputs=node.inputs + statistics, outputs=copy.outputs[:1])
+
+
+def _normalize_again(edit: Rewriter, node: Node) -> None:
     x, y = node.inputs[0], node.outputs[0]
     if len(edit.readers[y]) != 2:
         return
@@ -163,18 +197,10 @@ def _normalize_again(edit: Rewriter, node: Node, op: Norm) -> None:
     compiled = [getattr(term.op, "function", "") for term in terms_after] in ([], ["clip"])
     chained = compiled and isinstance(back.op, ConvBackward) and back.op.sliced
     kept_anyway = any(r and isinstance(anchor_of(r.op), NormBackward) for r in edit.readers[x])
-    if not kept_anyway or not (_is_costly(back, y) or chained):
-        return
-    own = 5 if op.frozen else 3
-    statistics = [] if op.frozen else node.outputs[1:3]
-    op = replace(op, frozen=True, keeps_affine=False)
-    again = replace(
-        _copy(node),
-        op=replace(node.op, anchor=op) if isinstance(node.op, Fused) else op,
-        inputs=[*node.inputs[:own], *statistics, *node.inputs[own:]],
-    )
-    del again.outputs[1:]
-    edit.replace(back, [], again, back.reading({y: again.outputs[0]}))
+    cheap = not any(terms.is_slow(term.op) for term in terms_after)
+    if kept_anyway and cheap and (_is_costly(back, y) or chained):
+        again = _frozen_copy(node)
+        edit.replace(back, [], again, back.reading({y: again.outputs[0]}))
 
 
 def recompute_norms(graph: Graph) -> None:
@@ -188,5 +214,5 @@ def recompute_norms(graph: Graph) -> None:
         operands = node.inputs[5 if op.frozen else 3 :]
         alone = all(x.spec.size == 1 for x in operands) and op.is_ours(node.device)
         if not epilogue or (alone and not epilogue.extras):
-            _normalize_again(edit, node, op)
+            _normalize_again(edit, node)
     edit.finish()

@@ -9,6 +9,13 @@ from kancil._graph.graph import Node
 from kancil._ops.expression import MOST_OPERANDS, MOST_TERMS, Expression, Term
 from kancil._ops.pointwise import Binary, Expand, Sum, Unary
 
+MOST_AGAIN = MOST_TERMS // 3  # the nodes that may be repeated to make one value again
+# The C library computes these a lane at a time, in much longer than it takes to fetch a result.
+_SLOW = {
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("ceil", "floor", "round", "rounde", "floor_div", "mod", "fmod"),
+}
+
 
 def _on_floats(node: Node) -> bool:
     return all(x.spec.dtype == float32 and x.spec.size for x in node.inputs + node.outputs)
@@ -16,6 +23,15 @@ def _on_floats(node: Node) -> bool:
 
 def is_pointwise(node: Node) -> bool:
     return isinstance(node.op, Unary | Binary | Expand) and _on_floats(node)
+
+
+def is_slow(op: object) -> bool:
+    return isinstance(op, Unary | Binary) and op.function in _SLOW
+
+
+def is_cheap(node: Node) -> bool:
+    """Whether it is pointwise, and worth repeating to spare memory."""
+    return is_pointwise(node) and not is_slow(node.op)
 
 
 def is_sum(node: Node | None) -> bool:
