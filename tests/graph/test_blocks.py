@@ -148,3 +148,19 @@ def test_a_value_is_computed_again_only_after_its_longest_wait():
     steps, _ = recorded(Skipping, (40, 8))
     loss = [step.name for step in steps].index("cross_entropy")
     assert not repeated(steps[:loss]) and "gelu again" in repeated(steps[loss:])
+
+
+def test_a_long_sum_does_not_keep_all_its_terms():
+    class Recurrent(Net):
+        def __init__(self):
+            super().__init__()
+            self.cell = layer.Conv2d(64, 3, padding=1, bias=False)
+
+        def features(self, x):
+            for _ in range(12):
+                x = autograd.tanh(self.cell(x))
+            return autograd.flatten(x)
+
+    _, arena = recorded(Recurrent, (64, 2, 2))
+    with without("expressions"):
+        assert arena < recorded(Recurrent, (64, 2, 2))[1] + 2 * (4 * 64 * 64 * 9)

@@ -16,6 +16,7 @@ from kancil._ops.shape import Reshape
 
 # The kernels that an op may be moved ahead of, or an anchor behind. More would keep tensors long.
 _NEAR = 6
+_MOST_HELD = 2  # the operands that may be kept longer, for an expression to run later
 
 
 @dataclass(eq=False)
@@ -59,6 +60,21 @@ class _Growth:
                 readers = self.edit.readers[x][-MOST_TERMS:]
                 yield from (self.groups[r] for r in readers if r in self.groups and r.again)
 
+    def can_move(self, group: _Group, to: Node) -> bool:
+        """Whether that keeps few tensors longer. A sum of many would else keep them all."""
+        by, edit = self.time[to] - self.time[group.place], self.edit
+        if abs(by) > _NEAR and (group.anchor or by < 0):
+            return False
+        size = group.nodes[0].outputs[0].spec.size
+        held = (
+            x in edit.producers
+            and x.spec.size >= size
+            and (last := edit.readers[x][-1]) is not None
+            and self.position(last) < edit.order[to]
+            for x in terms.operands_of(group.run, group.made)
+        )
+        return by <= 0 or sum(held) <= _MOST_HELD
+
     def place(self, group: _Group, parts: tuple[_Group, _Group]) -> Node | None:
         """Where one of its parts stands, if that is after all it reads and before its readers."""
         edit, inside = self.edit, set(group.nodes)
@@ -67,9 +83,8 @@ class _Growth:
         first = max((self.position(n) for n in makers - inside if n), default=-1)
         last = min((self.position(n) for n in readers - inside if n), default=len(edit.order))
         for part in sorted(parts, key=lambda part: (not part.anchor, -edit.order[part.place])):
-            at = edit.order[part.place]
-            moves = [(self.time[part.place] - self.time[p.place], p.anchor) for p in parts]
-            if first < at < last and all(abs(by) <= _NEAR for by, a in moves if a or by < 0):
+            between = first < edit.order[part.place] < last
+            if between and all(self.can_move(other, part.place) for other in parts):
                 return part.place
         return None
 
