@@ -75,11 +75,12 @@ def test_pytorchs_transformers_import_fused(tmp_path, dynamo):
             x = self.weighing(x, x, x, key_padding_mask=x[..., 0] > 1)[0]
             h = x.reshape(-1, 5, 2, 4).transpose(1, 2)
             added, kept = x[:, None, None, :, 0], torch.tensor(KEEP[:, :5])
-            return attend(h, h, h, added) + attend(-h, h, h, kept)
+            causal = attend(h * h, h, h, is_causal=True)
+            return attend(h, h, h, added) + attend(-h, h, h, kept) + causal
 
     torch.manual_seed(0)
     x = noise(3, 5, 8)
     path = exported(Layers().eval(), x.shape, tmp_path / "m.onnx", dynamo)
     y, kernels = recorded(path, x)
     assert_close(y, runtime(path, x)[0])
-    assert kernels.count("attention") == 4
+    assert kernels.count("attention") == 5

@@ -28,7 +28,7 @@ from kancil.tensor import Tensor
 _ALL = slice(None)
 _FROM_THE_FIRST = (
     "Reshape Flatten Squeeze Unsqueeze Transpose Split SplitToSequence Slice Tile Gather "
-    "GatherElements GatherND DepthToSpace SpaceToDepth ReduceMax ReduceMin Relu"
+    "GatherElements GatherND DepthToSpace SpaceToDepth Trilu ReduceMax ReduceMin Relu"
 )
 _BY_ORDER = "Equal Less LessOrEqual Greater GreaterOrEqual ArgMax ArgMin NonZero Sign IsInf"
 # The inputs whose values an op only moves or compares.

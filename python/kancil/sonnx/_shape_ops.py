@@ -127,6 +127,17 @@ def _one_hot(n: Call) -> Tensor:
     return autograd.where(n.tensor(2)[1], n.tensor(2)[0], hot)
 
 
+def _trilu(n: Call) -> Tensor:
+    x, k = n.tensor(), int(n.scalar(1, "", 0))
+    if x.ndim() < 2:
+        raise ValueError(f"the input needs at least two axes, not shape {x.shape}")
+    rows, columns = x.shape[-2:]
+    edges = n.constant(np.arange(rows)[:, None] + min(max(k, -rows), columns))
+    places = n.constant(np.arange(columns))
+    kept = places >= edges if n.get("upper", 1) else places <= edges
+    return autograd.where(x, like(n.constant(0), x), kept)
+
+
 def _constant_of_shape(n: Call) -> Array:
     shape = checks.integers(n.op, "each extent", n.setting(0, ""))
     check_size(n.op, Spec(shape))
@@ -173,6 +184,7 @@ OPS: dict[str, Function] = {
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "OneHot": _one_hot,
+    "Trilu": _trilu,
     "NonZero": lambda n: autograd.nonzero(n.tensor()),
     "DepthToSpace": lambda n: autograd.depth_to_space(
         n.tensor(), n.get("blocksize"), n.get("mode", "DCR")
