@@ -36,6 +36,18 @@ def three_axes(m):
     return weights(q @ k.transpose((0, 2, 1)) / 3) @ v
 
 
+def folded_heads(m, mask, folded_mask=0.5):
+    """The products see one batch axis, and `mask` sees two."""
+    q, k, v = (x.reshape((N * HEADS, -1, WIDTH)) for x in (m.q, m.k, m.v))
+    scores = (q * 0.3) @ k.transpose((0, 2, 1))
+    masked = (scores.reshape((N, HEADS, *scores.shape[1:])) + mask).reshape(scores.shape)
+    return ag.dropout(weights(masked * folded_mask), 0.25) @ v
+
+
+def folded(x):
+    return x.reshape((N * HEADS, *x.shape[2:]))
+
+
 def twice(m):
     y = ag.dropout(weights(raw(m.q, m.k)), 0.2) @ m.v
     return ag.dropout(ag.dropout(weights(raw(ag.dropout(y), m.k)), 0.4) @ m.v)
@@ -66,6 +78,10 @@ FUSED = {
     "only_v_trains": lambda m: weights(raw(m.q.data, m.k.data)) @ m.v,
     "only_q_trains": lambda m: ag.dropout(weights(raw(m.q * 0.5, m.k.data))) @ m.v.data,
     "only_bias_trains": lambda m: weights(raw(m.q.data, m.k.data) * 0.5 + m.bias) @ m.v.data,
+    "folded_heads": lambda m: folded_heads(m, m.bias, m.keep),
+    "folded_heads_padded": lambda m: folded_heads(m, m.joined.data[:, :, 0].reshape((N, 1, 1, -1))),
+    "folded_for_softmax": lambda m: weights(folded(raw(m.q, m.k[0, 0])) + m.bias[0]) @ folded(m.v),
+    "folded_weights": lambda m: folded(ag.dropout(weights(raw(m.q, m.k) + m.bias))) @ folded(m.v),
     "function": lambda m: ag.attention(m.q, m.k, m.v, mask=m.bias, causal=True, dropout=0.2),
 }
 APART = {
@@ -74,6 +90,9 @@ APART = {
     "over_queries": lambda m: ag.softmax(raw(m.q, m.k), 2, flatten=False) @ m.v,
     "weights_masked": lambda m: (weights(raw(m.q, m.k)) * m.keep) @ m.v,
     "subtracted_from": lambda m: weights(m.bias - raw(m.q, m.k)) @ m.v,
+    "masks_of_two_batches": lambda m: folded_heads(m, m.bias, folded(m.q.data)[:, :, :1]),
+    "folded_and_shared_v": lambda m: weights(folded(raw(m.q, m.k))) @ folded(m.v)[:1],
+    "rows_reshaped": lambda m: weights(raw(m.q, m.k).reshape((N, -1, 9))) @ m.v[0, 0],
     "v_has_more_heads": lambda m: weights(raw(m.q[:, 0], m.k[:, 0])) @ m.v,
 }
 APART_IN_TRAINING = {
@@ -128,6 +147,23 @@ def test_it_is_one_kernel_each_way(name, tokens):
     assert training.count("attention") == training.count("attention_backward") == 1
     assert inference.count("attention") == 1
     assert "softmax" not in training + inference
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_attentions_that_share_values_and_a_gradient_are_all_fused(trains):
+    def both(m):
+        v = m.v if trains else m.v.data
+        return weights(raw(m.q, m.k)) @ v + ag.dropout(weights(raw(m.k, m.q))) @ v
+
+    assert kernels(both)[0].count("attention_backward") == 2
+
+
+@pytest.mark.parametrize(("tokens", "fused"), [(9, False), (550, True)])
+def test_wide_heads_are_fused_once_their_scores_are_large(tokens, fused):
+    def wide(m):
+        return weights(raw(m.q[0, 0], m.k[0, 0])) @ ag.tile(m.v[0, 0] / 16, [1, 1, 1, 16])
+
+    assert ("attention" in kernels(wide, tokens)[0]) == fused
 
 
 def test_draws_keep_their_order():

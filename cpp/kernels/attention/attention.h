@@ -55,7 +55,7 @@ struct Attention {
   }
   // Too few queries do not repay packing the keys and values.
   float* if_packing(float* room) const {
-    return queries > std::min<int64_t>(32, width / 4) ? room : nullptr;
+    return queries > std::min<int64_t>(32, width / 6) ? room : nullptr;
   }
 
   Shape batch;

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from kancil import _core
-from kancil._engine.ir import Op, Value, float32
+from kancil._engine.ir import Op, Shape, Value, float32
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes.attention.match import (
     Backward,
@@ -23,6 +24,12 @@ from kancil._ops.matmul import Matmul
 from kancil._ops.pointwise import Binary, Sum
 from kancil._ops.shape import Reshape, Transpose
 
+_WIDE = 256  # from this width on, a tile's keys outgrow the cache, and whole products are quicker
+
+
+def _batch(x: Value) -> Shape:
+    return x.shape[:-2]
+
 
 class _Fusion:
     """The nodes that take the place of a match."""
@@ -38,6 +45,22 @@ class _Fusion:
             self.factors.append(self.masks.pop(0))
         self.draw = edit.producers.get(f.dropout.operand) if f.dropout else None
         self.new: list[Node] = []
+        # The scores' batch may be reshaped on the way. The kernel takes the masks' view of it.
+        self.ends = _batch(f.nodes[0].outputs[0]), _batch(f.nodes[-1].outputs[0])
+        self.batches = {s.shape[:-2] for s in f.steps if math.prod(_batch(s.operand)) > 1}
+        self.batch = min(self.batches, default=self.ends[0])
+
+    def shares_one_batch(self) -> bool:
+        """An operand that is broadcast over the batch cannot be reshaped with it."""
+        operands = zip([*self.sides, self.f.nodes[-1].inputs[1]], (0, 0, 1), strict=True)
+        return len(self.batches) < 2 and all(
+            self.ends[end] in (self.batch, _batch(x)) for x, end in operands
+        )
+
+    def is_worthwhile(self) -> bool:
+        """Wide heads stay apart for as long as their scores are no larger than q, k, v and y."""
+        (width, keys), value_width = self.sides[1].shape[-2:], self.f.nodes[-1].inputs[1].shape[-1]
+        return max(width, value_width) < _WIDE or keys > 2 * (width + value_width)
 
     def only_within(self, x: Value) -> bool:
         return set(self.edit.readers[x]) <= {*self.old_forward, *self.old_backward}
@@ -49,11 +72,12 @@ class _Fusion:
         if step := self.f.dropout:
             op = self.draw and self.draw.op
             drawn = isinstance(op, Random) and (op.distribution, op.shape)
-            if step.kind != "*" or drawn != ("bernoulli", self.f.probabilities.shape):
+            if step.kind != "*" or drawn != ("bernoulli", step.shape):
                 return False
             inner.add(step.operand)
         return (
             all(self.edit.is_free(node) and node.device is self.device for node in old)
+            and self.shares_one_batch()
             and all(map(self.only_within, inner))
             and inner.isdisjoint([*outer, self.b and self.b.dy])
             and all(x.spec.size for x in outer)
@@ -66,6 +90,7 @@ class _Fusion:
         node = self.edit.producers.get(x)
         step = node and self.edit.is_free(node) and step_of(node, node.inputs[0])
         uses = [self.sides[not side], self.f.nodes[-1].inputs[1], *(m.operand for m in self.masks)]
+        uses += [self.b.dy] if self.b else []
         if not (node and step and step.scales and self.only_within(x) and x not in uses):
             return
         if gradient:
@@ -82,15 +107,25 @@ class _Fusion:
         self.new.append(Node.of(op, inputs, self.device))
         return self.new[-1].outputs[0]
 
+    def give(self, x: Value, old: Value) -> None:
+        self.new.append(Node(Reshape(old.shape), [x], [old], self.device))
+
     def turned(self, x: Value) -> Value:
         *leading, row, column = range(len(x.shape))
         return self.emit(Transpose((*leading, column, row)), x)
+
+    def rebatched(self, x: Value, batch: Shape) -> Value:
+        """`x`, which met the scores while they had that batch, as the kernel takes it."""
+        if batch == self.batch:
+            return x
+        leading = self.batch if math.prod(_batch(x)) > 1 else (1,) * len(self.batch)
+        return self.emit(Reshape((*leading, *x.shape[-2:])), x)
 
     def scale(self) -> Value:
         if [step.kind for step in self.factors] == ["*"]:
             return self.factors[0].operand
         scale = self.emit(Fill((), float32, 1))
-        for kind, operand in self.factors:
+        for kind, operand, _ in self.factors:
             scale = self.emit(Binary("mul" if kind == "*" else "div"), scale, operand)
         return scale
 
@@ -109,19 +144,22 @@ class _Fusion:
         self.new = []
 
     def apply(self) -> None:
-        last, masks = self.f.nodes[-1], [mask.operand for mask in self.masks]
-        inputs = [self.sides[0], self.turned(self.sides[1]), last.inputs[1], self.scale(), *masks]
+        last, (before, after) = self.f.nodes[-1], self.ends
+        q, k = (self.rebatched(x, before) for x in (self.sides[0], self.turned(self.sides[1])))
+        masks = [self.rebatched(mask.operand, mask.shape[:-2]) for mask in self.masks]
+        inputs = [q, k, self.rebatched(last.inputs[1], after), self.scale(), *masks]
         keeps = self.b is not None and worth_keeping(inputs[1].shape, inputs[2].shape)
         op = Attention("".join(mask.kind for mask in self.masks), keeps_weights=keeps, strict=True)
         if self.draw and isinstance(random := self.draw.op, Random):
             op = replace(op, dropout=(random.a, random.b))
             inputs.append(self.key(self.draw, random))
-        self.emit(op, *inputs)
+        y = self.emit(op, *inputs)
         forward = self.new[-1]
-        forward.outputs[0] = last.outputs[0]
+        self.give(y, last.outputs[0])
         self.finish(last, self.old_forward, forward)
         if self.b:
-            self.apply_backward(op, [*inputs, *forward.outputs, self.b.dy], self.b.learned)
+            dy = self.rebatched(self.b.dy, after)
+            self.apply_backward(op, [*inputs, *forward.outputs, dy], self.b.learned)
 
     def apply_backward(self, op: Attention, inputs: list[Value], step: int) -> None:
         learned = step - (len(self.f.steps) - len(self.masks)) if step >= 0 else -1
@@ -132,7 +170,7 @@ class _Fusion:
                 x = self.turned(x) if i == 1 else x
                 if x.spec.size > gradient.spec.size:  # its product folded the batch
                     x = self.emit(Sum(tuple(range(len(x.shape) - 2))), x)
-                self.new.append(Node(Reshape(gradient.shape), [x], [gradient], self.device))
+                self.give(x, gradient)
         earliest = min(self.old_backward, key=self.edit.order.__getitem__)
         self.finish(earliest, self.old_backward, backward)
 
@@ -148,7 +186,7 @@ def fuse_attention(graph: Graph) -> None:
             continue
         if f := find_forward(edit, node):
             fusion = _Fusion(edit, f, find_backward(edit, f))
-            if fusion.is_possible():
+            if fusion.is_worthwhile() and fusion.is_possible():
                 fusion.absorb_scale(0)
                 fusion.absorb_scale(1)
                 fusion.apply()

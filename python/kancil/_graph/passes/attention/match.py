@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from kancil._engine.ir import Op, Value, float32
+from kancil._engine.ir import Op, Shape, Value, float32
 from kancil._graph.graph import Node
 from kancil._graph.passes.rewrite import Rewriter
 from kancil._ops.matmul import Matmul
@@ -25,6 +25,7 @@ class Step(NamedTuple):
 
     kind: str
     operand: Value
+    shape: Shape
 
     @property
     def scales(self) -> bool:
@@ -37,7 +38,7 @@ def step_of(node: Node, x: Value) -> Step | None:
     kind, (a, b) = _KINDS.get(node.op.function), node.inputs
     if not kind or a is b or (b is x and kind not in "+*"):
         return None
-    return Step(kind, b if a is x else a)
+    return Step(kind, b if a is x else a, x.shape)
 
 
 class _Chain:
@@ -56,11 +57,15 @@ class _Chain:
         return self.reader(inputs[0], lambda node: node.op in ops and node.inputs == [*inputs])
 
     def copied(self, x: Value) -> Value:
-        """`x` after any copies, such as dropout makes in eval mode."""
-        copy = self.result(Reshape(x.shape), x)
+        """`x` after any reshapes of its batch, or copies, such as dropout makes in eval mode."""
+        copy = self.reader(x, lambda n: type(n.op) is Reshape and n.op.shape[-2:] == x.shape[-2:])
         return self.copied(copy) if copy else x
 
+    def shaped(self, x: Value | None, shape: Shape) -> Value | None:
+        return x if x and x.shape == shape else self.result(Reshape(shape), x)
+
     def stepped(self, x: Value | None, step: Step) -> Value | None:
+        x = self.shaped(x, step.shape)
         return self.reader(x, lambda node: x and step_of(node, x) == step)
 
     def any_step(self, x: Value) -> tuple[Step | None, Value]:
@@ -97,34 +102,47 @@ class Backward(NamedTuple):
     learned: int  # which step, or -1
 
 
-def _dy(edit: Rewriter, f: Forward) -> Value | None:
-    """What meets the weights for v's gradient, or v for theirs."""
-    (weights, v), y = f.nodes[-1].inputs, f.nodes[-1].outputs[0]
+def _weights_gradient(edit: Rewriter, f: Forward) -> Node | None:
+    """The product of dy and vᵀ. Other attentions may share both, so it is found from softmax."""
+    readers = filter(None, edit.readers[f.probabilities])
+    slope = next((n.inputs[1] for n in readers if isinstance(n.op, SoftmaxBackward)), None)
+    node = edit.producers.get(slope) if slope else None
+    while node and isinstance(node.op, Reshape | Binary):
+        node = edit.producers.get(node.inputs[0])
+    fits = node and node.op == _RIGHT_TURNED and node.inputs[1:] == f.nodes[-1].inputs[1:]
+    return node if fits else None
+
+
+def _dy(edit: Rewriter, weights: Value) -> Value | None:
+    """What meets the weights for v's gradient."""
     for node in filter(None, edit.readers[weights]):
-        if isinstance(node.op, Matmul) and node.op.transpose_a and node.inputs[1].spec == y.spec:
+        if isinstance(node.op, Matmul) and node.op.transpose_a:
             return node.inputs[1]
-    turned = [n.inputs[0] for n in edit.readers[v] if n and n.op == _RIGHT_TURNED]
-    return turned[0] if turned and turned[0].spec == y.spec else None
+    return None
 
 
 def find_backward(edit: Rewriter, f: Forward) -> Backward | None:
-    dy = _dy(edit, f)
-    if not dy:
+    (q, kt), weights = f.nodes[0].inputs, f.nodes[-1].inputs[0]
+    product = _weights_gradient(edit, f)
+    dy = product.inputs[0] if product else _dy(edit, weights)
+    if not dy or dy.spec != f.nodes[-1].outputs[0].spec:
         return None
-    chain, (q, kt), (weights, v) = _Chain(edit), f.nodes[0].inputs, f.nodes[-1].inputs
-    rank = len(weights.shape)
-    dv, dp = chain.result(_LEFT_TURNED, weights, dy), chain.result(_RIGHT_TURNED, dy, v)
-    dp = chain.stepped(dp, f.dropout) if f.dropout else dp
-    ds = chain.result(SoftmaxBackward(rank - 1, rank), f.probabilities, dp)
+    chain, p = _Chain(edit, *filter(None, [product])), f.probabilities
+    dv, dp = chain.result(_LEFT_TURNED, weights, dy), product.outputs[0] if product else None
+    dp = chain.shaped(chain.stepped(dp, f.dropout) if f.dropout else dp, p.shape)
+    ds = chain.result(SoftmaxBackward(len(p.shape) - 1, len(p.shape)), p, dp)
     slopes: dict[int, Value] = {}
     for i, step in reversed(list(enumerate(f.steps))):
+        ds = chain.shaped(ds, step.shape)
         if step.kind in "*/&":
             ds = chain.stepped(ds, step)
         elif ds and step.kind == "+" and step.operand.shape[-1:] == ds.shape[-1:]:
             slopes[i] = ds
+    ds = chain.shaped(ds, f.nodes[0].outputs[0].shape)
     dq, dkt = chain.result(_RIGHT_TURNED, ds, kt), chain.result(_LEFT_TURNED, q, ds)
     # The operand that takes a gradient is the one whose slope something else reads.
     for i, slope in slopes.items():
+        rank = len(slope.shape)
         shape = (*[1] * rank, *f.steps[i].operand.shape)[-rank:]
         axes = tuple(axis for axis, n in enumerate(slope.shape) if n != shape[axis])
         dmask = chain.result(Sum(axes), slope) if axes else slope
