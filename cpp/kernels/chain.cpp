@@ -5,7 +5,7 @@
 namespace kancil {
 namespace {
 
-constexpr size_t kMostSliceBytes = 8 << 20, kMostOperands = 64;
+constexpr size_t kMostSliceBytes = 8 << 20, kMostOperands = 80;
 
 struct Stage {
   Link link;

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from graph.test_blocks import Excited
 from graph.test_memory import bindings, check_arena
 from graph.twins import Net, Run, agree, arrays, assert_same, programs
-from kancil import autograd, model, tensor
+from kancil import _core, autograd, layer, model, tensor
 from kancil._debug import arranged
 
 pytestmark = pytest.mark.sweep
@@ -233,3 +233,29 @@ def test_an_epilogue_of_many_operands_can_also_run_alone(kernels):
         run.predict(run.compile(net))
 
     agree(scenario, kernels=kernels)
+
+
+def test_any_epilogue_may_be_left_out_even_of_a_repeated_norm(monkeypatch):
+    class Costly(Net):
+        def __init__(self):
+            super().__init__()
+            self.wide = layer.Conv2d(64, 3, padding=1)
+
+        def features(self, x):
+            return autograd.flatten(self.wide(self.bn(self.conv(x))))
+
+    monkeypatch.setattr(_core.Kernel, "has_epilogue", False)
+    (program,) = programs(*agree(lambda run: run.train(run.compile(Costly())), 1e-4).models)
+    assert {("norm again",), ("tanh again",)} <= {step.work for step in program.main.steps}
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_every_value_of_a_long_run_may_be_a_result(normalizes):
+    class Every(Net):
+        def forward(self, x):
+            made = [self.bn(x) if normalizes else x]
+            for i in range(100):
+                made.append(made[-1] + made[i // 2] if i % 2 else autograd.tanh(made[-1]))
+            return made
+
+    agree(lambda run: run.predict(run.compile(Every())))

@@ -79,12 +79,16 @@ class _Growth:
         """Where one of its parts stands, if that is after all it reads and before its readers."""
         edit, inside = self.edit, set(group.nodes)
         makers = {edit.producers.get(x) for node in inside for x in node.inputs}
-        readers = {r for node in inside for y in node.outputs for r in edit.readers[y]}
         first = max((self.position(n) for n in makers - inside if n), default=-1)
-        last = min((self.position(n) for n in readers - inside if n), default=len(edit.order))
         for part in sorted(parts, key=lambda part: (not part.anchor, -edit.order[part.place])):
-            between = first < edit.order[part.place] < last
-            if between and all(self.can_move(other, part.place) for other in parts):
+            at = edit.order[part.place]
+            # They may be many, so they come last, and only up to the first that is in the way.
+            readers = (r for node in group.nodes for y in node.outputs for r in edit.readers[y])
+            if (
+                first < at
+                and all(self.can_move(other, part.place) for other in parts)
+                and all(at < self.position(r) for r in readers if r and r not in inside)
+            ):
                 return part.place
         return None
 
