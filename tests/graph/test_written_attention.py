@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import oracle
 from graph.twins import agree, programs
+from kancil import _debug, model, opt, tensor
 from kancil import autograd as ag
-from kancil import model, opt, tensor
+from oracle.attention import attention as reference
 
 N, HEADS, WIDTH = 2, 3, 16
 TURN = (0, 1, 3, 2)
@@ -215,3 +217,22 @@ def test_a_row_of_minus_infinity_is_nan_as_it_is_unfused():
     net.compile([x, mask], is_train=False, use_graph=True)
     assert np.array_equal(net(x, mask), [[[[1] * 4, [np.nan] * 4]]], equal_nan=True)
     assert "attention" in net.explain()
+
+
+@pytest.mark.parametrize("reads_weights", [False, True])
+def test_compile_stores_no_scores_unless_they_are_read(reads_weights):
+    class Long(model.Model):
+        def forward(self, x, keep):
+            self.p = weights(ag.where(raw(x, x) / 3, constant(-np.inf, x), keep))
+            self.y = ag.dropout(self.p) @ x
+            return ag.reduce_max(self.p) if reads_weights else self.y
+
+    rng = np.random.default_rng(0)
+    x, keep = rng.standard_normal((1, 1, 1100, 4)), rng.random(1100) < 0.8
+    net, inputs = Long(), [tensor.from_numpy(x), tensor.from_numpy(keep)]
+    with _debug.trace() as steps:
+        net.compile(inputs, use_graph=True)
+    assert any(shape[-2:] == (1100, 1100) for s in steps for shape in s.shapes) == reads_weights
+    expected = reference(x, x, x, scale=1 / 3, keep=keep).output
+    oracle.assert_close(np.asarray(net.y), expected)
+    oracle.assert_close(np.asarray(net.p @ inputs[0]), expected)

@@ -10,9 +10,10 @@ from typing import Any
 from kancil._checkpoint import changes, singa_zip, states
 from kancil._checkpoint.changes import Changes
 from kancil._checkpoint.files import FilePath
-from kancil._engine.dispatch import Transaction, transaction
+from kancil._engine.dispatch import transaction
 from kancil._engine.mode import Mode, current, saves_gradients, setting
 from kancil._engine.tree import Names
+from kancil._graph.dry_run import DryRun
 from kancil._graph.explain import explain
 from kancil._graph.replay import Replayer
 from kancil._graph.step import Call
@@ -180,7 +181,7 @@ class Model(Layer):
         """
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"compile: inputs must be a list, not {type(inputs).__name__}")
-        scope = Transaction()
+        scope = DryRun()
         try:
             with setting("scope", scope), setting("dry_run", True), setting("gradients", False):
                 self.forward(*inputs)
