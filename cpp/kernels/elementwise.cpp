@@ -22,9 +22,12 @@ Kernel unary(const Problem& p) {
   if (!loop) fail("no function of one element is called ", name);
   const float a = p.op.number("a"), b = p.op.number("b");
   const bool gradient = p.inputs.size() == 2;
+  // Without AVX-512, a value that fits its threads' shares of the cache is best left there.
+  const bool stays = !gradient && machine().isa != simd::Isa::avx512 &&
+                     int64_t(layout.bytes()) < p.device.threads * machine().l3_share;
   const auto run = [=](const Call& call) {
     const bool half = layout.half();
-    const bool streams = outgrows_cache(layout) && call.out(0) != call.in(gradient);
+    const bool streams = !stays && outgrows_cache(layout) && call.out(0) != call.in(gradient);
     parallel_spans(layout.stored(), [&](int64_t at, int64_t count) {
       loop({advance(call.in(0), at, half), gradient ? advance(call.in(1), at, half) : nullptr,
             advance(call.out(0), at, half), count, a, b, half, streams});
