@@ -45,6 +45,7 @@ class Row:
     # For a function of two: each takes (a, b, y, dy) to that input's gradient, still broadcast.
     slopes: tuple[Callable[[Value, Value, Value, Value], Value], ...] = ()
     stepwise: bool = False  # whether its slope is 0 wherever it has one
+    slow: bool = False  # whether it goes a lane at a time, and so is not worth computing again
     on_integers: bool = False  # whether two int32 give an int32
 
     def __call__(self, function: F) -> F:
@@ -317,10 +318,14 @@ ROWS: dict[str, Row] = {
         ),
     ),
     "pow": Row("both", "Pow", (_pow_by_base, _pow_by_exponent)),
-    "mod": Row("both", _write_mod, _REMAINDER),
-    "fmod": Row("both", lambda w, node, a, b: w("Mod", a, b, fmod=1), _REMAINDER),
+    "mod": Row("both", _write_mod, _REMAINDER, slow=True),
+    "fmod": Row("both", lambda w, node, a, b: w("Mod", a, b, fmod=1), _REMAINDER, slow=True),
     "floor_div": Row(
-        "nothing", lambda w, node, a, b: w("Floor", w("Div", a, b)), stepwise=True, on_integers=True
+        "nothing",
+        lambda w, node, a, b: w("Floor", w("Div", a, b)),
+        slow=True,
+        stepwise=True,
+        on_integers=True,
     ),
     # A tie goes to the left.
     "max": Row(

@@ -147,13 +147,13 @@ def sign(x: Tensor) -> Tensor:
     return unary("sign", x)
 
 
-@Row(onnx="Ceil", stepwise=True)
+@Row(onnx="Ceil", stepwise=True, slow=True)
 def ceil(x: Tensor) -> Tensor:
     """Rounds up."""
     return unary("ceil", x)
 
 
-@Row(onnx="Floor", stepwise=True)
+@Row(onnx="Floor", stepwise=True, slow=True)
 def floor(x: Tensor) -> Tensor:
     """Rounds down."""
     return unary("floor", x)
@@ -164,79 +164,79 @@ def _write_round(w: Any, node: Any, x: str) -> Any:
     return w("Mul", w("Sign", x), w("Floor", w("Add", w("Abs", x), under_half)))
 
 
-@Row(onnx=_write_round, stepwise=True)
+@Row(onnx=_write_round, stepwise=True, slow=True)
 def round(x: Tensor) -> Tensor:
     """To the nearest whole number; halves go away from zero."""
     return unary("round", x)
 
 
-@Row(onnx="Round", stepwise=True)
+@Row(onnx="Round", stepwise=True, slow=True)
 def rounde(x: Tensor) -> Tensor:
     """To the nearest whole number; halves go to the even one."""
     return unary("rounde", x)
 
 
-@Row(onnx="Sin")
+@Row(onnx="Sin", slow=True)
 def sin(x: Tensor) -> Tensor:
     """The sine."""
     return unary("sin", x)
 
 
-@Row(onnx="Cos")
+@Row(onnx="Cos", slow=True)
 def cos(x: Tensor) -> Tensor:
     """The cosine."""
     return unary("cos", x)
 
 
-@Row(onnx="Tan")
+@Row(onnx="Tan", slow=True)
 def tan(x: Tensor) -> Tensor:
     """The tangent."""
     return unary("tan", x)
 
 
-@Row(onnx="Asin")
+@Row(onnx="Asin", slow=True)
 def asin(x: Tensor) -> Tensor:
     """The inverse sine."""
     return unary("asin", x)
 
 
-@Row(onnx="Acos")
+@Row(onnx="Acos", slow=True)
 def acos(x: Tensor) -> Tensor:
     """The inverse cosine."""
     return unary("acos", x)
 
 
-@Row(onnx="Atan")
+@Row(onnx="Atan", slow=True)
 def atan(x: Tensor) -> Tensor:
     """The inverse tangent."""
     return unary("atan", x)
 
 
-@Row(onnx="Sinh")
+@Row(onnx="Sinh", slow=True)
 def sinh(x: Tensor) -> Tensor:
     """The hyperbolic sine."""
     return unary("sinh", x)
 
 
-@Row(onnx="Cosh")
+@Row(onnx="Cosh", slow=True)
 def cosh(x: Tensor) -> Tensor:
     """The hyperbolic cosine."""
     return unary("cosh", x)
 
 
-@Row(onnx="Asinh")
+@Row(onnx="Asinh", slow=True)
 def asinh(x: Tensor) -> Tensor:
     """The inverse hyperbolic sine."""
     return unary("asinh", x)
 
 
-@Row(onnx="Acosh")
+@Row(onnx="Acosh", slow=True)
 def acosh(x: Tensor) -> Tensor:
     """The inverse hyperbolic cosine."""
     return unary("acosh", x)
 
 
-@Row(onnx="Atanh")
+@Row(onnx="Atanh", slow=True)
 def atanh(x: Tensor) -> Tensor:
     """The inverse hyperbolic tangent."""
     return unary("atanh", x)

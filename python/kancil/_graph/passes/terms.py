@@ -7,14 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from kancil._engine.ir import Value, float32
 from kancil._graph.graph import Node
 from kancil._ops.expression import MOST_OPERANDS, MOST_TERMS, Expression, Term
-from kancil._ops.pointwise import Binary, Expand, Sum, Unary
+from kancil._ops.pointwise import Binary, Expand, Sum, Unary, row_of
 
 MOST_AGAIN = MOST_TERMS // 3  # the nodes that may be repeated to make one value again
-# The C library computes these a lane at a time, in much longer than it takes to fetch a result.
-_SLOW = {
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
-    *("ceil", "floor", "round", "rounde", "floor_div", "mod", "fmod"),
-}
 
 
 def _on_floats(node: Node) -> bool:
@@ -26,7 +21,7 @@ def is_pointwise(node: Node) -> bool:
 
 
 def is_slow(op: object) -> bool:
-    return isinstance(op, Unary | Binary) and op.function in _SLOW
+    return isinstance(op, Unary | Binary) and row_of(op.function).slow
 
 
 def is_cheap(node: Node) -> bool:
