@@ -244,14 +244,12 @@ void multiply(const Product& p) {
 }
 
 // Sums of rows of the thin side, which stay in cache, with rows of the other, which stream past.
-// Meanwhile it fetches the next rows of that.
 template <int kThin, int kLong>
 [[gnu::noinline, gnu::flatten]] void dot_block(const Product& p, bool turned, int64_t i,
                                                int64_t j) {
   const int64_t thin_row = turned ? p.b_row : p.a_row, long_row = turned ? p.a_row : p.b_row;
   const float *thin = (turned ? p.b : p.a) + i * thin_row,
               *other = (turned ? p.a : p.b) + j * long_row;
-  const int64_t ahead = kLong * long_row < 1024 ? 1024 : kLong * long_row;
   Vec sums[kThin][kLong] = {};
   each_vector(p.k, [&](int64_t k, int n) {
     Vec left[kThin];
@@ -261,7 +259,7 @@ template <int kThin, int kLong>
     for (int c = 0; c < kLong; ++c) {
       Vec right = load(other + c * long_row + k, n);
       asm("" : "+v"(right));
-      if (kThin == 1) __builtin_prefetch(other + c * long_row + k + ahead, 0, 2);
+      if (kThin == 1) __builtin_prefetch(other + c * long_row + k + 256);
 #pragma GCC unroll 4
       for (int r = 0; r < kThin; ++r) sums[r][c] += left[r] * right;
     }

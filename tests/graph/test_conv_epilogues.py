@@ -16,6 +16,7 @@ KERNELS = {
     "first_layer": ((2, 3, 30, 45), (21, 3, 2, 2), {"padding": 2}),
     "depthwise": ((2, 21, 37, 35), (21, 1, 5, 5), {"padding": 2, "group": 21}),
     "winograd": ((4, 47, 27, 26), (45, 47, 5, 5), {"padding": 2}),
+    "patches": ((2, 80, 4, 6), (301, 80, 2, 2), {"stride": 2}),
     "tiled": ((2, 18, 9, 9), (20, 9, 3, 3), {"padding": 3, "group": 2}),
 }
 # Of the result, a tensor like it, and a value for each channel.
@@ -43,6 +44,8 @@ class Step(model.Model):
 def test_against_float64(name, transposed, epilogue, layout, threads, training):
     if transposed and name == "first_layer":
         pytest.skip("it only goes forward")
+    if name == "patches" and layout != "channels_last":
+        pytest.skip("it reads no blocks")
     x, W, options = KERNELS[name]
     rng, dev = np.random.default_rng(0), guarded_device("auto", threads, PRECISION)
 

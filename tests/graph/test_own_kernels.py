@@ -264,3 +264,23 @@ def test_a_nan_passes_through_winograd_to_the_loss(use_graph):
         loss = net(x, y)[1]
     assert implementations(profile.steps)[0] == "kancil:winograd_4x4"
     assert np.isnan(loss.item()) and np.isnan(np.array(net.bn.running_mean)).all()
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+@pytest.mark.parametrize(
+    ("x", "W", "layout"),
+    [
+        ((3, 40, 14, 18), (75, 40, 2, 2), "channels_last"),
+        ((2, 176, 6, 58), (21, 176, 3, 2), "channels_last"),
+        ((5, 16, 120), (70, 16, 3), "channels_last"),
+        ((2, 3, 48, 80), (67, 3, 16, 16), "plain"),
+    ],
+    ids=str,
+)
+def test_patches_in_all_directions(x, W, layout, threads, training):
+    call = Call((Input(x), Input(W), Input(W[:1])), {"stride": W[2:]})
+    layouts = (layout, layout, "plain")
+    setting = Setting(layouts=layouts, threads=threads, precision="float32", consume=True)
+    ran = implementations(check(BY_NAME["conv"], call, setting))
+    if _core.isa() == "avx2":
+        assert ran == ["kancil:patches"] * 3

@@ -26,8 +26,8 @@ Offer cheapest(const Conv& c) {
   std::optional<Offer> library = onednn_conv(c);
   if (insists_on_onednn(c.problem)) return library ? *library : general_conv(c);
   Offer best = general_conv(c);
-  for (const auto& offer : {library, winograd_conv(c), pointwise_conv(c), first_layer_conv(c),
-                            depthwise_conv(c), depthwise_3x3_conv(c)})
+  for (const auto& offer : {library, winograd_conv(c), pointwise_conv(c), patches_conv(c),
+                            first_layer_conv(c), depthwise_conv(c), depthwise_3x3_conv(c)})
     if (offer && whole_cost(c, *offer) < whole_cost(c, best)) best = *offer;
   return best;
 }

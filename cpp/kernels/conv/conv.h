@@ -67,6 +67,7 @@ struct Offer {
 std::optional<Offer> onednn_conv(const Conv& conv);
 std::optional<Offer> winograd_conv(const Conv& conv);
 std::optional<Offer> pointwise_conv(const Conv& conv);
+std::optional<Offer> patches_conv(const Conv& conv);
 std::optional<Offer> first_layer_conv(const Conv& conv);
 std::optional<Offer> depthwise_conv(const Conv& conv);
 std::optional<Offer> depthwise_3x3_conv(const Conv& conv);
@@ -88,6 +89,10 @@ inline double depthwise_cost(const Conv& c, double tap) {
 // Weights as (vector of output channels, tap, depth, lane), where `depth` counts the axes between
 // the first and the last `tap_axes`. In `paired` ones, a lane is two bfloat16 of the depth.
 Layout packed_weights(const Conv& conv, size_t tap_axes, bool paired = false);
+
+// A tensor as a row for each position. If `paired`, its elements are pairs of channels.
+struct Matrix;
+Matrix by_positions(const Shape& shape, Format format, bool half, bool paired = false);
 
 // An odd number of cache lines between rows spreads a column over all the cache's sets.
 constexpr int64_t pitch_of(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }

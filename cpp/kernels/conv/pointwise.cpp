@@ -5,13 +5,6 @@
 namespace kancil {
 namespace {
 
-// If `paired`, its elements are pairs of channels.
-Matrix by_positions(const Shape& shape, Format format, bool half, bool paired = false) {
-  const auto [batch, blocks, positions, lanes] = planes(shape, format);
-  if (blocks == 1) return {{lanes >> paired}, {1}, half && !paired};
-  return {{lanes, positions, blocks * positions * lanes}, {1, lanes, positions * lanes}, half};
-}
-
 // Keeps the positions that the windows read, in maps with so many 32-bit words at each.
 void subsample(const Sliding& s, int64_t maps, int64_t words, const float* x, float* to) {
   parallel_for(maps * s.out[0], s.out[1] * words, [&](int64_t row, int) {
@@ -59,6 +52,12 @@ Kernel make(const Conv& c, bool paired) {
 }
 
 }  // namespace
+
+Matrix by_positions(const Shape& shape, Format format, bool half, bool paired) {
+  const auto [batch, blocks, positions, lanes] = planes(shape, format);
+  if (blocks == 1) return {{lanes >> paired}, {1}, half && !paired};
+  return {{lanes, positions, blocks * positions * lanes}, {1, lanes, positions * lanes}, half};
+}
 
 std::optional<Offer> pointwise_conv(const Conv& c) {
   const Sliding s = c.window.widened(2);

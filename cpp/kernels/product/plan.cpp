@@ -33,7 +33,8 @@ void Plan::choose_blocks() {
   dots = plain(a) && plain(b) && plain(c) && !paired && !sums_columns && !turned_a &&
          b.rows.step == 1 && std::min(m, n) <= 32 && k >= 8 * std::min(m, n);
   const bool near_a = strided_a && a.columns.step <= 400 && holds(shallow, a.columns.step);
-  packs_a = a.half || (strided_a && !near_a && n > panel);
+  const bool short_runs = !turned_a && a.rows.run < 24 && c.rows.endless();
+  packs_a = a.half || (((strided_a && !near_a) || short_runs) && n > panel);
 
   if (c.half)
     deepest = k;
@@ -79,7 +80,7 @@ int64_t Plan::row_unit() const {
 double Plan::time(int64_t threads) const {
   const double r = rows.longest(), d = shares.longest(), v = ceil_div(columns.longest(), lanes);
   const double task =
-      d * (r * v + 12 * v + 8 * r / lanes) + 8 * r * v + 600 * std::ceil(d / deepest);
+      d * (r * v + 12 * v + 8 * r / lanes) + 8 * r * v + 1200 * std::ceil(d / deepest);
   const double sums = shares.parts > 1 ? 12.0 * tasks() * r * v / threads + 10000 : 0;
   return ceil_div(tasks(), threads) * task + sums;
 }

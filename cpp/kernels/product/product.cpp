@@ -77,12 +77,19 @@ struct Tasks : Plan {
         (static_cast<const char*>(out.data) - static_cast<char*>(data.c)) / (c.half ? 2 : 4);
     for (int64_t i = down.first, count; i < down.end(); i += count) {
       count = std::min(down.end(), out.run_end(i)) - i;
-      const int64_t offset = start + out.offset(i, across.first);
-      if (c.columns.endless())
-        data.finished(offset, count, across.count, c.rows.step);
-      else
-        data.finished(offset, ceil_div(across.count, c.columns.run), count * c.rows.step,
-                      c.columns.jump);
+      for (int64_t j = across.first, width; j < across.end(); j += width) {
+        const int64_t offset = start + out.offset(i, j), run = c.columns.run;
+        width = std::min(across.end(), out.turned().run_end(j)) - j;
+        // A whole run of each row is one stretch, if the rows are adjacent. Padding fills the last.
+        if (c.rows.step == run && (width == run || (j % run == 0 && j + width == n))) {
+          const int64_t left = across.end() - j;
+          const int64_t runs = across.end() == n ? ceil_div(left, run) : left / run;
+          data.finished(offset, runs, count * run, c.columns.jump);
+          width = runs * run;
+        } else {
+          data.finished(offset, count, width, c.rows.step);
+        }
+      }
     }
   }
 
