@@ -42,7 +42,8 @@ void Plan::choose_blocks() {
     deepest = std::min(m, n) <= 4 ? 8192 : 2048;
   else if (strided_a && !packs_a)
     deepest = shallow;
-  else if (strided_b && m <= 96 && n > 192)  // b takes longer to arrive than to use
+  else if (strided_b && m <= (k > 1024 ? 96 : 32) &&
+           n > 192)  // b takes longer to arrive than to use
     deepest = std::clamp<int64_t>(m / 4 * 16, 8, 128);
   else if (turned_a || !a.columns.endless())
     deepest = 256;
@@ -52,7 +53,7 @@ void Plan::choose_blocks() {
   depth_unit = run <= deepest && run > lanes ? run : std::min<int64_t>(deepest, 16);
   deepest = at_most(deepest, {0, k}, depth_unit).longest();
 
-  const bool near_b = holds(deepest, b.rows.step) && (m <= 24 || b.rows.step % lanes == 0);
+  const bool near_b = holds(deepest, b.rows.step) && (m <= 32 || b.rows.step % lanes == 0);
   packs_b = !dots && (b.half || turned_b || (strided_b && m > 12 && (!near_b || m >= kTallest)));
   // Whole rows of c suit an epilogue, and are worth letting b spill from a small second cache.
   const int64_t room = 4 * deepest * n <= 3 << 18 ? deepest * n : cpu.l2 / 8;
