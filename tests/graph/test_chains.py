@@ -84,6 +84,11 @@ def test_there_is_no_chain_with_too_few_blocks_or_on_onednn(settings):
     assert not chains(trained({}, **settings))
 
 
+def test_a_norm_that_joins_no_chain_is_not_computed_again():
+    names = [step.name for step in trained({}, threads=16).steps]
+    assert names.count("norm") == 2
+
+
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("after", [autograd.add, lambda y, _: autograd.relu(y)])
 @pytest.mark.parametrize("spatial", [(37,), (8, 9), (3, 4, 5)])

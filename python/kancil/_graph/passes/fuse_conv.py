@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import pairwise
 
+from kancil import _core
+from kancil._engine.dispatch import describe, plain_layout
 from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes import terms
@@ -63,6 +65,13 @@ def _after_norm(edit: Rewriter, x: Value, w: Value) -> Node | None:
     return next((conv for conv in convs if conv.inputs[:2] == [x, w]), None)
 
 
+def _runs_by_slices(op: ConvBackward, inputs: list[Value]) -> bool:
+    """That depends on the threads, and on whether a vector of channels fits the cache."""
+    specs = tuple(x.spec for x in inputs)
+    request, layouts = describe(replace(op, sliced=True), specs)[1], [*map(plain_layout, specs)]
+    return _core.prepare(inputs[0].device._native, request, layouts).slices > 0
+
+
 def fuse_gradients(graph: Graph, chains: bool) -> None:
     """With `chains`, a depthwise convolution after a norm is given kernels that can join it."""
     edit = Rewriter(graph)
@@ -81,12 +90,13 @@ def fuse_gradients(graph: Graph, chains: bool) -> None:
         inputs = [*second.inputs, x]
         if inputs[1].shape != op.shape or not edit.is_ready(inputs[1], first) or not x.spec.size:
             continue
+        both = op.turned(ConvBackward, x.shape)
         conv = _after_norm(edit, x, inputs[1]) if chains else None
-        both = replace(op.turned(ConvBackward, x.shape), sliced=conv is not None)
+        if conv and isinstance(conv.op, Conv) and _runs_by_slices(both, inputs):
+            both = replace(both, sliced=True)
+            edit.replace(conv, [], replace(conv, op=replace(conv.op, sliced=True)))
         outputs, parts = second.outputs + first.outputs, (first, second)
         edit.fuse(first, [second], Node(both, inputs, outputs, first.device, parts=parts))
-        if conv and isinstance(conv.op, Conv):
-            edit.replace(conv, [], replace(conv, op=replace(conv.op, sliced=True)))
     edit.finish()
 
 
