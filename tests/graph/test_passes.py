@@ -184,7 +184,7 @@ def test_two_readers_share_one_reorder():
     class Forked(Net):
         def features(self, x):
             h = self.conv(x)
-            return autograd.flatten(h[:, :2] * h[:, 2:])
+            return autograd.flatten(autograd.softmax(h, 2) * autograd.softmax(h, 3))
 
     def reorders(*off):
         return kernels(Forked(), *off, training=False, shape=(4, 4, 5, 5))["reorder"]
