@@ -446,3 +446,14 @@ def test_slivers_do_not_keep_large_tensors_in_memory():
         return programs(recorded(network, (256, 32)))[0].main.arena
 
     assert arena(12) < 1.5 * arena(3)
+
+
+def test_a_run_of_slices_leaves_each_step_as_little_to_look_through():
+    def peel(x):
+        for _ in range(40):
+            x = x[1:]
+        return [autograd.tanh(x)]
+
+    (step,) = programs(recorded(peel, (64, 16)))[0].main.steps
+    assert step.inputs[0].within is step.inputs[0].root()
+    assert step.views == ("strided_gather",)

@@ -37,6 +37,12 @@ class Block:
             block, start = block.within, start + (block.offset or 0)
         return start
 
+    def part(self, layout: _core.Layout, offset: int) -> Block:
+        """A part of a part lies beside it, so that a run of slices stays near its root."""
+        if self.offset is None:
+            return Block(layout, self, offset)
+        return Block(layout, self.within, self.offset + offset)
+
     def is_whole(self) -> bool:
         """Whether its elements fill its root."""
         block = self

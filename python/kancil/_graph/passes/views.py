@@ -50,10 +50,10 @@ def _parts(node: Node, whole: Form) -> list[Form] | None:
     views = _core.views(request_of(node), whole.layout, shapes)
     if views is None:
         return None
-    via = whole.via + node.labels * (not isinstance(node.op, Reshape))
+    via = tuple(dict.fromkeys(whole.via + node.labels * (not isinstance(node.op, Reshape))))
     parts = []
     for y, (layout, offset) in zip(node.outputs, views, strict=True):
-        block = whole.block if y.spec.size == x.spec.size else Block(layout, whole.block, offset)
+        block = whole.block if y.spec.size == x.spec.size else whole.block.part(layout, offset)
         loose = layout != layout.settled() or block.start() % ALIGNMENT != 0
         parts.append(Form(layout, block, loose, via))
     return parts
