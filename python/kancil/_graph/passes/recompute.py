@@ -77,35 +77,37 @@ class _Lives:
         return reader is late and length > _LONG * value.spec.size
 
 
-def _recipe(lives: _Lives, value: Value, late: Node) -> tuple[list[Node], int]:
-    """The cheap nodes that make it from the earliest values that are kept anyway, if any do, and
-    the position of the last reader of those.
+class _Recipe:
+    """The cheap `steps` that make a value from the earliest ones that are kept anyway, if any do,
+    and the position where those `end`.
     """
-    others = Reshape | LayerNorm if _is_costly(late, value) else Reshape
-    known: dict[Value, set[Node] | None] = {}
 
-    def large_inputs(node: Node) -> list[Value]:
-        return [x for x in node.inputs if _LONG * x.spec.size > value.spec.size]
+    def __init__(self, lives: _Lives, value: Value, late: Node) -> None:
+        self._lives, self._size, self._needed = lives, value.spec.size, lives.position(late)
+        self._others = (Reshape, LayerNorm) if _is_costly(late, value) else (Reshape,)
+        self._known: dict[Value, set[Node] | None] = {}
+        self.steps = sorted(self._steps_to(value, 0) or (), key=lives.position)
+        read = {x for step in self.steps for x in self._large_inputs(step)}
+        self.end = max(map(lives.end, read - {s.outputs[0] for s in self.steps}), default=-1)
 
-    def steps_to(y: Value, depth: int) -> set[Node] | None:
-        node = lives.edit.producers.get(y)
+    def _large_inputs(self, node: Node) -> list[Value]:
+        return [x for x in node.inputs if _LONG * x.spec.size > self._size]
+
+    def _steps_to(self, y: Value, depth: int) -> set[Node] | None:
+        node = self._lives.edit.producers.get(y)
         if not node or y is not node.outputs[0] or depth == terms.MOST_AGAIN:
             return None
-        if not (terms.is_cheap(node) or isinstance(node.op, others)):
+        if not (terms.is_cheap(node) or isinstance(node.op, self._others)):
             return None
         steps = {node}
-        for x in large_inputs(node):
-            if x not in known:
-                known[x] = steps_to(x, depth + 1)
-            if (earlier := known[x]) and len(steps | earlier) <= terms.MOST_AGAIN:
+        for x in self._large_inputs(node):
+            if x not in self._known:
+                self._known[x] = self._steps_to(x, depth + 1)
+            if (earlier := self._known[x]) and len(steps | earlier) <= terms.MOST_AGAIN:
                 steps |= earlier
-            elif isinstance(node.op, Reshape) or lives.end(x) < lives.position(late):
+            elif isinstance(node.op, Reshape) or self._lives.end(x) < self._needed:
                 return None
         return steps
-
-    steps = sorted(steps_to(value, 0) or (), key=lives.position)
-    kept = {x for step in steps for x in large_inputs(step)} - {s.outputs[0] for s in steps}
-    return steps, max(map(lives.end, kept), default=-1)
 
 
 class _Activations:
@@ -145,11 +147,11 @@ class _Activations:
             for value in node.inputs:
                 if value in self.copies or not self.lives.waits_for(value, node):
                     continue
-                steps, end = _recipe(self.lives, value, node)
-                if shares := not pointwise and self.can_wait(node, end):
-                    at = max(at, end)
+                recipe = _Recipe(self.lives, value, node)
+                if shares := not pointwise and self.can_wait(node, recipe.end):
+                    at = max(at, recipe.end)
                 if pointwise or shares or _is_costly(node, value):
-                    self.repeat(steps)
+                    self.repeat(recipe.steps)
         self.ready.update(dict.fromkeys(node.outputs, at))
         if at == here:
             self.nodes += [node.reading(self.copies), *self.delayed.pop(here, [])]
