@@ -102,27 +102,25 @@ class Clipped(model.Model):
         return y, *autograd.grad(y, [x, self.norm.bias])
 
 
-FUSED = {
+CLIPS = {
     "clip": lambda h, x: autograd.clip(h, 0, 2),
     "relu6": lambda h, x: relu6(h),
     "relu": lambda h, x: autograd.relu(h),
     "sum": lambda h, x: autograd.clip(h + x, -2, 4),
     "pool": lambda h, x: autograd.max_pool(autograd.clip(h, 0, 2), 2),
     "two clips": lambda h, x: autograd.clip(autograd.relu(h), 0, 2),
-}
-UNFUSED = {
     "clip, then pool": lambda h, x: autograd.max_pool(autograd.clip(x, 0, 2), 2) + h[:, :, :2, :2],
     "shared input": lambda h, x: autograd.clip(h, 0, 2) + h,
 }
 
 
-@pytest.mark.parametrize("name", FUSED | UNFUSED)
+@pytest.mark.parametrize("name", CLIPS)
 def test_a_recorded_clip_breaks_ties_as_an_eager_one(name):
     values = np.random.default_rng(0).integers(-2, 8, (2, 8, 4, 4)).astype(np.float32)
     values[0, 0, 0, 0] = INF
     x, results = tensor.from_numpy(values), []
-    for use_graph, off in (False, None), (True, None), (True, "expressions"):
-        net = Clipped((FUSED | UNFUSED)[name])
+    for use_graph, off in (False, None), (True, "expressions"), (True, None):
+        net = Clipped(CLIPS[name])
         net.compile([x], use_graph=use_graph)
         with without(off):
             net(x)
@@ -132,7 +130,7 @@ def test_a_recorded_clip_breaks_ties_as_an_eager_one(name):
             assert_array_equal(np.array(recorded), np.array(eager))
     kernels = [step.kernel for step in steps]
     assert kernels.count("norm") == 1
-    assert kernels.count("unary_backward") == (name in UNFUSED or name == "two clips")
+    assert "unary_backward" not in kernels
 
 
 def test_bce_with_logits_at_infinity():

@@ -1,6 +1,7 @@
 """One thread changes the layers that another is serving."""
 
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -60,11 +61,17 @@ def test_a_call_sees_the_old_weights_or_the_new(change, recorded, serving):
     for p in trainer.get_params().values():
         p.set_value(0)
     serve = server.forward if serving == "forward" else server
-    served = 0
+    serving_has_begun = threading.Event()
+
+    def train():
+        assert serving_has_begun.wait(60)
+        for _ in range(STEPS):
+            change(trainer, x)
+
     with ThreadPoolExecutor(1) as pool:
-        training = pool.submit(lambda: [change(trainer, x) for _ in range(STEPS)])
+        training = pool.submit(train)
         while not training.done():
-            served += 1
+            serving_has_begun.set()
             assert not np.array(serve(x)).any()
     training.result()
-    assert served and np.all(np.abs(trainer.first.W) == STEPS)
+    assert np.all(np.abs(trainer.first.W) == STEPS)
