@@ -27,6 +27,8 @@ SMALL = {
     "convnext": (2, 3, 32, 32),
     "vit": (2, 3, 32, 48),
     "unet3d": (1, 1, 16, 16, 24),
+    "resnet3d": (2, 1, 9, 13, 11),
+    "resnet1d": (4, 12, 75),
 }
 SHIPPED = ["lenet", "resnet18", "resnet50", "mobilenet_v2", "unet"]
 KERNELS = ["auto", "onednn"]

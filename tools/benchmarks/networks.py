@@ -1,7 +1,8 @@
 """The networks that are trained, and their batches."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,8 @@ EFFICIENTNET_STAGES = (
 CONVNEXT_STAGES = ((40, 2), (80, 2), (160, 6), (320, 2))
 VIT_WIDTH, VIT_HEADS, VIT_DEPTH = 192, 3, 12
 UNET3D_WIDTHS = (32, 64, 128, 256)
+RESNET3D_WIDTHS, RESNET3D_GROUPS = (24, 48, 96, 192), 8
+RESNET1D_WIDTHS = (64, 128, 256, 512)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Network:
     target: Literal["class", "class per pixel", "image"] = "class"
     # The memory formats worth trying in PyTorch.
     layouts: tuple[str, ...] = LAYOUTS
+
+    def resized(self, size: Sequence[int]) -> Self:
+        """With other spatial sides, if `size` has any."""
+        return replace(self, shape=(*self.shape[:2], *size)) if size else self
 
     def batch(self) -> tuple[NDArray[np.float32], NDArray[Any]]:
         rng = np.random.default_rng(0)
@@ -65,4 +72,6 @@ NETWORKS = {
     "convnext": Network((16, 3, 224, 224), 10),
     "vit": Network((16, 3, 224, 224), 10),
     "unet3d": Network((1, 1, 64, 64, 64), 10, "class per pixel"),
+    "resnet3d": Network((2, 1, 37, 45, 41), 10),
+    "resnet1d": Network((32, 12, 1000), 10),
 }

@@ -1,5 +1,6 @@
 """Kancil's weights, input and output of a network, for a race between two of its builds."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,9 @@ from benchmarks.ours import networks
 from kancil import autograd, tensor
 
 
-def export(name: str, batch: int, folder: str) -> None:
+def export(name: str, batch: int, folder: str, size: Sequence[int] = ()) -> None:
     """As `peers.export`, but without the ONNX file."""
-    net, x = networks.build(name), NETWORKS[name].batch()[0]
+    net, x = networks.build(name), NETWORKS[name].resized(size).batch()[0]
     few, rng = tensor.from_numpy(x[:2]), np.random.default_rng(0)
     net.compile([few], is_train=True)
     states = net.get_states()

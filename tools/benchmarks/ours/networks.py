@@ -10,6 +10,9 @@ from benchmarks.networks import (
     EFFICIENTNET_STAGES,
     NETWORKS,
     NORM_MOMENTUM,
+    RESNET1D_WIDTHS,
+    RESNET3D_GROUPS,
+    RESNET3D_WIDTHS,
     UNET3D_WIDTHS,
     VGG_STAGES,
     VIT_DEPTH,
@@ -238,6 +241,58 @@ def unet3d(classes: int) -> model.Model:
     return _Stack(layers, layer.SoftMaxCrossEntropy())
 
 
+class _Projected(layer.Layer):
+    def __init__(self, branch: list[layer.Layer], shortcut: list[layer.Layer]) -> None:
+        super().__init__()
+        self.branch, self.shortcut = layer.Sequential(*branch), layer.Sequential(*shortcut)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.branch(x) + self.shortcut(x)
+
+
+def _residual_stages(
+    normed: Callable[[int, int, int], list[layer.Layer]],
+    widths: Sequence[int],
+    kernels: tuple[int, int],
+) -> list[layer.Layer]:
+    """As ResNet-18's. `normed` makes a convolution and its norm, from width, kernel and stride."""
+    layers: list[layer.Layer] = []
+    for stage, out in enumerate(widths):
+        for stride in (2 if stage else 1, 1):
+            branch = [*normed(out, kernels[0], stride), layer.ReLU(), *normed(out, kernels[1], 1)]
+            if stride == 1:
+                layers += [_Joined(autograd.add, branch), layer.ReLU()]
+            else:
+                layers += [_Projected(branch, normed(out, 1, stride)), layer.ReLU()]
+    return layers
+
+
+def resnet3d(classes: int) -> model.Model:
+    """A narrow ResNet-18 for scans, with group norm."""
+
+    def normed(out: int, kernel: int, stride: int) -> list[layer.Layer]:
+        conv = layer.Conv3d(out, kernel, stride=stride, padding=kernel // 2, bias=False)
+        return [conv, layer.GroupNorm(RESNET3D_GROUPS)]
+
+    layers = [*normed(RESNET3D_WIDTHS[0], 3, 1), layer.ReLU()]
+    layers += _residual_stages(normed, RESNET3D_WIDTHS, (3, 3))
+    layers += [layer.GlobalAvgPool(), layer.Linear(classes)]
+    return _Stack(layers, layer.SoftMaxCrossEntropy())
+
+
+def resnet1d(classes: int) -> model.Model:
+    """A ResNet-18 for electrocardiograms, with 7 and 5 taps in each block."""
+
+    def normed(out: int, kernel: int, stride: int) -> list[layer.Layer]:
+        conv = layer.Conv1d(out, kernel, stride=stride, padding=kernel // 2, bias=False)
+        return [conv, layer.BatchNorm1d(momentum=NORM_MOMENTUM)]
+
+    layers = [*normed(RESNET1D_WIDTHS[0], 7, 2), layer.ReLU()]
+    layers += _residual_stages(normed, RESNET1D_WIDTHS, (7, 5))
+    layers += [layer.GlobalAvgPool(), layer.Linear(classes)]
+    return _Stack(layers, layer.SoftMaxCrossEntropy())
+
+
 _BUILDERS: dict[str, Callable[[int], model.Model]] = {
     "lenet": models.lenet,
     "resnet18": lambda classes: models.resnet18(classes, small_input=True),
@@ -251,4 +306,6 @@ _BUILDERS: dict[str, Callable[[int], model.Model]] = {
     "convnext": convnext,
     "vit": vit,
     "unet3d": unet3d,
+    "resnet3d": resnet3d,
+    "resnet1d": resnet1d,
 }

@@ -1,6 +1,7 @@
 """PyTorch's ONNX export of a twin, for the `inference` and `imported` suites."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,10 @@ from benchmarks.peers import twins
 
 
 @torch.no_grad()
-def export(name: str, batch: int, folder: str, fold: bool = True) -> None:
+def export(name: str, batch: int, folder: str, fold: bool = True, size: Sequence[int] = ()) -> None:
     """Write the files of `benchmarks.exported` into `folder`. `fold` drops the batch norms."""
     net = twins.build(name)
-    x = torch.from_numpy(NETWORKS[name].batch()[0])
+    x = torch.from_numpy(NETWORKS[name].resized(size).batch()[0])
     # Like a trained network: statistics that fit the activations, and no zero bias to drop.
     # Positive biases also keep a random network from amplifying bfloat16's rounding.
     for module in net.modules():

@@ -37,7 +37,8 @@ def data_parallel(name: str, meeting: str) -> Step:
 
 
 def training(name: str, precision: str, layout: str, distributed: bool = False) -> Step:
-    net = twins.build(name).to(memory_format=_memory_format(len(NETWORKS[name].shape), layout))
+    rank = max(4, len(NETWORKS[name].shape))  # A twin takes a sequence as an image of one row.
+    net = twins.build(name).to(memory_format=_memory_format(rank, layout))
     if distributed:
         net = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(net.parameters(), LEARNING_RATE, MOMENTUM, fused=True)

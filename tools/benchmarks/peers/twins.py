@@ -13,12 +13,17 @@ from benchmarks.networks import (
     CONVNEXT_STAGES,
     EFFICIENTNET_STAGES,
     NETWORKS,
+    RESNET1D_WIDTHS,
+    RESNET3D_GROUPS,
+    RESNET3D_WIDTHS,
     UNET3D_WIDTHS,
     VGG_STAGES,
     VIT_DEPTH,
     VIT_HEADS,
     VIT_WIDTH,
 )
+
+_NORMS = nn.BatchNorm2d | nn.InstanceNorm2d | nn.InstanceNorm3d | nn.GroupNorm | nn.LayerNorm
 
 
 def build(name: str) -> nn.Module:
@@ -36,14 +41,12 @@ def kancil_states(net: nn.Module) -> dict[str, NDArray[Any]]:
     for key, value in net.state_dict().items():
         path, leaf = key.rsplit(".", 1)
         module = net.get_submodule(path)
-        if isinstance(
-            module, nn.BatchNorm2d | nn.InstanceNorm2d | nn.InstanceNorm3d | nn.LayerNorm | _Gain
-        ):
+        if isinstance(module, _NORMS | _Gain):
             leaf = {"weight": "scale"}.get(leaf, leaf)
         else:
             leaf = {"weight": "W", "bias": "b"}[leaf]
         if leaf != "num_batches_tracked":
-            array = value.numpy()
+            array = (value.squeeze(2) if isinstance(module, _RowConv) else value).numpy()
             states[f"{path}.{leaf}"] = (array.T if isinstance(module, nn.Linear) else array).copy()
     return states
 
@@ -355,3 +358,59 @@ def unet3d(classes: int) -> nn.Module:
 
     head = nn.Conv3d(UNET3D_WIDTHS[0], classes, 1)
     return _named(body=nn.Sequential(*level(1, UNET3D_WIDTHS, 1), head))
+
+
+class _Projected(nn.Module):
+    def __init__(self, branch: list[nn.Module], shortcut: list[nn.Module]) -> None:
+        super().__init__()
+        self.branch, self.shortcut = nn.Sequential(*branch), nn.Sequential(*shortcut)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.branch(x).add_(self.shortcut(x))
+
+
+def _residual_stages(
+    normed: Callable[[int, int, int, int], list[nn.Module]],
+    widths: Sequence[int],
+    kernels: tuple[int, int],
+) -> list[nn.Module]:
+    modules: list[nn.Module] = []
+    width = widths[0]
+    for stage, out in enumerate(widths):
+        for stride in (2 if stage else 1, 1):
+            branch = [*normed(width, out, kernels[0], stride), _relu()]
+            branch += normed(out, out, kernels[1], 1)
+            if stride == 1:
+                modules += [_Joined(lambda x, y: y.add_(x), *branch), _relu()]
+            else:
+                modules += [_Projected(branch, normed(width, out, 1, stride)), _relu()]
+            width = out
+    return modules
+
+
+def resnet3d(classes: int) -> nn.Module:
+    def normed(width: int, out: int, kernel: int, stride: int) -> list[nn.Module]:
+        conv = nn.Conv3d(width, out, kernel, stride, kernel // 2, bias=False)
+        return [conv, nn.GroupNorm(RESNET3D_GROUPS, out)]
+
+    body = nn.Sequential(*normed(1, RESNET3D_WIDTHS[0], 3, 1), _relu())
+    body.extend(_residual_stages(normed, RESNET3D_WIDTHS, (3, 3)))
+    return _named(body=body.extend([_mean(2, 3, 4), nn.Linear(RESNET3D_WIDTHS[-1], classes)]))
+
+
+class _RowConv(nn.Conv2d):
+    """PyTorch has no 1-D channels-last, so a sequence becomes an image of one row."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.unsqueeze(2) if x.ndim == 3 else x)
+
+
+def resnet1d(classes: int) -> nn.Module:
+    def normed(width: int, out: int, kernel: int, stride: int) -> list[nn.Module]:
+        conv = _RowConv(width, out, (1, kernel), (1, stride), (0, kernel // 2), bias=False)
+        return [conv, nn.BatchNorm2d(out)]
+
+    leads = NETWORKS["resnet1d"].shape[1]
+    body = nn.Sequential(*normed(leads, RESNET1D_WIDTHS[0], 7, 2), _relu())
+    body.extend(_residual_stages(normed, RESNET1D_WIDTHS, (7, 5)))
+    return _named(body=body.extend([_global_pool(), nn.Linear(RESNET1D_WIDTHS[-1], classes)]))

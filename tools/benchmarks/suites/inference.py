@@ -10,10 +10,16 @@ from benchmarks.race import Contender, Worker, environment, race
 from benchmarks.report import Report, Row, compare_timings
 from kancil import _core
 
-WORKLOADS = {
-    f"{network}-{batch}-{precision}": (network, batch, precision)
+# A network, its batch, and the input's sides where they are not those of training.
+_INPUTS: dict[str, tuple[str, int, tuple[int, ...]]] = {
+    f"{network}-{batch}": (network, batch, ())
     for network in ("resnet50", "mobilenet_v2", "efficientnet", "convnext", "vit", "unet3d")
     for batch in sorted({1, NETWORKS[network].shape[0]})
+} | {"unet3d-96x96x96": ("unet3d", 1, (96, 96, 96))}
+
+WORKLOADS = {
+    f"{case}-{precision}": (case, precision)
+    for case in _INPUTS
     for precision in ("float32", "bfloat16")
     if precision == "float32" or _core.has_native_bf16()
 }
@@ -34,11 +40,12 @@ def run(options: Namespace) -> None:
         Worker("the exporter", variables, options.against) as exporter,
     ):
         for name in options.names:
-            network, batch, _ = WORKLOADS[name]
-            folder = Path(scratch, f"{network}-{batch}")
+            case, _ = WORKLOADS[name]
+            network, batch, size = _INPUTS[case]
+            folder = Path(scratch, case)
             if not folder.exists():
                 folder.mkdir()
-                arguments = {"name": network, "batch": batch, "folder": str(folder)}
+                arguments = {"name": network, "batch": batch, "folder": str(folder), "size": size}
                 exporter.ask("call", f"benchmarks.{side}.export:export", arguments)
             report.add(_measure(name, folder, options))
     if options.against:
@@ -47,14 +54,14 @@ def run(options: Namespace) -> None:
 
 
 def _measure(name: str, folder: Path, options: Namespace) -> Row:
-    network, _, precision = WORKLOADS[name]
+    case, precision = WORKLOADS[name]
     shared = {"folder": str(folder), "precision": precision, "threads": options.threads}
     with ExitStack() as stack:
 
         def start(label: str, commit: str | None = None) -> Worker:
             return stack.enter_context(Worker(label, environment(options.threads), commit))
 
-        step = "benchmarks.ours.steps:inference", shared | {"name": network}
+        step = "benchmarks.ours.steps:inference", shared | {"name": _INPUTS[case][0]}
         ours = Contender(start("Kancil"), *step)
         if options.against:
             peers = [Contender(start(options.against[:7], options.against), *step)]
