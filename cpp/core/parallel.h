@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <vector>
 
 #include "core/denormals.h"
@@ -30,6 +31,9 @@ void parallel_ranges(int64_t tasks, int64_t work_per_task, Body body) {
   }
 }
 
+// `tools/bench scaling` runs a team's threads in turn, so the first would do the others' work.
+inline const int kMostHelped = std::getenv("KANCIL_NO_HELPING") ? 0 : 3;
+
 struct alignas(128) TaskQueue {
   std::atomic<int64_t> next;
   int64_t end;
@@ -47,7 +51,6 @@ inline TaskQueue* task_queues(size_t count) {
 // result.
 template <class Body>
 void parallel_for(int64_t tasks, int64_t work_per_task, Body body) {
-  constexpr int kMostHelped = 3;
   const int64_t shares = std::min<int64_t>(tasks, omp_get_max_threads());
   if (shares <= 1 || tasks * work_per_task <= kSerialWork) {
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
