@@ -55,6 +55,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("has_amx", [] { return machine().amx; });
   module.def("bf16_speed", [] { return machine().bf16_speed; });
   module.def("set_memory_limits", set_memory_limits);
+  module.def("available_memory", available_memory);
   module.def("openmp_cpus", openmp_cpus);
   module.def("set_seats", set_seats);
 

@@ -35,6 +35,20 @@ int64_t zfs_cache() {
   return std::max<int64_t>(arc["size"] - arc["c_min"], 0);
 }
 
+// The bytes left under the nearest bound, and what to say of that bound.
+std::pair<int64_t, const char*> tightest() {
+  std::pair<int64_t, const char*> least = {INT64_MAX, ""};
+  if (auto machine = read_fields(proc_folder + "/meminfo"); machine.contains("MemAvailable:"))
+    least.first = machine["MemAvailable:"] * 1024 + zfs_cache();
+  for (const auto& [limit, file, names] : limits) {
+    auto fields = read_fields(file);
+    int64_t left = limit - kReserve;
+    for (const std::string& name : names) left -= fields[name];
+    if (left < least.first) least = {std::max<int64_t>(left, 0), " in this cgroup"};
+  }
+  return least;
+}
+
 }  // namespace
 
 void set_memory_limits(std::string proc, std::vector<MemoryLimit> given) {
@@ -43,21 +57,15 @@ void set_memory_limits(std::string proc, std::vector<MemoryLimit> given) {
   limits = std::move(given);
 }
 
+int64_t available_memory() {
+  std::lock_guard lock(bookkeeping());
+  return tightest().first;
+}
+
 void require_available(size_t fresh, size_t bytes) {
-  const auto require = [&](int64_t available, const char* where) {
-    if (static_cast<int64_t>(fresh) > available)
-      fail<OutOfMemory>("cannot allocate ", bytes / kMiB, " MiB: only ",
-                        std::max<int64_t>(available, 0) / kMiB, " MiB of memory is available",
-                        where);
-  };
-  if (auto machine = read_fields(proc_folder + "/meminfo"); machine.contains("MemAvailable:"))
-    require(machine["MemAvailable:"] * 1024 + zfs_cache(), "");
-  for (const auto& [limit, file, names] : limits) {
-    auto fields = read_fields(file);
-    int64_t used = 0;
-    for (const std::string& name : names) used += fields[name];
-    require(limit - used - kReserve, " in this cgroup");
-  }
+  if (const auto [available, where] = tightest(); static_cast<int64_t>(fresh) > available)
+    fail<OutOfMemory>("cannot allocate ", bytes / kMiB, " MiB: only ", available / kMiB,
+                      " MiB of memory is available", where);
 }
 
 }  // namespace kancil

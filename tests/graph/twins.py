@@ -90,8 +90,8 @@ def without(*passes):
 class Run:
     """A device, a source of batches and a log, the same in both modes."""
 
-    def __init__(self, use_graph=False, **settings):
-        self.use_graph = use_graph
+    def __init__(self, use_graph=False, memory_limit=None, **settings):
+        self.use_graph, self.memory_limit = use_graph, memory_limit
         self.dev = device.create_cpu_device(**{"threads": 1, **settings})
         self.rng = np.random.default_rng(0)
         self.models, self.seen = [], []
@@ -106,7 +106,8 @@ class Run:
     def compile(self, net=None, optimizer=None, shape=(2, 5, 5)):
         net = Net() if net is None else net
         net.set_optimizer(optimizer or opt.SGD(0.05, momentum=0.9))
-        net.compile([tensor.zeros((4, *shape), self.dev)], use_graph=self.use_graph)
+        x = tensor.zeros((4, *shape), self.dev)
+        net.compile([x], use_graph=self.use_graph, memory_limit=self.memory_limit)
         self.models.append(net)
         return net
 

@@ -1,10 +1,12 @@
 """Limits on memory and on address space."""
 
 import textwrap
+from unittest import mock
 
 import pytest
 
-from graph.twins import Net, Run, assert_same
+from graph.test_memory_limit import Deep
+from graph.twins import Net, Run, assert_same, programs
 from kancil import _core, device, layer, tensor
 from kancil._server.cgroups import memory_limits
 from server.machines import cgroup, write
@@ -99,6 +101,40 @@ def test_after_passing_a_cgroups_limit_a_smaller_batch_works(described, use_grap
     for each, net in zip((spared, run), nets, strict=True):
         each.train(net)
     assert_same(run.log(), spared.log())
+
+
+@pytest.mark.parametrize("where", ["cgroup", "machine"])
+def test_a_step_that_would_not_fit_is_planned_to(described, tmp_path, where):
+    def trained(run):
+        net = run.compile(Deep(12))
+        for _ in range(2):
+            run.see(net(*run.batch(8, (2, 64, 64))))
+        return run.log(), programs(net)[0].main.arena
+
+    later = Run(True)  # making a device reads the real limits
+    expected, full = trained(Run(True))
+    room = full // 2 // MIB * MIB
+    assert room > 16 * MIB
+    if where == "machine":
+        write(tmp_path, "proc/meminfo", f"MemAvailable: {room // 1024} kB")
+    described(
+        2, {"max": LIMIT, "stat": f"anon {LIMIT - 64 * MIB - room}"} if where == "cgroup" else {}
+    )
+    actual, arena = trained(later)
+    assert 0.7 * room < arena < room
+    assert_same(actual, expected)
+
+
+def test_an_eager_first_call_that_does_not_fit_leaves_the_next_to_be_planned(described):
+    run, net = Run(True), Deep(12)
+    net.unused = layer.Linear(3)
+    run.compile(net)
+    batch = run.batch(8, (2, 64, 64))
+    with mock.patch.object(net, "features", side_effect=MemoryError), pytest.raises(MemoryError):
+        net(*batch)
+    described(2, {"max": LIMIT, "stat": f"anon {LIMIT - (64 + 40) * MIB}"})
+    net(*batch)
+    assert "(recomputed)" in net.explain()
 
 
 RATIONED = """

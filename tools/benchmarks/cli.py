@@ -17,6 +17,7 @@ from benchmarks.suites import (
     imports,
     inference,
     loading,
+    memory,
     models,
     ranks,
     single_layers,
@@ -86,6 +87,7 @@ def _parser() -> ArgumentParser:
     for command in (training, serving, layers, kernels):
         told = "race a build of this commit instead; it is made once, under build/commits"
         command.add_argument("--against", metavar="COMMIT", help=told)
+    suite("memory", memory.run, memory.CASES, seconds=0.6, default=["unet3d"])
     suite("ranks", ranks.run, NETWORKS, seconds=None, default=["resnet18"])
     steady = suite("steadiness", steadiness.run, steadiness.CASES, seconds=0.6)
     steady.add_argument("--mode", choices=["eager", "recorded"], default="recorded")

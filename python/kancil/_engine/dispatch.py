@@ -120,6 +120,10 @@ class Scope:
         """
         return function
 
+    def initializing(self) -> AbstractContextManager[None]:
+        """`immediately()`, for a layer that makes its parameters."""
+        return immediately()
+
     def new_slot(self, value: Value) -> Slot:
         return Slot(value)
 

@@ -12,6 +12,7 @@ from kancil import _core
 from kancil._engine.dispatch import HostFunction, changing, plain_layout, profiles
 from kancil._engine.ir import Changes, Slot, Value
 from kancil._graph.graph import Graph
+from kancil._graph.limit import within_limits
 from kancil._graph.passes import memory, options
 from kancil._graph.passes.attention import fuse_attention
 from kancil._graph.passes.chains import chain_steps
@@ -40,15 +41,17 @@ class Bound:
         externals: Sequence[Block],
         written: Collection[Block],
         results: Sequence[Form],
+        limit: int | None = None,
     ) -> None:
-        self.device, self.steps = device, steps
         outside = [*externals, *(form.block for form in results)]
         places: dict[Block | Step, tuple[int, int]] = {b: (i, 0) for i, b in enumerate(outside, 1)}
-        if options.enabled("in_place"):
-            memory.merge_in_place(steps, set(outside))
-        self.lives = memory.lifetimes(steps, set(outside))
-        self.offsets, self.arena = memory.place(list(self.lives.values()))
-        places.update(zip(self.lives, ((0, offset) for offset in self.offsets), strict=True))
+        arena = memory.arrange(steps, set(outside))
+        self.unlimited = arena.bytes
+        beside = sum(form.layout.bytes for form in results)
+        arena = within_limits(arena, set(outside), limit, device, beside)
+        self.device, self.steps = device, arena.steps
+        self.lives, self.arena = arena.lives, arena.bytes
+        places.update((holder, (0, offset)) for holder, offset in arena.offsets.items())
 
         def place(block: Block) -> tuple[int, int]:
             region, offset = places[block.root()]
@@ -62,7 +65,7 @@ class Bound:
                 [*map(place, step.outputs)],
                 places.get(step, (0, 0))[1],
             )
-            for step in steps
+            for step in self.steps
         ]
         self._native = _core.Program(
             device._native,
@@ -129,10 +132,16 @@ class Program:
     """It serves every graph with one signature.
 
     For `inference`, work on the weights alone is hoisted, and reruns only when they change.
+    `limit` bounds the arena of the rest.
     """
 
     def __init__(
-        self, graph: Graph, arguments: list[_core.Layout], device: Device, inference: bool
+        self,
+        graph: Graph,
+        arguments: list[_core.Layout],
+        device: Device,
+        inference: bool,
+        limit: int | None = None,
     ) -> None:
         numbers = {slot: i for i, slot in enumerate(graph.slots())}
         hoists = inference and options.enabled("constants")
@@ -176,7 +185,7 @@ class Program:
             device, hoisted, [*early.values()], (), [Form(b.layout, b) for b in derived]
         )
         externals = [*lowered.arguments, *derived, *late.values()]
-        self.main = Bound(device, steps, externals, written, lowered.results)
+        self.main = Bound(device, steps, externals, written, lowered.results, limit)
         self._results = [(value.spec, value.device) for value in graph.results]
         self._derived: tuple[object, object, object, list[_core.Array]] = (None, None, None, [])
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import math
 import weakref
-from collections import Counter
-from collections.abc import Callable, Sequence, Set
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -86,12 +88,15 @@ class Recording(Scope):
     """Tensors that existed before stay untouched: their new values live here until a replay.
 
     Without a `reach`, nothing is guarded, and the graph serves only this call. Unless it
-    `evaluates`, reading a value on the host raises.
+    `evaluates`, reading a value on the host raises. Of what it computes on the way to such a value,
+    or to an Operator's inputs, it keeps the latest `allowance` bytes.
     """
 
     records = True
 
-    def __init__(self, reach: Reach | None = None, evaluates: bool = False) -> None:
+    def __init__(
+        self, reach: Reach | None = None, evaluates: bool = False, allowance: float = math.inf
+    ) -> None:
         self.graph = Graph()
         self.reach = reach
         self.repeats = False  # whether the body must run again at the next call
@@ -109,7 +114,8 @@ class Recording(Scope):
         self.assignments: dict[tuple[int, str], tuple[object, object, bool]] = {}
         self.committed = 0  # nodes
         self.committed_arguments: dict[Slot, Value] = {}  # those changed by then
-        self._evaluates = evaluates
+        self._evaluates, self._allowance = evaluates, allowance
+        self._spare: deque[Value] = deque()  # those of `known` that can be computed again
         self._token = object()
         # Not a WeakSet, whose callbacks would swallow a Ctrl-C.
         self._temporaries: list[weakref.ref[Slot]] = []
@@ -194,15 +200,50 @@ class Recording(Scope):
             if any((hosted or y in wanted) and y not in self.known for y in node.outputs):
                 wanted.update(node.inputs)
                 chosen.append(node)
+        at_hand = {x: self.known[x] for x in wanted if x in self.known}
+        uses = Counter([*values, *(x for node in chosen for x in node.inputs)])
         for node in reversed(chosen):
-            xs = [self.known.get(x, x) for x in node.inputs]
+            xs = [at_hand.get(x, x) for x in node.inputs]
+            uses.subtract(node.inputs)
             assert not isinstance(node.op, Store)
             if isinstance(node.op, Host):
                 ys = self.ahead[node.op.function] = node.op.function(xs)
+                self.known.update(zip(node.outputs, ys, strict=True))
             else:
                 ys = IMMEDIATE.apply(node.op, xs, node.device)
-            self.known.update(zip(node.outputs, ys, strict=True))
-        return [self.known.get(value, value) for value in values]
+                self._keep(node.outputs, ys)
+            at_hand.update(zip(node.outputs, ys, strict=True))
+            for value in node.inputs + node.outputs:
+                if not uses[value]:
+                    at_hand.pop(value, None)
+        return [at_hand.get(value, value) for value in values]
+
+    def _keep(self, values: Sequence[Value], results: Sequence[Value]) -> None:
+        for value, result in zip(values, results, strict=True):
+            if value not in self.known:
+                self.known[value] = result
+                self._spare.append(value)
+                self._allowance -= 4 * value.spec.size
+        while self._allowance < 0:
+            self._allowance += 4 * self.known.pop(self._spare.popleft()).spec.size
+
+    @contextmanager
+    def initializing(self) -> Iterator[None]:
+        """An initializer draws its random numbers after those that the step has drawn so far."""
+        before = {slot: slot.value for slot in self.writes if slot is slot.value.device._random}
+        states = self._evaluate([self._latest[slot] for slot in before]) if before else []
+        try:
+            for slot, state in zip(before, states, strict=True):
+                slot.value = state
+            with immediately():
+                yield
+            for slot, state in zip(before, states, strict=True):
+                if slot.value is not state:
+                    self.write(slot, slot.value)
+                    self.repeats = True
+        finally:
+            for slot, old in before.items():
+                slot.value = old
 
     def new_slot(self, value: Value) -> Slot:
         slot = Slot(value, self._token)

@@ -22,6 +22,12 @@ from kancil.device import get_default_device
 CAPACITY = 8
 # How many calls pay for one trace that guards in vain, or for one program that is not used again.
 _PERIOD = 32
+_DIFFERENTIATED = "the caller may differentiate through it. Use no_grad(), pass x.data"
+_UNMADE = (
+    "This call ran eagerly, since a layer had yet to make its parameters. The next one is "
+    "recorded, and planned to fit."
+)
+_NOT_PLAIN = "an argument is an array or an object that no guard can compare. Pass a tensor"
 
 
 @dataclass
@@ -70,6 +76,12 @@ class Replayer:
             and any(t.stores_grad or t._follows_parameters() for t in call.tensors)
         )
         if not call.plain or differentiated:
+            if call.limit:
+                raise RuntimeError(
+                    f"memory_limit={call.limit} holds only for recorded calls, and this one cannot "
+                    f"be recorded: {_DIFFERENTIATED if differentiated else _NOT_PLAIN}, or compile "
+                    "without the limit"
+                )
             return eagerly()
         history = self._history[call.training]
         with self._lock:
@@ -79,18 +91,27 @@ class Replayer:
             step = next((step for step in self.recorded if step.fits(call)), None)
             if step:
                 history.misses = 0
-            elif unmade() > history.idle_layers:
-                # Initializers may read their input, and draw random numbers in the step's order.
-                result = eagerly()
+            elif not call.limit and unmade() > history.idle_layers:
+                # Initializers may read their input.
+                try:
+                    result = eagerly()
+                except MemoryError as error:
+                    history.idle_layers = unmade()
+                    error.add_note(_UNMADE)
+                    raise
                 history.idle_layers = unmade()
                 return result
-            elif history.debt < CAPACITY * _PERIOD:
+            elif history.debt < CAPACITY * _PERIOD or call.limit or self._is_cramped():
                 step = self._trace(call, history)
             if step:
                 self._remember(step)
                 if step.serial:
                     return step.run(call)
         return step.run(call) if step else eagerly()
+
+    def _is_cramped(self) -> bool:
+        """Whether a step had to be cut to fit, so that an eager call would not."""
+        return any(step.program.main.arena < step.program.main.unlimited for step in self.recorded)
 
     def _adopt(self, owner: object) -> None:
         """A shallow copy of a model shares this object. Guards hold the model's attributes, this
@@ -119,12 +140,12 @@ class Replayer:
 
     def _plan(self, call: Call, graph: Graph, layouts: list[Any]) -> Program:
         """A body that runs again mostly gives the same graph, with other constants."""
-        wanted = graph.signature(), layouts, call.training
+        wanted = graph.signature(), layouts, call.training, call.limit
         for step in self.recorded:
             if self._signatures[step.program] == wanted:
                 return step.program
         device = graph.nodes[0].device if graph.nodes else get_default_device()
-        program = Program(graph, layouts, device, not call.training)
+        program = Program(graph, layouts, device, not call.training, call.limit)
         self._signatures[program] = wanted
         return program
 

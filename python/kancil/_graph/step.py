@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from kancil import _core
 from kancil._engine.claims import serve
 from kancil._engine.dispatch import transaction
 from kancil._engine.ir import Slot, Value
@@ -28,8 +29,10 @@ Planner = Callable[[Graph, list[Any]], Program]
 class Call:
     """A model's call. Those with equal keys differ only in their tensors' values."""
 
-    def __init__(self, owner: Any, body: Any, training: bool, args: Any, kwargs: Any) -> None:
-        self.owner, self.body, self.training = owner, body, training
+    def __init__(
+        self, owner: Any, body: Any, training: bool, limit: int | None, args: Any, kwargs: Any
+    ) -> None:
+        self.owner, self.body, self.training, self.limit = owner, body, training, limit
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor]
         if not kwargs and len({id(t) for t in args if isinstance(t, Tensor)}) == len(args):
@@ -41,6 +44,7 @@ class Call:
         self.slots = list(dict.fromkeys(t._slot for t in self.tensors))
         self.key = (
             training,
+            limit,
             current.gradients,
             form,
             [(self.slots.index(t._slot), t.requires_grad, t.stores_grad) for t in self.tensors],
@@ -49,7 +53,7 @@ class Call:
 
     def is_intact(self) -> bool:
         """Whether the body has left its arguments as they came, but for their tensors' values."""
-        now = Call(self.owner, self.body, self.training, self.args, self.kwargs)
+        now = Call(self.owner, self.body, self.training, self.limit, self.args, self.kwargs)
         return (
             now.key == self.key
             and all(map(operator.is_, now.tensors, self.tensors))
@@ -86,7 +90,7 @@ class Step:
         self._outputs: list[Callable[[Call, Any], Tensor]] = []
         self._escaped: list[Slot] = []
         reach = Reach(call.owner) if guarded else None
-        scope = Recording(reach, evaluates)
+        scope = Recording(reach, evaluates, (call.limit or _core.available_memory()) // 2)
         self._assignments = scope.assignments
         try:
             with setting("scope", scope):
@@ -106,7 +110,11 @@ class Step:
         self.fetched = scope.fetched
         self._escaped = scope.escaped()
         self.guards = reach.guards if reach and self._can_replay(scope, reach, call) else None
-        self._plan(scope, call, plan)
+        try:
+            self._plan(scope, call, plan)
+        except BaseException:
+            self._forget_unmade()
+            raise
 
     def _trace(self, scope: Recording, call: Call) -> None:
         """Only Values outlive this function, not the Tensors that the body made."""

@@ -52,7 +52,8 @@ def _initializing(initialize: Method) -> Method:
     @functools.wraps(initialize)
     def wrapper(self: Layer, *args: Any, **kwargs: Any) -> Any:
         self._adopt()
-        with immediately(), setting("gradients", False), setting("written", None):
+        at_once = current.scope.initializing if self._awaits_input() else immediately
+        with at_once(), setting("gradients", False), setting("written", None):
             result = initialize(self, *args, **kwargs)
         self._note_tensors(self._adopt())
         self._initialized = True

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kancil._checkpoint import changes, singa_zip, states
 from kancil._checkpoint.changes import Changes
 from kancil._checkpoint.files import FilePath
+from kancil._engine import checks
 from kancil._engine.dispatch import transaction
 from kancil._engine.mode import Mode, current, saves_gradients, setting
 from kancil._engine.tree import Names
@@ -30,6 +32,18 @@ _switches = itertools.count(1)
 def _is_frozen(net: Model) -> bool:
     parameters = [t for t in net._held_tensors().values() if t._is_parameter]
     return bool(parameters) and not any(p.stores_grad for p in parameters)
+
+
+def _checked_limit(limit: float | None, use_graph: bool) -> int | None:
+    if limit is None:
+        return None
+    size = int(checks.real("compile", "memory_limit", limit, low=1))
+    if not use_graph:
+        raise ValueError(
+            f"compile: memory_limit={limit} needs use_graph=True, since only a recorded step "
+            "can be planned to fit"
+        )
+    return size
 
 
 def _in_own_mode(method: Method) -> Method:
@@ -81,6 +95,7 @@ class Model(Layer):
     _switched = 0  # when `train` or `eval` last set its mode, among all models
     _passes_gradients = False  # in eval mode too, since `compile` found it frozen there
     _replayer: Replayer | None = None
+    _memory_limit: int | None = None
     _call_changes: Changes | None = None
     optimizer: Any = None
     sequential = False
@@ -103,9 +118,16 @@ class Model(Layer):
                 return body(*args, **kwargs)
 
         if self._replayer is None:
+            if self._memory_limit:
+                warnings.warn(
+                    f"memory_limit={self._memory_limit} does not hold in eager mode: graph(True) "
+                    "returns to recorded steps",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
             result = eagerly()
         else:
-            call = Call(self, body, self._training, args, kwargs)
+            call = Call(self, body, self._training, self._memory_limit, args, kwargs)
             result = self._replayer.call(call, eagerly, self._unmade)
         if args and isinstance(args[0], Tensor):
             args[0].device._finish_model_call()
@@ -173,14 +195,20 @@ class Model(Layer):
         is_train: bool = True,
         use_graph: bool = False,
         sequential: bool = False,
+        *,
+        memory_limit: float | None = None,
     ) -> None:
         """Makes the parameters by a dry run of `forward(*inputs)`, then sets the modes.
 
         A model inside it stays in eval mode if it was put there and all its parameters are frozen.
         With `use_graph`, the first call of each kind is recorded, and later ones replay it.
+        `memory_limit` is the most bytes that a recorded step's activations and scratch may take.
+        The step computes some of them twice to fit, or raises MemoryError with the least that
+        would do.
         """
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"compile: inputs must be a list, not {type(inputs).__name__}")
+        limit = _checked_limit(memory_limit, use_graph)
         scope = DryRun()
         try:
             with setting("scope", scope), setting("dry_run", True), setting("gradients", False):
@@ -190,6 +218,7 @@ class Model(Layer):
         for device in {t.device for t in inputs if isinstance(t, Tensor)}:
             device._native.trim()
         self._start_in(is_train)
+        self._memory_limit = limit
         self.graph(use_graph, sequential)
 
     def _start_in(self, mode: bool) -> None:

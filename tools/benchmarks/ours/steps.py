@@ -1,6 +1,6 @@
 """The steps that a Kancil worker runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,14 @@ def _device(precision: str, threads: int, kernels: str = "auto") -> device.Devic
     return dev
 
 
-def training(name: str, precision: str, threads: int, mode: str) -> Step:
+def training(
+    name: str, precision: str, threads: int, mode: str, size: Sequence[int] = (), **limit: int
+) -> Step:
     dev = _device(precision, threads)
-    x, target = (tensor.from_numpy(array, dev) for array in NETWORKS[name].batch())
+    x, target = (tensor.from_numpy(array, dev) for array in NETWORKS[name].resized(size).batch())
     net = networks.build(name)
     net.set_optimizer(opt.DistOpt(opt.SGD(LEARNING_RATE, MOMENTUM)))
-    net.compile([x], is_train=True, use_graph=mode == "recorded")
+    net.compile([x], is_train=True, use_graph=mode == "recorded", **limit)
     return lambda: net(x, target)
 
 

@@ -25,36 +25,53 @@ class Lifetime(NamedTuple):
     bytes: int
 
 
-def _last_uses(steps: Sequence[Step]) -> dict[Block, int]:
-    return {b.root(): i for i, step in enumerate(steps) for b in step.inputs + step.outputs}
+class Arena(NamedTuple):
+    """Lives and offsets are of roots, and under its step, of each kernel's scratch memory."""
+
+    steps: Sequence[Step]
+    lives: dict[Block | Step, Lifetime]
+    offsets: dict[Block | Step, int]
+    bytes: int
 
 
-def merge_in_place(steps: Sequence[Step], outside: Collection[Block]) -> None:
-    """Lets an output take the memory of an input that nothing reads afterwards."""
-    last = _last_uses(steps)
-    for i, step in enumerate(steps):
-        for output, donor in step.kernel.may_overwrite:
-            old, new = step.inputs[donor].root(), step.outputs[output]
-            if new.within or any(block.root() is old for block in step.outputs):
-                continue
-            once = sum(block.root() is old for block in step.inputs) == 1
-            spent = once and last[old] == i and step.inputs[donor].is_whole()
-            if spent and new.is_whole() and old not in outside and new not in outside:
-                new.within = old
-                last[old] = last[new]
+def room(size: int) -> int:
+    """What that many bytes take of an arena."""
+    return (size + 63) // 64 * 64 + _GAP
 
 
-def lifetimes(steps: Sequence[Step], outside: Collection[Block]) -> dict[Block | Step, Lifetime]:
-    """Of every block in the arena, and under its step, of each kernel's scratch memory."""
-    last = _last_uses(steps)
+def overwrites(step: Step, outside: Collection[Block]) -> Iterator[tuple[Block, Block]]:
+    """The roots of each output, and of an input that it may take if nothing reads that later."""
+    if not options.enabled("in_place"):
+        return
+    for output, donor in step.kernel.may_overwrite:
+        old, new = step.inputs[donor].root(), step.outputs[output]
+        once = sum(block.root() is old for block in step.inputs + step.outputs) == 1
+        whole = step.inputs[donor].is_whole() and new.is_whole() and not new.within
+        if once and whole and old not in outside and new not in outside:
+            yield new, old
+
+
+def arrange(steps: Sequence[Step], outside: Collection[Block]) -> Arena:
+    """Gives a place to every root that is not `outside`."""
+    last = {b.root(): i for i, step in enumerate(steps) for b in step.inputs + step.outputs}
     lives: dict[Block | Step, Lifetime] = {}
+    owners: dict[Block, Block] = {}  # whose memory each root has
     for i, step in enumerate(steps):
         if step.kernel.scratch:
             lives[step] = Lifetime(i, i, step.kernel.scratch)
+        given: set[Block] = set()
+        for new, old in overwrites(step, outside):
+            if last[old] == i and new not in owners and old not in given:
+                given.add(old)
+                owner = owners[new] = owners[old]
+                lives[owner] = lives[owner]._replace(last=last[new])
         for block in map(Block.root, step.outputs):
-            if block not in lives and block not in outside:
-                lives[block] = Lifetime(i, last[block], block.layout.bytes)
-    return lives
+            if block not in owners and block not in outside:
+                owners[block], lives[block] = block, Lifetime(i, last[block], block.layout.bytes)
+    starts, size = place(list(lives.values()))
+    offsets = dict(zip(lives, starts, strict=True))
+    offsets.update((block, offsets[owner]) for block, owner in owners.items())
+    return Arena(steps, lives, offsets, size)
 
 
 def _mark(edges: list[int], start: int, end: int) -> None:
@@ -96,7 +113,7 @@ def place(lives: Sequence[Lifetime]) -> tuple[list[int], int]:
     A block's rivals are alive at its first step, or start before its last. A tree over the steps
     holds the memory of both kinds as merged ranges, so that rivals are not visited one by one.
     """
-    sizes = [(life.bytes + 63) // 64 * 64 + _GAP for life in lives]
+    sizes = [room(life.bytes) for life in lives]
     if not options.enabled("reuse"):
         *offsets, total = accumulate(sizes, initial=0)
         return offsets, total

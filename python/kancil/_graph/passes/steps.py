@@ -73,6 +73,7 @@ class Step:
     host: Node | None = None
     work: tuple[str, ...] = ()  # as a Node's
     views: tuple[str, ...] = ()  # the ops that it reads or writes through, which move nothing
+    repeated: bool = False  # it runs again, so that the step fits in memory
 
 
 @dataclass
