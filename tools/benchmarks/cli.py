@@ -20,6 +20,7 @@ from benchmarks.suites import (
     memory,
     models,
     ranks,
+    scaling,
     single_layers,
     steadiness,
 )
@@ -89,6 +90,9 @@ def _parser() -> ArgumentParser:
         command.add_argument("--against", metavar="COMMIT", help=told)
     suite("memory", memory.run, memory.CASES, seconds=0.6, default=["unet3d"])
     suite("ranks", ranks.run, NETWORKS, seconds=None, default=["resnet18"])
+    scaling.add_options(
+        suite("scaling", scaling.run, NETWORKS, seconds=None, default=scaling.DEFAULT)
+    )
     steady = suite("steadiness", steadiness.run, steadiness.CASES, seconds=0.6)
     steady.add_argument("--mode", choices=["eager", "recorded"], default="recorded")
     suite("imported", imported.run, imported.WORKLOADS, seconds=0.6)
