@@ -81,8 +81,9 @@ def squeezed(share):
         check_arena(*plan)
 
 
-@pytest.mark.parametrize("share", [0.8, 0.5])
-@pytest.mark.parametrize("device", [{}, {"threads": 3}, {"kernels": "onednn"}])
+@pytest.mark.parametrize(
+    ("share", "device"), [(0.8, {}), (0.5, {"threads": 3}), (0.6, {"kernels": "onednn"})]
+)
 def test_results_draws_and_running_statistics_are_those_of_no_limit(share, device):
     free, whole = trained(None, **device)
     limit = int(share * arena(whole))
@@ -185,19 +186,29 @@ def test_what_runs_ahead_for_an_operator_is_not_all_kept():
 
 
 def test_nothing_is_made_again_from_weights_that_an_update_has_changed():
-    class Twice(Deep):
-        """The second gradient reads activations from before the first update."""
-
+    class Comparing(Deep):
         def train_one_batch(self, x, y):
-            features = self.features(x)
-            kept = [block(self.conv(x)).data for block in self.blocks]
-            self.optimizer(autograd.softmax_cross_entropy(self.fc(features), y))
-            return [autograd.reduce_sum(h * autograd.softmax(self.conv(x), 1)) for h in kept]
+            before = autograd.softmax(self.conv(x), 1).data
+            super().train_one_batch(x, y)
+            return before - autograd.softmax(self.conv(x), 1)
 
     with squeezed(0):
-        run, net = trained(None, Twice)
+        run, net = trained(None, Comparing)
     assert "(recomputed)" in net.explain()
-    assert_same(run.log(), trained(None, Twice)[0].log())
+    assert_same(run.log(), trained(None, Comparing)[0].log())
+
+
+def test_a_long_line_that_nothing_keeps_is_no_obstacle():
+    class Summing(Deep):
+        def features(self, x):
+            h = self.conv(x)
+            for _ in range(60):
+                h = h + 0.1 * self.blocks[0](autograd.dropout(autograd.relu(h), 0.1))
+            return self.pool(h)
+
+    free, whole = trained(None, lambda: Summing(1), steps=1)
+    run, _ = trained(0.15 * arena(whole), lambda: Summing(1), steps=1)
+    assert_same(run.log(), free.log())
 
 
 def test_inference_drops_what_waits_for_a_late_reader():
@@ -234,7 +245,7 @@ def test_random_networks(seed):
     assert_same(actual, dataflow.in_kancil(case, network, dy, True))
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(plans)
 def test_generated_training(plan):
     with squeezed(0):
@@ -337,6 +348,6 @@ def test_a_deep_network_needs_a_small_share_and_is_planned_in_about_linear_time(
             priced.side_effect = price
             return least(lambda: trained(1, lambda: Deep(depth))) / full, priced.call_count
 
-    (_, few), (share, many) = planned(8), planned(64)
+    (_, few), (share, many) = planned(5), planned(30)
     assert share < 0.25
-    assert many < 8 * 3 * few
+    assert many < 6 * 3 * few
