@@ -119,6 +119,16 @@ def test_train_records_unless_told_otherwise(train, monkeypatch):
     assert recorded == pytest.approx(eager, abs=0.01)
 
 
+def test_the_least_memory_limit_changes_no_loss(run, train, tmp_path):
+    refusal = run("train", "--data", tmp_path, "--memory-limit", "1e3")
+    assert_one_line(refusal, 1, "the least that would do")
+    least = re.search(r"(\d+) bytes", refusal[2])[1]
+    assert losses(train("--memory-limit", least)) == losses(train())
+    status, _, err = run("train", "--memory-limit", least, "--eager")
+    assert status == 2
+    assert "--memory-limit needs recorded steps" in err
+
+
 def test_a_run_repeats_unless_a_hyperparameter_changes(train):
     def first_loss(*options):
         return losses(train("--epochs=1", "--batch-size=32", *options))

@@ -60,12 +60,18 @@ NETWORKS: dict[str, Callable[[int, bool], model.Model]] = {
 
 
 def build(
-    name: str, classes: int, shape: tuple[int, ...], pretrained: bool, dev: device.Device
+    name: str,
+    classes: int,
+    shape: tuple[int, ...],
+    pretrained: bool,
+    dev: device.Device,
+    memory_limit: float | None = None,
 ) -> model.Model:
     """The network, with its parameters made, in eval mode."""
     net = NETWORKS[name](classes, max(shape[1:]) <= SMALL_IMAGE and not pretrained)
     try:
-        net.compile([Tensor((2, *shape), dev)], is_train=False)
+        x = Tensor((2, *shape), dev)
+        net.compile([x], is_train=False, use_graph=bool(memory_limit), memory_limit=memory_limit)
     except ValueError as error:
         raise ValueError(f"{name} cannot train on {dimensions(shape)} images: {error}") from error
     return net

@@ -30,6 +30,12 @@ _CLASSES_SHOWN = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     settings.add_arguments(parser)
     parser.add_argument(
+        "--memory-limit",
+        type=options.number(float, "a number of bytes, such as 2e9", lambda x: 1 <= x < math.inf),
+        metavar="BYTES",
+        help="the most that a step's activations may take; it recomputes some to fit",
+    )
+    parser.add_argument(
         "--output",
         type=options.path,
         metavar="RUN",
@@ -114,6 +120,8 @@ def _complete_settings(args: argparse.Namespace, folder: RunFolder | None) -> di
     if folder and not resumed:
         folder.check_unused()
     settings.complete(args, resumed)
+    if args.memory_limit and args.eager:
+        raise argparse.ArgumentError(None, "--memory-limit needs recorded steps: give --no-eager")
     return resumed
 
 
@@ -129,7 +137,9 @@ def _check_classes(images: data.Dataset) -> None:
 
 def _network(args: argparse.Namespace, images: data.Dataset, dev: device.Device) -> model.Model:
     pretrained = bool(args.pretrained)
-    net = networks.build(args.model, images.num_classes, images.image_shape, pretrained, dev)
+    net = networks.build(
+        args.model, images.num_classes, images.image_shape, pretrained, dev, args.memory_limit
+    )
     shared = {"lr": args.lr, "weight_decay": args.weight_decay}
     if pretrained:
         head = networks.head(net).get_params().values()
