@@ -36,7 +36,7 @@ def _shares(device: Device, wanted: int, beside: int) -> tuple[int, int]:
 def within_limits(
     full: Arena, outside: Collection[Block], limit: int | None, device: Device, beside: int
 ) -> Arena:
-    """`beside` is the bytes of the step's results."""
+    """`beside` is the bytes that the step will take outside its arena, such as its results."""
     wanted = min(full.bytes, limit or full.bytes)
     share, most = _shares(device, wanted, beside)
     if full.bytes <= min(wanted, share):

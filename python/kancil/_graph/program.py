@@ -42,12 +42,14 @@ class Bound:
         written: Collection[Block],
         results: Sequence[Form],
         limit: int | None = None,
+        unmade: Collection[Block] = (),
     ) -> None:
+        """`unmade` are the externals that have yet to take their memory."""
         outside = [*externals, *(form.block for form in results)]
         places: dict[Block | Step, tuple[int, int]] = {b: (i, 0) for i, b in enumerate(outside, 1)}
         arena = memory.arrange(steps, set(outside))
         self.unlimited = arena.bytes
-        beside = sum(form.layout.bytes for form in results)
+        beside = sum(block.layout.bytes for block in (*unmade, *outside[len(externals) :]))
         arena = within_limits(arena, set(outside), limit, device, beside)
         self.device, self.steps = device, arena.steps
         self.lives, self.arena = arena.lives, arena.bytes
@@ -185,7 +187,7 @@ class Program:
             device, hoisted, [*early.values()], (), [Form(b.layout, b) for b in derived]
         )
         externals = [*lowered.arguments, *derived, *late.values()]
-        self.main = Bound(device, steps, externals, written, lowered.results, limit)
+        self.main = Bound(device, steps, externals, written, lowered.results, limit, derived)
         self._results = [(value.spec, value.device) for value in graph.results]
         self._derived: tuple[object, object, object, list[_core.Array]] = (None, None, None, [])
 
