@@ -2,6 +2,8 @@
 
 #include <omp.h>
 
+#include <cstdlib>
+
 #include "core/seats.h"
 
 namespace kancil {
@@ -30,12 +32,18 @@ Format native_format(const dnnl::engine& engine, Type type) {
   return format == Format::plain ? Format::channels_last : format;
 }
 
+int number_in(const char* variable) {
+  const char* text = std::getenv(variable);
+  return text ? std::atoi(text) : 0;
+}
+
 }  // namespace
 
 Device::Device(int threads, bool bf16, bool onednn_only, size_t cache_capacity)
     : threads(omp_get_max_active_levels() ? std::min(threads, omp_get_thread_limit()) : 1),
       compute_type(bf16 ? Type::bf16 : Type::f32),
       onednn_only(onednn_only),
+      forced_winograd(number_in("KANCIL_FORCE_WINOGRAD")),
       engine(cpu_engine()),
       pool(std::make_shared<Pool>()),
       cache(cache_capacity),

@@ -31,6 +31,8 @@ class Device {
   const int threads;
   const Type compute_type;  // what convolutions and matrix products read
   const bool onednn_only;
+  // For tests, from KANCIL_FORCE_WINOGRAD: if positive, it picks a transform whatever that costs.
+  const int forced_winograd;
   const dnnl::engine engine;
   const std::shared_ptr<Pool> pool;
   Cache<Kernel> cache;

@@ -1,7 +1,8 @@
-// Winograd's F(kOut, kTaps) along one axis, on vectors of channels.
+// Winograd's transforms along one axis, on vectors of channels.
 //
-// It evaluates polynomials at 0, at pairs of opposite points and at infinity, in that order. Both
-// points of a pair share the sums of the even and of the odd powers.
+// They evaluate polynomials at 0 (if the points are an even number), at pairs of opposite points
+// and at infinity, in that order. Both points of a pair share the sums of the even and of the odd
+// powers. The value at 0 is a filter's first tap, and that at infinity its last.
 #pragma once
 
 #include "simd/vec.h"
@@ -22,37 +23,45 @@ KANCIL_INLINE Vec sum_of(Term term) {
   return sum;
 }
 
-template <int kOutputs, int kFilterTaps>
+template <int kPoints>
 struct Interpolation {
-  static constexpr int kOut = kOutputs, kTaps = kFilterTaps;
-  static constexpr int kIn = kOut + kTaps - 1, kPairs = kIn / 2 - 1;
+  static constexpr int kPairs = (kPoints - 1) / 2, kZero = 1 - kPoints % 2, kLast = kPoints - 1;
 
-  // The positive points that round least, which have products near 1.
+  // The positive points that round least.
   static constexpr float point(int pair) {
-    constexpr float points[3][3] = {{1}, {0.625, 1.5}, {0.5, 1, 2}};
-    return points[kPairs - 1][pair];
+    constexpr float points[][5] = {{1},
+                                   {1},
+                                   {0.375, 1.25},
+                                   {0.625, 1.5},
+                                   {0.25, 0.875, 1.75},
+                                   {0.5, 1, 2},
+                                   {0.25, 0.625, 1.25, 2},
+                                   {0.375, 0.75, 1.25, 2.5},
+                                   {},
+                                   {0.375, 0.625, 1, 1.5, 3}};
+    return points[kPoints - 3][pair];
   }
-  static constexpr float power(int pair, int exponent) {
+  static constexpr double power(int pair, int exponent) {
     return exponent ? point(pair) * power(pair, exponent - 1) : 1;
   }
   // The coefficient of s^degree in the product of (s - point^2) over all pairs but `skipped`.
-  static constexpr float vanishing(int skipped, int degree, int pair = 0) {
+  static constexpr double vanishing(int skipped, int degree, int pair = 0) {
     if (pair == kPairs) return degree == 0;
-    const float rest = vanishing(skipped, degree, pair + 1);
+    const double rest = vanishing(skipped, degree, pair + 1);
     if (pair == skipped) return rest;
     return vanishing(skipped, degree - 1, pair + 1) - power(pair, 2) * rest;
   }
   // Lagrange's weight, which goes with the filter. Pair -1 is the point 0.
-  static constexpr float weight(int pair) {
+  static constexpr double weight(int pair) {
     if (pair < 0) return 1 / vanishing(-1, 0);
-    float gaps = 2 * power(pair, 2);
+    double gaps = 2 * power(pair, 1 + kZero);
     for (int other = 0; other < kPairs; ++other)
       if (other != pair) gaps *= power(pair, 2) - power(other, 2);
     return 1 / gaps;
   }
-  template <float kFactor>
+  template <double kFactor>
   KANCIL_INLINE static Vec times(Vec v) {
-    return kFactor * v;
+    return float(kFactor) * v;
   }
 
   KANCIL_INLINE static void input(const Vec* d, Vec* v) {
@@ -63,30 +72,33 @@ struct Interpolation {
         return times<vanishing(skipped.value, kDegree - i.value)>(from[2 * (kDegree - i.value)]);
       });
     };
-    v[0] = series(Count<-1>{}, d);
+    if (kZero) v[0] = series(Count<-1>{}, d);
     unrolled<kPairs>([&](auto pair) {
-      const Vec even = series(pair, d + 2), odd = times<point(pair.value)>(series(pair, d + 1));
-      v[2 * pair.value + 1] = even + odd, v[2 * pair.value + 2] = even - odd;
+      constexpr int k = pair.value;
+      const Vec high = series(pair, d + kZero + 1), low = series(pair, d + kZero);
+      v[kZero + 2 * k] = high + times<power(k, 1)>(low);
+      v[kZero + 2 * k + 1] =
+          kZero ? high - times<power(k, 1)>(low) : times<power(k, 1)>(low) - high;
     });
-    v[kIn - 1] = series(Count<-1>{}, d + 1);
+    v[kLast] = series(Count<-1>{}, d + kZero);
   }
 
   // The values at the points of the polynomial with kCount coefficients `c`.
   template <int kCount, bool kWeighted>
   KANCIL_INLINE static void evaluate(const Vec* c, Vec* v) {
-    v[0] = times<kWeighted ? weight(-1) : 1.f>(c[0]);
+    if (kZero) v[0] = times<kWeighted ? weight(-1) : 1.0>(c[0]);
     unrolled<kPairs>([&](auto pair) {
       constexpr int k = pair.value;
-      constexpr float scale = kWeighted ? weight(k) : 1;
+      constexpr double scale = kWeighted ? weight(k) : 1;
       const auto series = [](auto count, const Vec* from) {
         return sum_of<count.value>(
             [&](auto i) { return times<power(k, 2 * i.value)>(from[2 * i.value]); });
       };
       const Vec even = times<scale>(series(Count<(kCount + 1) / 2>{}, c));
       const Vec odd = times<scale * point(k)>(series(Count<kCount / 2>{}, c + 1));
-      v[2 * k + 1] = even + odd, v[2 * k + 2] = even - odd;
+      v[kZero + 2 * k] = even + odd, v[kZero + 2 * k + 1] = even - odd;
     });
-    v[kIn - 1] = c[kCount - 1];
+    v[kLast] = c[kCount - 1];
   }
 
   // The adjoint of `evaluate`.
@@ -94,19 +106,36 @@ struct Interpolation {
   KANCIL_INLINE static void collect(const Vec* v, Vec* c) {
     unrolled<kCount>([&](auto degree) {
       constexpr int n = degree.value;
-      c[n] = n == 0            ? times<kWeighted ? weight(-1) : 1.f>(v[0])
-             : n == kCount - 1 ? v[kIn - 1]
+      c[n] = n == 0 && kZero   ? times<kWeighted ? weight(-1) : 1.0>(v[0])
+             : n == kCount - 1 ? v[kLast]
                                : -Vec{};
       unrolled<kPairs>([&](auto pair) {
         constexpr int k = pair.value;
-        const Vec both = n % 2 ? v[2 * k + 1] - v[2 * k + 2] : v[2 * k + 1] + v[2 * k + 2];
-        c[n] += times<(kWeighted ? weight(k) : 1) * power(k, n)>(both);
+        const Vec plus = v[kZero + 2 * k], minus = v[kZero + 2 * k + 1];
+        c[n] +=
+            times<(kWeighted ? weight(k) : 1) * power(k, n)>(n % 2 ? plus - minus : plus + minus);
       });
     });
   }
+};
 
-  static constexpr auto filter = evaluate<kTaps, true>, filter_adjoint = collect<kTaps, true>;
-  static constexpr auto output = collect<kOut, false>, output_adjoint = evaluate<kOut, false>;
+// For filters of one tap, which leave nothing to save: each cell is a point.
+template <int kPoints>
+struct Copying {
+  KANCIL_INLINE static void input(const Vec* d, Vec* v) {
+    unrolled<kPoints>([&](auto i) { v[i.value] = d[i.value]; });
+  }
+  template <int kCount, bool kFilter>
+  KANCIL_INLINE static void evaluate(const Vec* c, Vec* v) {
+    unrolled<kPoints>([&](auto i) { v[i.value] = c[kFilter ? 0 : i.value]; });
+  }
+  template <int kCount, bool kFilter>
+  KANCIL_INLINE static void collect(const Vec* v, Vec* c) {
+    if constexpr (kFilter)
+      c[0] = sum_of<kPoints>([&](auto i) { return v[i.value]; });
+    else
+      input(v, c);
+  }
 };
 
 }  // namespace

@@ -1,18 +1,28 @@
-// The transforms of Winograd's F(m x m, r x r) convolution, for m of 2 or 4 and r of 3 or 5.
+// The transforms of Winograd's convolution F(side, taps), along one axis or two.
 //
-// A tile of (m + r - 1)^2 inputs becomes as many points, and so does a filter. At each point the
-// convolution is a matrix product over channels, and the products become m^2 outputs.
+// Along each, a tile of side + taps - 1 inputs becomes as many points, and so does a filter. At
+// each point the convolution is a matrix product over channels, and the products become `side`
+// outputs.
 #pragma once
 
 #include "simd/simd.h"
 
 namespace kancil::simd {
 
-// Images in any Format, cut into `down` x `across` tiles each, the first starting at (top, left).
-// Channel c of a position is at c / lanes * block + c % lanes.
+// Tile t has the origin t % spread + t / spread * spread * side. Its cell i is at
+// start + scale * (origin + i * spread). A side of 1 says that the axis is not transformed.
+struct TiledAxis {
+  int64_t size, stride, tiles, side, spread, scale;
+};
+
+// Volumes in any Format. Channel c of a position is at c / lanes * block + c % lanes.
+//
+// A column is a tile of each axis in one sample, counted in that order of memory. It goes down
+// through slices, which are the cells of the first axis. That axis is never transformed.
 struct TiledImages {
-  int64_t height, width, channels, lanes, block, image;
-  int64_t down, across, top, left;
+  TiledAxis axes[3];
+  int64_t channels, lanes, block, image;
+  int64_t soon;  // from a tile to one that comes up shortly
   bool half;
 };
 
@@ -22,9 +32,10 @@ struct Points {
   int64_t row, point;
 };
 
-// Some tiles, which are the rows, and some channels, which start on a vector.
+// Some of the tiles of neighbouring columns, counted slice by slice, which are the rows of the
+// matrices; and some channels, which start on a vector.
 struct TileRange {
-  int64_t tile, tiles, channel, channels;
+  int64_t column, columns, row, rows, channel, channels;
 };
 
 // y = clip(y + bias + addend). Either pointer may be null.
@@ -34,26 +45,33 @@ struct Epilogue {
   float low, high;
 };
 
-// Filters are (out / W, in / W, r^2 taps, W in, W out), zero-padded. A range of them has a row for
-// each input channel and a column for each output channel, both from the start of a vector.
+// Filters are (out / W, in / W, taps, W in, W out), zero-padded. A range of them has a row for
+// each input channel and a column for each output channel, both from the start of a vector. `tap`
+// lists those that are transformed together, with -1 for a zero.
 struct FilterRange {
-  int64_t in_vectors, row, rows, column, columns;
+  int64_t in_vectors, taps, row, rows, column, columns;
+  const int64_t* tap;
 };
 
-struct WinogradLoops {
-  struct Size {
-    void (*inputs)(const void* x, const TiledImages&, const TileRange&, const Points&);
-    void (*outputs)(const Points&, const TileRange&, const TiledImages&, const Epilogue&, void* y);
-    // If `transposed`, rows are output channels and the taps are mirrored, as the input's gradient
-    // needs.
-    void (*filters)(const float* w, const FilterRange&, bool transposed, const Points&);
-    // The adjoints of `outputs` and `filters`. The second sums `copies` sets of points.
-    void (*output_gradients)(const void* dy, const TiledImages&, const TileRange&, const Points&);
-    void (*filter_gradients)(const Points&, int64_t copies, int64_t copy_step, const FilterRange&,
-                             float* dw, bool accumulate);
-  } sizes[2][2];
+// `start` has an entry for each axis.
+struct Transforms {
+  using ToPoints = void (*)(const void*, const TiledImages&, const TileRange&, const int64_t* start,
+                            const Points&);
+  int axes, side, taps;
+  ToPoints inputs;
+  void (*outputs)(const Points&, const TileRange&, const int64_t* start, const TiledImages&,
+                  const Epilogue&, void* y);
+  // If `transposed`, rows are output channels, as the input's gradient needs.
+  void (*filters)(const float* w, const FilterRange&, bool transposed, const Points&);
+  // The adjoints of `outputs` and `filters`. The second sums `copies` sets of points.
+  ToPoints output_gradients;
+  void (*filter_gradients)(const Points&, int64_t copies, int64_t copy_step, const FilterRange&,
+                           float* dw, bool accumulate);
+};
 
-  const Size& of(int side, int taps) const { return sizes[side == 4][taps == 5]; }
+// The baseline build has none.
+struct WinogradLoops {
+  Transforms sizes[14];
 };
 
 }  // namespace kancil::simd

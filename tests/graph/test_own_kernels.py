@@ -1,10 +1,10 @@
-"""Shapes sure to reach Winograd, the 1x1 product and the depthwise loops, alone and fused."""
+"""Shapes sure to reach Kancil's own convolutions, alone and fused."""
 
 import numpy as np
 import pytest
 
 from graph.twins import Net, Run, agree, programs
-from kancil import _core, _debug, autograd, device, layer, model, profiler, tensor
+from kancil import _core, _debug, autograd, device, layer, model, profiler
 from kancil._engine.dispatch import describe, plain_layout
 from kancil._engine.ir import Spec
 from kancil._ops.conv import Conv, ConvBackwardData, ConvBackwardWeights
@@ -12,7 +12,6 @@ from kancil._ops.norm import Norm
 from ops.calls import Call, Input
 from ops.harness import Setting, check
 from ops.table import BY_NAME
-from oracle.bound import WINOGRAD_TOLERANCE, assert_close
 
 pytestmark = pytest.mark.sweep
 needs_avx2 = pytest.mark.skipif(
@@ -28,35 +27,6 @@ def checked(x, W, threads, precision="float32", **options):
     call = Call((Input(x), Input(W), Input(W[:1])), options)
     setting = Setting(threads=threads, precision=precision, consume=True)
     return implementations(check(BY_NAME["conv"], call, setting))
-
-
-@needs_avx2
-@pytest.mark.parametrize("threads", [1, 2, 5, 64])
-@pytest.mark.parametrize(
-    ("x", "filters", "taps", "padding", "side"),
-    [
-        ((3, 47, 27, 22), 61, 3, ((2, 0), (1, 3)), 4),
-        ((2, 140, 11, 12), 157, 3, 1, 4),
-        ((40, 125, 2, 2), 143, 3, 1, 2),
-        ((3, 27, 23, 18), 45, 5, ((4, 0), (1, 5)), 4),
-        ((4, 20, 28, 24), 50, 5, 0, 4),
-        ((40, 61, 2, 2), 77, 5, 2, 2),
-    ],
-    ids=["many tiles", "many filters", "small maps", "5x5", "5x5 unpadded", "5x5 small maps"],
-)
-def test_winograd_in_all_directions(x, filters, taps, padding, side, threads, training):
-    ran = checked(x, (filters, x[1], taps, taps), threads, padding=padding)
-    assert ran == [f"kancil:winograd_{side}x{side}"] * 3
-
-
-@pytest.mark.skipif(not _core.has_native_bf16() or _core.has_amx(), reason="bfloat16 without AMX")
-@pytest.mark.parametrize("threads", [1, 5])
-@pytest.mark.parametrize(
-    ("x", "filters", "taps"), [((3, 125, 27, 24), 141, 3), ((3, 47, 23, 20), 45, 5)], ids=str
-)
-def test_winograd_reads_and_writes_bfloat16(x, filters, taps, threads, training):
-    ran = checked(x, (filters, x[1], taps, taps), threads, "bfloat16", padding=taps // 2)
-    assert ran == ["kancil:winograd_4x4"] * 3
 
 
 @pytest.mark.skipif(_core.bf16_speed() >= 1 or _core.has_amx(), reason="a Xeon with AMX hidden")
@@ -104,42 +74,6 @@ def test_windows_that_are_mostly_padding(x, W, options, biased, threads, trainin
     call = Call((Input(x), Input(W), *[Input(W[:1])] * biased), options)
     steps = check(BY_NAME["conv"], call, Setting("onednn", threads=threads, hostile=True))
     assert implementations(steps) == ["kancil:tiled"] * 3
-
-
-@needs_avx2
-def test_winograd_keeps_its_bound_over_many_channels(training):
-    ran = checked((8, 5000, 4, 4), (32, 5000, 5, 5), 1, padding=2)
-    assert ran == ["kancil:winograd_4x4"] * 3
-
-
-@needs_avx2
-def test_winograd_keeps_its_bound_over_many_tiles(training):
-    dev, rng = device.create_cpu_device(threads=1), np.random.default_rng(0)
-    x, dy = (rng.random((100, 8, n, n), np.float32) - 0.5 for n in (260, 256))
-    W = tensor.zeros((8, 8, 5, 5), dev)
-    W.stores_grad = True
-    with profiler.profile() as profile:
-        y = autograd.conv(tensor.from_numpy(x, dev), W)
-        (dW,) = autograd.grad(y, [W], tensor.from_numpy(dy, dev))
-    assert set(implementations(profile.steps)) == {"kancil:winograd_4x4"}
-    windows = np.lib.stride_tricks.sliding_window_view(x[:, 0].astype(float), (256, 256), (1, 2))
-    expected = np.einsum("nijhw,nhw->ij", windows, dy[:, 0].astype(float))
-    assert_close(np.asarray(dW)[0, 0], expected, WINOGRAD_TOLERANCE / 2)
-
-
-@needs_avx2
-@pytest.mark.parametrize(("taps", "most"), [(3, 5), (5, 8)])
-def test_how_far_winograd_spreads_a_nan(taps, most):
-    x = np.ones((4, 32, 24, 24))
-    for n in range(4):
-        x[n, 0, 8 + n, 8 + n] = np.nan
-    W = tensor.ones((32, 32, taps, taps))
-    spoiled = np.isnan(np.asarray(autograd.conv(tensor.from_numpy(x), W, padding=taps // 2)))
-    rows = [set(np.flatnonzero(s.any((0, 2))) - 8 - n) for n, s in enumerate(spoiled)]
-    reach = taps // 2
-    assert max(map(len, rows)) == most
-    for found in rows:
-        assert set(range(-reach, reach + 1)) <= found <= set(range(-reach - 2, reach + 3))
 
 
 @pytest.mark.parametrize(

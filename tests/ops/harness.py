@@ -26,10 +26,10 @@ def get_device(kernels="auto", threads=THREADS, precision="float32"):
     return device.create_cpu_device(threads=threads, precision=precision, kernels=kernels)
 
 
-@functools.cache
-def guarded_device(kernels="auto", threads=THREADS, precision="float32"):
+@functools.lru_cache(256)
+def guarded_device(kernels="auto", threads=THREADS, precision="float32", winograd=0):
     """Its buffers start as NaN, and a kernel that strays outside one ends the process."""
-    with mock.patch.dict(os.environ, KANCIL_GUARD_PAGES="1"):
+    with mock.patch.dict(os.environ, KANCIL_GUARD_PAGES="1", KANCIL_FORCE_WINOGRAD=str(winograd)):
         return device.create_cpu_device(
             threads=threads, precision=precision, kernels=kernels, cache_capacity=32
         )
@@ -69,11 +69,14 @@ class Setting:
     precision: str = PRECISION
     #: Whether buffers have guard pages, and signals arrive.
     hostile: bool = False
+    #: If positive, and `hostile`, it picks one of Winograd's transforms wherever there are any.
+    winograd: int = 0
 
     def place(self, values, position=0):
         layout = self.layouts[min(position + 1, len(self.layouts) - 1)]
-        make = guarded_device if self.hostile else get_device
-        return place(values, make(self.kernels, self.threads, self.precision), layout)
+        arguments = self.kernels, self.threads, self.precision
+        dev = guarded_device(*arguments, self.winograd) if self.hostile else get_device(*arguments)
+        return place(values, dev, layout)
 
 
 class Inference(model.Model):

@@ -42,6 +42,8 @@ def setting_for(call, seed):
         consume=rng.random() < 0.25,
         threads=THREADS or rng.randint(1, rng.choice(TEAMS)),
         hostile=True,
+        # Few cases are large enough for Winograd to be the cheapest.
+        winograd=rng.randint(1, 100) if "dilation" in call.options and rng.random() < 0.3 else 0,
     )
 
 

@@ -25,6 +25,8 @@ bool insists_on_onednn(const Problem& p) { return p.device.onednn_only || p.op.f
 Offer cheapest(const Conv& c) {
   std::optional<Offer> library = onednn_conv(c);
   if (insists_on_onednn(c.problem)) return library ? *library : general_conv(c);
+  if (c.device.forced_winograd > 0)
+    if (const std::optional<Offer> forced = winograd_conv(c)) return *forced;
   Offer best = general_conv(c);
   for (const auto& offer : {library, winograd_conv(c), pointwise_conv(c), patches_conv(c),
                             first_layer_conv(c), depthwise_conv(c), depthwise_3x3_conv(c)})

@@ -219,13 +219,13 @@ double cost(const Conv& c, const Candidate& found) {
   // It skips taps in the padding, but loses as much to short rows, unless they are dilated.
   const double taps = product(s.kernel), positions = c.batch * product(s.out);
   const double uses = product(s.dilation) > 1 ? c.batch * s.taps_inside() : positions * taps;
-  // On AVX2, windows that do not overlap were timed as slower.
-  const bool patches =
-      m.isa == simd::Isa::avx2 && taps > 1 && in >= m.lanes && s.kernel == s.stride;
+  // Windows with a stride were timed as slower, and most of all where they do not overlap.
+  const bool strided = taps > 1 && in >= m.lanes && product(s.stride) > 1;
+  const bool patches = s.kernel == s.stride && c.direction == Direction::forward;
   // Starting a 1x1 kernel takes as long as many that squeeze and excite do.
   const double start = taps == 1 ? 5e5 : 0;
-  return start + weights * (patches ? 1.25 : 1.1) * std::max(uses, taps * kWeightFetch) /
-                     (c.half() ? m.bf16_speed : 1);
+  return start + weights * (strided ? 1.3 + 0.3 * patches : 1.1) *
+                     std::max(uses, taps * kWeightFetch) / (c.half() ? m.bf16_speed : 1);
 }
 
 }  // namespace
