@@ -70,16 +70,28 @@ struct CrossEntropy {
   double norm(const Call& call) const {
     const int64_t count = extents.outer * extents.inner;
     if (!indexed) return count;
-    double total = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const double value = label(call, i);
-      if (value == ignored) continue;
-      if (!(value >= 0 && value < extents.classes && value == static_cast<int64_t>(value)))
+    const auto is_class = [&](double value) {
+      return value >= 0 && value < extents.classes && value == static_cast<int64_t>(value);
+    };
+    double* parts = call.temporary<double>(losses);
+    std::atomic<bool> valid = true;
+    parallel_for(ceil_div(count, kRun), 4 * kRun, [&](int64_t task, int) {
+      double total = 0;
+      for (int64_t i = task * kRun; i < std::min(count, (task + 1) * kRun); ++i) {
+        const double value = label(call, i);
+        if (value == ignored) continue;
+        if (is_class(value))
+          total += weight(call, value);
+        else
+          valid = false;
+      }
+      parts[task] = total;
+    });
+    for (int64_t i = 0; !valid && i < count; ++i)
+      if (const double value = label(call, i); value != ignored && !is_class(value))
         fail("softmax_cross_entropy: label ", value, " at position ", i, " is not one of the ",
              extents.classes, " classes, 0 to ", extents.classes - 1);
-      total += weight(call, value);
-    }
-    return total;
+    return std::accumulate(parts, parts + ceil_div(count, kRun), 0.0);
   }
 
   void operator()(const Call& call) const {

@@ -23,6 +23,17 @@ struct Job {
         parts(c.batch * plan->band_count()),
         positions(plan->target.view.positions / plan->band_count()),
         half(c.half()) {}
+
+  // Into how many to deal the parts. More must shorten the busiest thread's work by a twentieth.
+  int64_t shares(int64_t threads) const {
+    const auto time = [&](int64_t n) {
+      return ceil_div(n * vectors, threads) * ceil_div(parts, n);
+    };
+    int64_t best = std::min(parts, round_up(ceil_div(64, vectors), 2));
+    for (int64_t n = best + 1; n <= std::min(parts, 32 * threads / vectors); ++n)
+      if (20 * time(n) < 19 * time(best)) best = n;
+    return best;
+  }
 };
 
 // The output, or the input's gradient.
@@ -86,7 +97,7 @@ void plan_correlation(const Conv& c, const Job& job, bool both, Kernel& kernel) 
     }
   };
   // Each share of the parts sums into its own copy of the gradient.
-  const int64_t shares = std::min(job.parts, round_up(ceil_div(64, job.vectors), 2));
+  const int64_t shares = job.shares(c.device.threads);
   const size_t copies = kernel.reserve(shares * job.vectors * job.filter);
   kernel.run_slice = [=](const Call& call, Slice slice) {
     correlate(call, slice.index, 0, job.parts, slice.thread,

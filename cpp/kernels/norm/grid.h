@@ -1,8 +1,8 @@
 // How batch, instance and group normalization divide a tensor.
 //
 // A unit is the channel blocks, of one sample or of the whole batch, whose statistics depend on
-// nothing else. Each block is cut into pieces, the tasks of a pass. The cuts depend on the shape
-// alone, so the threads do not change any sum.
+// nothing else. Each block is cut into pieces, the tasks of a pass, and each piece has its own
+// sums.
 #pragma once
 
 #include <numeric>
@@ -30,7 +30,8 @@ struct NormGrid {
     runs = ceil_div(view.blocks, blocks);
     const int64_t rows = ceil_div(view.positions * view.lanes, width);
     // Pieces shrink, down to a few pages, so that a small tensor has work for many threads.
-    const int64_t piece = std::clamp<int64_t>(x.stored() / kFewestTasks, 1024, 16384);
+    const int64_t wanted = std::max<int64_t>(kFewestTasks, 8 * threads);
+    const int64_t piece = std::clamp<int64_t>(x.stored() / wanted, 1024, 16384);
     const int64_t most = std::max<int64_t>(piece / width, std::min<int64_t>(piece / 64, 64)),
                   images = view.batch / samples;
     cuts = ceil_div(rows, most);
@@ -98,22 +99,23 @@ struct NormGrid {
     if (slice) return whole_unit(slice->index, slice->thread);
     const int64_t work = 2 * piece_planes * piece_rows * width, size = blocks * pieces;
     if (by_unit) return parallel_for(units(), size * work, whole_unit);
-    const auto each_unit = [&](auto body) {
-      parallel_for(units(), size * width, [&](int64_t index, int) { body(unit(index, index)); });
+    const auto piece = [&](int64_t i, auto body) {
+      const Unit u = unit(i / size, i / size);
+      if (i % size < u.blocks * pieces) body(task(u, i % size / pieces, i % pieces));
     };
-    const auto each_task = [&](auto body, bool backwards) {
-      parallel_ranges(units() * size, work, [&](int64_t begin, int64_t end, int) {
-        for (int64_t step = begin; step < end; ++step) {
-          const int64_t i = backwards ? end - 1 - (step - begin) : step;
-          const Unit u = unit(i / size, i / size);
-          if (i % size < u.blocks * pieces) body(task(u, i % size / pieces, i % pieces));
-        }
-      });
-    };
-    each_unit(before);
-    each_task(first, false);
-    each_unit(between);
-    each_task(second, true);
+    parallel_for(units(), blocks * width, [&](int64_t index, int) { before(unit(index, index)); });
+    // Whichever thread ends a unit's first pass goes on to `between`, so the team meets only once.
+    std::vector<std::atomic<int64_t>> done(units());
+    parallel_ranges(units() * size, work, [&](int64_t begin, int64_t end, int) {
+      for (int64_t index = begin / size; index * size < end; ++index) {
+        const int64_t from = std::max(begin, index * size), to = std::min(end, (index + 1) * size);
+        for (int64_t i = from; i < to; ++i) piece(i, first);
+        if ((done[index] += to - from) == size) between(unit(index, index));
+      }
+    });
+    parallel_ranges(units() * size, work, [&](int64_t begin, int64_t end, int) {
+      for (int64_t i = end; i-- > begin;) piece(i, second);
+    });
   }
 
   Planes view;
