@@ -43,7 +43,7 @@ def burning(serial, phases):
         if phases:
             openmp.GOMP_parallel(body, None, THREADS, 0)
 
-    return kernel_costs(step, THREADS if phases else 1, rounds=3)
+    return kernel_costs([(step, THREADS if phases else 1)], rounds=3)[0]
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,8 @@ def working_threads(kind):
             y = conv(x)
             return autograd.grad(y, [conv.W], y)
 
-    return kernel_costs(
-        gradient if kind == "filters" else lambda: autograd.softmax(x), 16, rounds=3
-    )
+    step = gradient if kind == "filters" else lambda: autograd.softmax(x)
+    return kernel_costs([(step, 16)], rounds=3)[0]
 
 
 def test_real_partitions_are_seen(costs):

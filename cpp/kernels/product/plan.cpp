@@ -76,6 +76,14 @@ int64_t Plan::row_unit() const {
   return 6;
 }
 
+// A thread takes many parts in a row, so the longer ones are spread among the others.
+Range Plan::rows_of(int64_t part) const {
+  const auto start = [&](int64_t i) {
+    return std::min(i * rows.units() / rows.parts * rows.unit, m);
+  };
+  return {start(part), start(part + 1) - start(part)};
+}
+
 // In multiply-adds of one vector: those of the busiest thread, its reads of each side, the start
 // of each block, and the sum of the shares.
 double Plan::time(int64_t threads) const {
@@ -89,10 +97,10 @@ double Plan::time(int64_t threads) const {
 // Tries finer cuts than the caches need, to keep the threads busy. Rows win a tie, since the
 // last layer left them in the same thread's cache.
 void Plan::share_out(int64_t threads) {
-  const auto finer = [](Cut cut, int64_t times) {
+  const auto finer = [&](Cut cut, int64_t times) {
     std::vector<Cut> cuts;
     for (const int64_t most = std::min(cut.units(), cut.parts * times); cut.parts <= most;
-         cut.parts += ceil_div(cut.parts, 8))
+         cut.parts += ceil_div(cut.parts, std::max<int64_t>(8, 2 * threads)))
       cuts.push_back(cut);
     return cuts;
   };
@@ -102,12 +110,14 @@ void Plan::share_out(int64_t threads) {
   std::tuple best(rows, columns, shares);
   double least = time(threads);
   for (const Cut& d : all[2])
-    for (const Cut& v : all[1])
+    for (const Cut& v : all[1]) {
+      if (d.parts * v.parts > most_tasks) break;
       for (const Cut& r : all[0]) {
         rows = r, columns = v, shares = d;
         if (tasks() > most_tasks) break;
         if (const double t = time(threads); t < 0.99 * least) least = t, best = {r, v, d};
       }
+    }
   std::tie(rows, columns, shares) = best;
 }
 

@@ -10,6 +10,7 @@ namespace kancil {
 struct Plan : ProductProblem {
   Plan(const ProductProblem& problem, int64_t threads);
   int64_t tasks() const { return product(batch) * rows.parts * columns.parts * shares.parts; }
+  Range rows_of(int64_t part) const;
 
   int64_t lanes = machine().lanes;
   bool dots;  // both sides are dense along the inner axis, and one of them is thin

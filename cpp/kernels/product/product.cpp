@@ -96,7 +96,7 @@ struct Tasks : Plan {
   void run(int64_t task, const ProductData& data, const float* copies, float* room,
            Held& held) const {
     const auto next = [&](int64_t count) { return std::exchange(task, task / count) % count; };
-    const Range row = rows[next(rows.parts)], column = columns[next(columns.parts)];
+    const Range row = rows_of(next(rows.parts)), column = columns[next(columns.parts)];
     const int64_t share = next(shares.parts), cell = task;
     const bool direct = shares.parts == 1;
     const View left = view(a, data.a, cell), right = view(b, data.b, cell);

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from benchmarks.networks import NETWORKS
 from benchmarks.race import Worker, environment
@@ -39,8 +38,11 @@ def run(options: Namespace) -> None:
         variables = noting_stretches(Path(folder))
         for name in options.names:
             batch = options.batch or (1 if NETWORKS[name].shape[0] == 1 else 64)
-            job = {"name": name, "batch": batch, "rounds": options.rounds}
-            one, many = (_costs(variables, **job, threads=count) for count in (1, options.threads))
+            job = {"batch": batch, "threads": options.threads, "rounds": options.rounds}
+            with worker(variables) as own:
+                one, many = own.ask(
+                    "call", "benchmarks.ours.scaling:training", job | {"name": name}
+                )
             row = modelled(one, many, options.threads, options.barrier / 1e6)
             rows.append({"name": name, "batch": batch} | row)
             show(rows[-1], options.kernels)
@@ -70,11 +72,6 @@ def worker(variables: dict[str, str]) -> Worker:
     return started
 
 
-def _costs(variables: dict[str, str], **job: object) -> Any:
-    with worker(variables) as own:
-        return own.ask("call", "benchmarks.ours.scaling:training", job)
-
-
 def modelled(one: Sequence[Row], many: Sequence[Row], threads: int, barrier: float) -> Row:
     """The step and each of its kernels, from the costs of the plans for one thread and for many."""
 
@@ -102,9 +99,11 @@ def modelled(one: Sequence[Row], many: Sequence[Row], threads: int, barrier: flo
         counts[kernel["kernel"]] += kernel["runs"]
     kernels = []
     for kernel in many:
-        # One that only this plan has, or has for other work, is held against its own work.
+        if not kernel["serial"] + kernel["work"]:
+            continue
+        # One that only this plan has is held against its own work.
         name, alone = kernel["kernel"], kernel["serial"] + kernel["work"]
-        if name in spent and not name.startswith("chain"):
+        if name in spent:
             alone = spent[name] * kernel["runs"] / counts[name]
         label = f"{kernel['runs']} x {name} {kernel['implementation']}".rstrip()
         kernels.append({"name": label} | times([kernel], alone))
