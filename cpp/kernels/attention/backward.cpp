@@ -27,7 +27,9 @@ struct Backward : Attention {
   // Cells that add to the same part of the mask's gradient are a family, and are neighbours in
   // `order`. A team of them takes turns in one task, and each team has a copy of that gradient.
   std::vector<int64_t> order;
-  int64_t family = 1, teams = 1, mask_size, shares = 1;
+  int64_t family = 1, teams = 1, mask_size;
+  Range taken;  // of the groups
+  int64_t shares;
   Cut key_blocks, query_blocks;
   int64_t pitch, keys_room, queries_room, tile_room;
 
@@ -47,9 +49,14 @@ struct Backward : Attention {
       family = std::ranges::count(order, 0, place);
       teams = std::min(family, ceil_div(threads, cells / family));
     }
+    share_out({0, groups()}, threads);
+  }
+
+  void share_out(Range some, int64_t threads) {
+    taken = some, shares = 1;
     // A further round must repay its barrier and its smaller tiles.
     const auto time = [&](int64_t n) {
-      return ceil_div(groups() * n, threads) * (1 + 0.05 * std::log2(n)) / n;
+      return ceil_div(taken.count * n, threads) * (1 + 0.05 * std::log2(n)) / n;
     };
     for (int64_t n = 2; n <= std::min({threads, queries / 24, keys / 32}); ++n)
       if (time(n) < time(shares)) shares = n;
@@ -64,13 +71,14 @@ struct Backward : Attention {
   }
 
   int64_t groups() const { return cells / family * teams; }
+  int64_t tasks() const { return taken.count * shares; }
   int64_t room() const { return 3 * keys_room + queries_room + 3 * tile_room; }
 
   void run(const Call& call, int64_t task, int64_t round, float* scratch, float* dmasks) const {
-    const int64_t share = task % shares, team = task / shares % teams;
+    const int64_t share = task % shares, group = taken.first + task / shares, team = group % teams;
     const Range members = Cut{{0, family}, 1, teams}[team];
     for (int64_t i = members.first; i < members.end(); ++i) {
-      const int64_t at = task / shares / teams * family + i;
+      const int64_t at = group / teams * family + i;
       for (int64_t block = share; block < key_blocks.parts; block += shares)
         visit(call, at, block, (share + round) % shares, scratch, dmasks + team * mask_size);
     }
@@ -155,17 +163,27 @@ Kernel backward(const Problem& p) {
   const Backward plan(p);
   const auto& wants = plan.wants;
   Kernel kernel = plan.kernel(!plan.keeps + wants[kDq] + wants[kDk], 1 + wants[kDv]);
-  const int64_t tasks = kernel.tasks = plan.groups() * plan.shares;
-  kernel.reserve(plan.room() * p.device.threads);
+  // Shares cost more, so only the groups that are left over once each thread has had its own get any.
+  const int64_t threads = p.device.threads, groups = plan.groups(), rest = groups % threads;
+  std::vector<Backward> stages(plan.shares > 1 && groups > threads ? 2 : 1, plan);
+  if (stages.size() == 2) {
+    stages[0].share_out({0, groups - rest}, threads);
+    stages[1].share_out({groups - rest, rest}, threads);
+  }
+  for (const Backward& stage : stages) kernel.tasks += stage.tasks();
+  const int64_t room = std::max(stages.front().room(), stages.back().room());
+  kernel.reserve(room * threads);
   const size_t copies = kernel.reserve(plan.teams > 1 ? plan.teams * plan.mask_size : 0);
-  const int64_t work = kernel.flops / 16 / tasks / plan.shares + 64;
+  const int64_t work = kernel.flops / 16 / groups;
   kernel.run = [=](const Call& call) {
     float* dmasks = plan.teams > 1 ? call.temporary(copies) : call.out(kDmask);
     zero_bytes(dmasks, 4 * plan.teams * plan.mask_size);
-    for (int64_t round = 0; round < plan.shares; ++round)
-      parallel_for(tasks, work, [&](int64_t task, int thread) {
-        plan.run(call, task, round, call.temporary(0) + thread * plan.room(), dmasks);
-      });
+    for (const Backward& stage : stages)
+      for (int64_t round = 0; round < stage.shares; ++round)
+        parallel_for(stage.tasks(), work / stage.shares / stage.shares + 64,
+                     [&](int64_t task, int thread) {
+                       stage.run(call, task, round, call.temporary(0) + thread * room, dmasks);
+                     });
     if (plan.teams > 1) sum_parts(call.out(kDmask), dmasks, plan.teams, plan.mask_size);
   };
   return kernel;
