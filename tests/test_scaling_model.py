@@ -95,3 +95,21 @@ def test_real_partitions_are_seen(costs):
     assert row["work"] == 0 < row["serial"]
     # oneDNN's threads meet inside the region, before they add up their copies.
     assert kernel("filters", "conv_backward_weights")["barriers"] % 2 == 1
+
+
+def many_parameters():
+    """In the worker: a recorded step that updates 40 matrices, each large enough to be split."""
+    from benchmarks.ours.scaling import kernel_costs
+    from graph.test_crews import Stack
+    from kancil import device, layer, opt, tensor
+
+    x, net = tensor.ones((8, 150), device=device.create_cpu_device(threads=16)), Stack(1)
+    net.layers = [layer.Linear(150) for _ in range(40)]
+    net.set_optimizer(opt.SGD(0.1))
+    net.compile([x], is_train=True, use_graph=True)
+    return kernel_costs([(lambda: net(x), 16)], rounds=1)[0]
+
+
+def test_small_updates_share_a_region(costs):
+    updates = [kernel for kernel in costs("many_parameters") if kernel["kernel"].startswith("sgd")]
+    assert sum(kernel["barriers"] for kernel in updates) == 2

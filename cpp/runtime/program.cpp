@@ -1,5 +1,6 @@
 #include "runtime/program.h"
 
+#include <cmath>
 #include <utility>
 
 namespace kancil {
@@ -36,7 +37,7 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
     for (const Array& array : *arrays) regions.push_back(array.buffer.get());
 
   std::vector<void*> pointers;
-  const auto bind = [&](const Step& step) {
+  const auto bind = [&](const Step& step, std::vector<void*>& pointers) {
     pointers.clear();
     for (const auto* places : {&step.inputs, &step.outputs})
       for (const Place& place : *places) pointers.push_back(regions[place.region] + place.offset);
@@ -49,10 +50,11 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
   bool hasty = std::ranges::count(written, true) == 0 &&
                std::ranges::all_of(steps, [](const Step& step) { return bool(step.kernel->run); });
   bool spoiled = false;
+  auto crew = crews.begin();
   tick();
   for (auto step = steps.begin(); step != steps.end();) {
     if (!step->kernel->run) {
-      void* const* outputs = bind(*step);
+      void* const* outputs = bind(*step, pointers);
       copy_outputs(*step, host(step - steps.begin(), copy_inputs(*step, pointers.data())), outputs);
       ++step, tick();
       continue;
@@ -61,11 +63,25 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
     const Device* owner = step->device.get();
     Session session(*owner);
     const TeamFlush flush;
-    for (; step != steps.end() && step->kernel->run && step->device.get() == owner && !spoiled;
-         ++step, tick()) {
-      void* const* outputs = bind(*step);
-      step->kernel->run({pointers.data(), outputs, memory.get() + step->scratch, session.stream,
-                         hasty ? &spoiled : nullptr});
+    const auto run = [&](const Step& step, std::vector<void*>& pointers) {
+      void* const* outputs = bind(step, pointers);
+      step.kernel->run({pointers.data(), outputs, memory.get() + step.scratch, session.stream,
+                        hasty ? &spoiled : nullptr});
+    };
+    while (step != steps.end() && step->kernel->run && step->device.get() == owner && !spoiled) {
+      if (crew == crews.end() || &steps[crew->first] != &*step) {
+        run(*step++, pointers), tick();
+        continue;
+      }
+      crew->run([&](size_t i) {
+        thread_local std::vector<void*> own;
+        run(steps[i], own);
+      });
+      if (clock)
+        for (const double start = clock->back(), end = omp_get_wtime();
+             double share : crew->progress)
+          clock->push_back(std::lerp(start, end, share));
+      step = steps.begin() + crew++->end;
     }
     if (!spoiled) continue;
     step = steps.begin(), hasty = spoiled = false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/kernel.h"
+#include "runtime/crew.h"
 
 namespace kancil {
 
@@ -23,7 +24,7 @@ struct Program {
   using Host = std::function<std::vector<Array>(size_t step, std::vector<Array> inputs)>;
 
   // `externals` must have the planned layouts. `clock`, if given, gets the time in seconds before
-  // the first step and after each.
+  // the first step and after each. A crew's steps share its time by their sizes.
   std::vector<Array> replay(const std::vector<Array>& externals, const Host& host,
                             std::vector<double>* clock) const;
 
@@ -33,6 +34,7 @@ struct Program {
   std::vector<Layout> externals;
   std::vector<bool> written;  // for each external
   std::vector<Layout> results;
+  std::vector<Crew> crews = crews_of(*this);
 };
 
 }  // namespace kancil

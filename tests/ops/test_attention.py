@@ -198,9 +198,13 @@ def test_one_head_has_work_for_every_thread():
     assert [kernel.tasks >= 64 for kernel in prepared(4096, 1, 64)] == [True, True]
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_threads_that_share_a_head_repeat_their_sums(causal):
-    dev, arrays = guarded_device(threads=16), operands(520, (1, 1))
+def test_only_the_heads_that_are_left_over_are_shared():
+    assert prepared(196, 192, 56)[1].tasks == 3 * 56 + 2 * 24
+
+
+@pytest.mark.parametrize(("causal", "heads"), [(False, 1), (True, 1), (False, 17), (True, 19)])
+def test_threads_that_share_a_head_repeat_their_sums(causal, heads):
+    dev, arrays = guarded_device(threads=16), operands(520 if heads == 1 else 150, (1, heads))
     results = both_ways(arrays, dev, causal=causal)
     assert_matches(results, arrays, causal=causal)
     for again, result in zip(both_ways(arrays, dev, causal=causal), results, strict=True):

@@ -142,7 +142,7 @@ def test_nan_keeps_to_its_row_and_column(turned):
     assert np.isnan(y[52]).all() and np.isinf(y[:52, 44]).all() and np.isfinite(y[:52, :44]).all()
 
 
-@pytest.mark.parametrize("threads", [2, 7, 32, 128])
+@pytest.mark.parametrize("threads", [2, 7, 32, 56, 128])
 @pytest.mark.parametrize(
     ("op", "a", "b"),
     [

@@ -163,7 +163,8 @@ Kernel backward(const Problem& p) {
   const Backward plan(p);
   const auto& wants = plan.wants;
   Kernel kernel = plan.kernel(!plan.keeps + wants[kDq] + wants[kDk], 1 + wants[kDv]);
-  // Shares cost more, so only the groups that are left over once each thread has had its own get any.
+  // Shares cost more, so only the groups that are left over once each thread has had its own get
+  // any.
   const int64_t threads = p.device.threads, groups = plan.groups(), rest = groups % threads;
   std::vector<Backward> stages(plan.shares > 1 && groups > threads ? 2 : 1, plan);
   if (stages.size() == 2) {

@@ -1,5 +1,6 @@
 #include "kernels/product/plan.h"
 
+#include <cmath>
 #include <numeric>
 
 namespace kancil {
@@ -88,8 +89,10 @@ Range Plan::rows_of(int64_t part) const {
 // of each block, and the sum of the shares.
 double Plan::time(int64_t threads) const {
   const double r = rows.longest(), d = shares.longest(), v = ceil_div(columns.longest(), lanes);
+  // A block of b comes the more slowly, the more threads want it.
+  const double fetch = 8 + 4 * std::log2(std::max<int64_t>(threads, 2));
   const double task =
-      d * (r * v + 12 * v + 8 * r / lanes) + 8 * r * v + 1200 * std::ceil(d / deepest);
+      d * (r * v + fetch * v + 8 * r / lanes) + 8 * r * v + 1200 * std::ceil(d / deepest);
   const double sums = shares.parts > 1 ? 12.0 * tasks() * r * v / threads + 10000 : 0;
   return ceil_div(tasks(), threads) * task + sums;
 }

@@ -62,7 +62,10 @@ def _observed(step: Step, threads: int) -> tuple[Table, list[Run]]:
 
 def _by_kernel(tables: Sequence[Table], runs: Sequence[list[Run]]) -> list[Row]:
     table, alike = np.stack(tables), defaultdict(list)
-    for name, kernel, start, end in runs[0]:
+    # Updates that run side by side have shares of their phases. The first stands for them all.
+    leading = [run for run in runs[0] if run[2].is_integer()]
+    ends = [run[3] for run in runs[0] if run[3].is_integer()]
+    for (name, kernel, start, _), end in zip(leading, ends, strict=True):
         alike[name, kernel, int(end) - int(start)].append(np.arange(int(start), int(end)))
     rows, outside = [], np.ones(table.shape[1], bool)
     for (name, kernel, _), phases in alike.items():
