@@ -88,7 +88,10 @@ inline double depthwise_cost(const Conv& c, double tap) {
 
 // Weights as (vector of output channels, tap, depth, lane), where `depth` counts the axes between
 // the first and the last `tap_axes`. In `paired` ones, a lane is two bfloat16 of the depth.
-Layout packed_weights(const Conv& conv, size_t tap_axes, bool paired = false);
+Layout packed_weights(const Shape& w, size_t tap_axes, bool paired = false);
+inline Layout packed_weights(const Conv& conv, size_t tap_axes, bool paired = false) {
+  return packed_weights(conv.w, tap_axes, paired);
+}
 
 // A tensor as a row for each position. If `paired`, its elements are pairs of channels.
 struct Matrix;

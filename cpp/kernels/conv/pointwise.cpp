@@ -14,11 +14,12 @@ void subsample(const Sliding& s, int64_t maps, int64_t words, const float* x, fl
   });
 }
 
-Kernel make(const Conv& c, bool paired) {
+// With `sums`, the weights' gradient is followed by the bias's.
+Kernel make(const Conv& c, bool paired, bool sums = false) {
   const Layout w = packed_weights(c, 0, paired);
   Kernel kernel =
       c.kernel("kancil:pointwise", c.stored(c.x, c.x_format), w, c.stored(c.y, c.y_format));
-  const Finish finish(c, kernel);
+  if (sums) kernel.outputs.emplace_back(Shape{c.out_channels});
   const int64_t positions = c.batch * product(c.window.out);
   const int64_t in = c.in_channels >> paired, out = c.out_channels;
   Shape read = c.y;  // the part of x
@@ -29,27 +30,26 @@ Kernel make(const Conv& c, bool paired) {
       c.direction == Direction::forward ? ProductProblem{positions, out, in, x, filters, y}
       : c.direction == Direction::data ? ProductProblem{positions, in, out, y, filters.turned(), x}
                                        : ProductProblem{in, out, positions, x.turned(), y, filters};
-  problem.low = finish.low, problem.high = finish.high, problem.paired = paired;
+  problem.paired = paired, problem.sums_columns = sums;
   const bool strided = c.window.in != c.window.out;
   const Planes view = planes(c.x, c.x_format);
   const int64_t maps = view.batch * view.blocks, words = view.lanes >> c.half();
   const size_t subsampled = kernel.reserve(strided ? positions * view.blocks * words : 0);
-  const ProductRun multiply = plan_product(problem, c.device.threads, kernel);
+  const auto multiply = plan_product(problem, c.problem, kernel);
   kernel.run = [=, s = c.window.widened(2), biased = c.biased, result = kernel.outputs[0],
                 gives_weights = c.direction == Direction::weights](const Call& call) {
     if (strided) subsample(s, maps, words, call.in(0), call.temporary(subsampled));
     if (gives_weights && result.padded()) zero_bytes(call.out(0), result.bytes());
-    ProductData data{strided ? call.temporary(subsampled) : call.in(0), call.in(1), call.out(0),
-                     biased ? call.in(2) : nullptr, finish.addend(call)};
-    if (finish.interpreted)
-      data.finished = [&](int64_t at, int64_t rows, int64_t count, int64_t pitch) {
-        (*finish.interpreted)(call, at, count, rows, pitch);
-      };
-    multiply(call, data);
+    multiply(call, {strided ? call.temporary(subsampled) : call.in(0), call.in(1), call.out(0),
+                    biased ? call.in(2) : nullptr, nullptr, sums ? call.out(1) : nullptr});
     if (!gives_weights) result.clear_padding(call.out(0));
   };
   return kernel;
 }
+
+const Family kParameters("pointwise_backward_parameters", 2, [](const Problem& p) {
+  return make(Conv(p, Direction::weights), false, true);
+});
 
 }  // namespace
 

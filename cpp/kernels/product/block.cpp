@@ -41,7 +41,7 @@ void copy_block(View from, const View& to, Range rows, Range columns) {
 
 // In as few calls as the runs allow.
 void multiply_block(simd::Product& p, const View& a, const View& b, const View& c,
-                    const Block& block, const Finish& f) {
+                    const Block& block, const Ends& f) {
   const auto& [rows, columns, depth] = block;
   const int64_t lanes = machine().lanes, run = std::min(a.columns.run, b.rows.run);
   const bool regular = a.columns.endless() || b.rows.endless() || a.columns.run == b.rows.run;
@@ -70,7 +70,7 @@ void multiply_block(simd::Product& p, const View& a, const View& b, const View& 
 }
 
 void multiply_by_dots(simd::Product& p, const View& a, const View& b, const View& c,
-                      const Block& block, const Finish& f) {
+                      const Block& block, const Ends& f) {
   const int64_t i = block.rows.first, j = block.columns.first, k = block.depth.first;
   p.a = a.at(i, k), p.b = b.at(k, j), p.c = c.at(i, j);
   p.m = block.rows.count, p.n = block.columns.count, p.k = block.depth.count;

@@ -30,7 +30,7 @@ struct View {
 };
 
 // Where a block of sums starts from, and how it ends. The addend is stored as the result is.
-struct Finish {
+struct Ends {
   const float* bias = nullptr;
   const void* addend = nullptr;
   float low = -INFINITY, high = INFINITY;
@@ -44,9 +44,9 @@ struct Block {
 void copy_block(View from, const View& to, Range rows, Range columns);
 // `p` brings what the views do not say: whether they are paired, and what to fetch.
 void multiply_block(simd::Product& p, const View& a, const View& b, const View& c,
-                    const Block& block, const Finish& finish);
+                    const Block& block, const Ends& finish);
 // The same for dense rows of a and columns of b, one of which are few.
 void multiply_by_dots(simd::Product& p, const View& a, const View& b, const View& c,
-                      const Block& block, const Finish& finish);
+                      const Block& block, const Ends& finish);
 
 }  // namespace kancil

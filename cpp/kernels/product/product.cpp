@@ -112,7 +112,7 @@ struct Tasks : Plan {
       const Held wanted{right.at(at.depth.first, column.first), at.depth.count, column.count};
       const bool fresh = std::exchange(held, wanted) != wanted;
       const View panels = block_of(right, at, room, !fresh);
-      Finish f{nullptr, block ? out.data : nullptr};
+      Ends f{nullptr, block ? out.data : nullptr};
       if (direct && block == 0) f = {data.bias, view(c, data.addend, cell).data};
       if (finishes) f.low = low, f.high = high;
       for (int64_t i = 0; i < chunks.parts; ++i) {
@@ -150,13 +150,13 @@ struct Tasks : Plan {
   // Sums the copies of some rows of a cell, as a product with ones.
   void add_shares(int64_t cell, Range down, const ProductData& data, const float* copies) const {
     simd::Product p{};
-    const auto add = [&](int64_t row, const View& out, const Finish& f) {
+    const auto add = [&](int64_t row, const View& out, const Ends& f) {
       View parts = copy_of_share(copies, 0, cell * m + row);
       parts.rows = {share_size()};
       multiply_block(p, kOnes, parts, out, {{row, 1}, {0, n}, {0, shares.parts}}, f);
     };
     const View out = view(c, data.c, cell);
-    const Finish f{data.bias, view(c, data.addend, cell).data, low, high};
+    const Ends f{data.bias, view(c, data.addend, cell).data, low, high};
     for (int64_t row = down.first; row < down.end(); ++row) add(row, out, f);
     report(data, cell, down, {0, n});
     if (sums_columns && down.first == 0) add(m, {data.column_sums, {0}, {1}}, {});

@@ -17,6 +17,7 @@ from kancil._graph.passes import memory, options
 from kancil._graph.passes.attention import fuse_attention
 from kancil._graph.passes.chains import chain_steps
 from kancil._graph.passes.expressions import grow_expressions, reshape_before_products
+from kancil._graph.passes.fold_norms import fold_norms
 from kancil._graph.passes.fuse_conv import fuse_convolutions, fuse_gradients
 from kancil._graph.passes.lower import lower
 from kancil._graph.passes.pool_first import pool_before_clipping
@@ -153,6 +154,8 @@ class Program:
             fuse_attention(graph)
         if inference and options.enabled("inference"):
             fuse_convolutions(graph)
+        if not inference and options.enabled("folded_norms"):
+            fold_norms(graph)
         if options.enabled("fusion"):
             pool_before_clipping(graph)
             fuse_gradients(graph, options.enabled("chains"))

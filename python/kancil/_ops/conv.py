@@ -80,6 +80,16 @@ class ConvBackwardWeights(_Convolution):
 
 
 @dataclass(frozen=True)
+class PointwiseBackwardParameters(_Convolution):
+    """Takes (x, dy) of a dense 1x1 convolution to (dW, dbias)."""
+
+    kernel = "pointwise_backward_parameters"
+
+    def infer(self, xs: Specs) -> Specs:
+        return Spec(self.shape), Spec(self.shape[:1])
+
+
+@dataclass(frozen=True)
 class ConvBackward(_Convolution):
     """Takes (dy, W, x) to (dx, dW). Its family declines where the two alone are faster."""
 

@@ -63,6 +63,36 @@ class NormBackward(Op):
 
 
 @dataclass(frozen=True)
+class FoldNorm(Op):
+    """Finds the batch statistics of a 1x1 convolution's result from its input.
+
+    Takes (x, W, scale, bias) to the operands (x, W, bias) of a convolution that gives the
+    normalized result; the mean and the biased variance; and for the gradient, the covariance of x
+    times W, and the mean of the new x.
+    """
+
+    kernel = "fold_norm"
+    eps: float
+
+    def infer(self, xs: Specs) -> Specs:
+        x, w, scale, _ = xs
+        return x, w, scale, scale, scale, w, Spec(x.shape[1:2])
+
+
+@dataclass(frozen=True)
+class FoldNormBackward(Op):
+    """Takes the gradients of the convolution's three operands, and then the new x, W, scale, the
+    variance and the last two outputs of `FoldNorm`, to (dx, dW, dscale).
+    """
+
+    kernel = "fold_norm_backward"
+    eps: float
+
+    def infer(self, xs: Specs) -> Specs:
+        return xs[:3]
+
+
+@dataclass(frozen=True)
 class LayerNorm(Op):
     """Takes (x, scale, bias) to (y, mean, biased variance), over the axes that scale has."""
 

@@ -6,6 +6,7 @@ PASSES = (
     "dead_nodes",
     "attention",
     "fusion",
+    "folded_norms",
     "expressions",
     "recompute",
     "chains",
