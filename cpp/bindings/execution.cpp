@@ -4,6 +4,7 @@
 #include "bindings/bindings.h"
 #include "kernels/chain.h"
 #include "kernels/movement/movement.h"
+#include "kernels/samples.h"
 #include "runtime/program.h"
 
 namespace kancil {
@@ -96,6 +97,13 @@ Kernel make_chain(
   return kernel;
 }
 
+Kernel make_sample_chain(const Device& device, const std::vector<SampleLink>& links, size_t inputs,
+                         size_t outputs, const Places& may_overwrite) {
+  Kernel kernel = chain_samples(device.threads, links, inputs, outputs);
+  kernel.may_overwrite = may_overwrite;
+  return kernel;
+}
+
 Step make_step(std::shared_ptr<Device> device, std::shared_ptr<Kernel> kernel, const Places& inputs,
                const Places& outputs, size_t scratch) {
   Step step{std::move(device), std::move(kernel), {}, {}, scratch};
@@ -138,6 +146,17 @@ void bind_execution(py::module_& module) {
       .def_readonly("flops", &Kernel::flops)
       .def_readonly("fallible", &Kernel::fallible);
 
+  py::enum_<Role>(module, "Role")
+      .value("batched", Role::batched)
+      .value("shared", Role::shared)
+      .value("summed", Role::summed);
+  py::class_<PerSample, Kernel, std::shared_ptr<PerSample>>(module, "PerSample")
+      .def_readonly("roles", &PerSample::roles);
+
+  module.def("per_sample", [](Device& single, int threads, const Request& op, const Layouts& inputs,
+                              const std::vector<Role>& roles) {
+    return compute(single, [&](Session&) { return per_sample(single, threads, op, inputs, roles); });
+  });
   module.def("prepare", [](Device& device, const Request& op, const Layouts& inputs) {
     return compute(device, [&](Session&) { return exposed(prepare(device, op, inputs)); });
   });
@@ -147,6 +166,7 @@ void bind_execution(py::module_& module) {
   module.def("views", views);
   module.def("viewed", viewed);
   module.def("chain", make_chain);
+  module.def("chain_samples", make_sample_chain);
   module.def("execute", execute);
   module.def("update", update);
 

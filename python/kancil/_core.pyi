@@ -89,6 +89,14 @@ class Request:
     ) -> None: ...
     def wishing(self, outputs: Sequence[Layout], /) -> Request: ...
 
+class Role:
+    batched: Role
+    shared: Role
+    summed: Role
+
+class PerSample(Kernel):
+    roles: list[Role]
+
 class Kernel:
     implementation: str
     inputs: list[Layout]
@@ -147,6 +155,17 @@ def views(
     op: Request, whole: Layout, parts: Sequence[Sequence[int]], /
 ) -> list[tuple[Layout, int]] | None: ...
 def viewed(op: Request, whole: Sequence[int], part: Layout, /) -> Layout | None: ...
+def per_sample(
+    single: Device, threads: int, op: Request, inputs: Sequence[Layout], roles: Sequence[Role], /
+) -> PerSample | None: ...
+def chain_samples(
+    device: Device,
+    links: Sequence[tuple[Kernel, Sequence[int]]],
+    inputs: int,
+    outputs: int,
+    may_overwrite: Sequence[tuple[int, int]],
+    /,
+) -> Kernel: ...
 def chain(
     device: Device,
     links: Sequence[tuple[Kernel, Sequence[int]]],

@@ -23,7 +23,7 @@ bool insists_on_onednn(const Problem& p) { return p.device.onednn_only || p.op.f
 
 // The choice depends only on the problem and the machine, never on timing.
 Offer cheapest(const Conv& c) {
-  std::optional<Offer> library = onednn_conv(c);
+  std::optional<Offer> library = c.problem.op.flag("own") ? std::nullopt : onednn_conv(c);
   if (insists_on_onednn(c.problem)) return library ? *library : general_conv(c);
   if (c.device.forced_winograd > 0)
     if (const std::optional<Offer> forced = winograd_conv(c)) return *forced;

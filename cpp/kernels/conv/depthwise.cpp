@@ -77,6 +77,9 @@ void plan_correlation(const Conv& c, const Job& job, bool both, Kernel& kernel) 
   const int64_t lanes = machine().lanes;
   const int64_t pitch = round_up(job.filter, 32), together = ceil_div(kLongestSum, job.positions);
   kernel.reserve(c.device.threads * pitch);
+  const bool blocked = job.plan->target.view.lanes == lanes;
+  const std::optional<Epilogue> epilogue =
+      both && blocked ? Epilogue::take(c.problem, kernel) : std::nullopt;
   const auto correlate = [=](const Call& call, int64_t vector, int64_t first, int64_t end,
                              int thread, float* total) {
     float* sums = call.temporary(0) + thread * pitch;
@@ -92,6 +95,9 @@ void plan_correlation(const Conv& c, const Job& job, bool both, Kernel& kernel) 
                                                call.in(1) + vector * job.filter,
                                                {nullptr, nullptr, -INFINITY, INFINITY},
                                                advance(call.out(0), at, job.half));
+                            if (epilogue)
+                              (*epilogue)(call, at + part.row->target,
+                                          part.end->target - part.row->target);
                           });
       for (int64_t i = 0; i < job.filter; ++i) total[i] += sums[i];
     }
@@ -121,7 +127,7 @@ Kernel make(const Conv& c, bool both) {
   const Layout w = packed_weights(c, c.window.rank());
   Kernel kernel = c.kernel("kancil:depthwise", x, w, y);
   const int threads = c.device.threads;
-  if (!c.problem.epilogue) kernel.slices = std::min(slices_of(x, threads), slices_of(y, threads));
+  if (both || !c.problem.epilogue) kernel.slices = std::min(slices_of(x, threads), slices_of(y, threads));
   if (both) {
     kernel.inputs.push_back(x);
     kernel.outputs.push_back(w);

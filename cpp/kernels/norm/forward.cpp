@@ -50,6 +50,7 @@ struct Forward : NormPass {
     } else {
       measure(call, u, mean);
     }
+    if (!applies) return;
     const float *scale = call.in(1) + u.channel, *bias = call.in(2) + u.channel;
     for (int64_t c = 0; c < u.channels; ++c) gain[c] = scale[c] / std::sqrt(gain[c] + eps);
     set_row(call, u, simd::kMean, [&](int64_t c) { return mean[c]; });
@@ -119,6 +120,19 @@ Kernel norm(const Problem& p) {
   return kernel;
 }
 
+// x to (mean, variance).
+Kernel moments(const Problem& p) {
+  Kernel kernel{"kancil:norm", {norm_layout(p)}, p.op.outputs};
+  const Forward measure{{p, kernel.inputs[0], kernel}, false, false};
+  kernel.tasks = measure.grid.tasks();
+  kernel.run = [=](const Call& call) {
+    void* outputs[] = {nullptr, call.outputs[0], call.outputs[1]};
+    measure({call.inputs, outputs, call.scratch, call.stream});
+  };
+  return kernel;
+}
+
+const Family kMoments("moments", 1, moments);
 const Family kNorm("norm", 1, norm);
 
 }  // namespace

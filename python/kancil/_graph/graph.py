@@ -34,6 +34,7 @@ class Node:
     work: tuple[str, ...] = ()  # the traced ops that it stands for, if a pass has made it
     parts: tuple[Node, ...] = ()  # its unfused form, for where no kernel does it whole
     again: bool = False  # it repeats an earlier node, to spare memory
+    by_samples: bool = False  # it is to be a link of a chain of samples
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -22,8 +22,9 @@ from kancil._graph.passes.fuse_conv import fuse_convolutions, fuse_gradients
 from kancil._graph.passes.lower import lower
 from kancil._graph.passes.pool_first import pool_before_clipping
 from kancil._graph.passes.prologues import give_prologues
-from kancil._graph.passes.recompute import recompute_activations, recompute_norms
+from kancil._graph.passes.recompute import recompute_activations, recompute_norms, recompute_widenings
 from kancil._graph.passes.rewrite import constants_of, drop_dead_nodes
+from kancil._graph.passes.samples import mark_links, split_norms
 from kancil._graph.passes.steps import Block, Form, Step
 from kancil.device import Device
 
@@ -163,11 +164,17 @@ class Program:
             give_prologues(graph)
         if options.enabled("recompute") and not inference:
             recompute_activations(graph)
+        by_samples = not inference and options.enabled("chains") and options.enabled("samples")
+        if by_samples:
+            split_norms(graph)
         if options.enabled("expressions"):
             reshape_before_products(graph)
             grow_expressions(graph, constants_of(graph) if hoists else ())
+        if by_samples:
+            mark_links(graph)
         if options.enabled("recompute"):
             recompute_norms(graph)
+            recompute_widenings(graph)
         lowered = lower(graph, arguments, constants_of(graph) if hoists else ())
         steps, written = lowered.steps, lowered.written
         hoisted = []

@@ -24,6 +24,7 @@ class _Convolution(Op):
     pad_begin: Shape
     groups: int
     onednn: bool = False  # use oneDNN's primitive even where another kernel is faster
+    own: bool = False  # never use it
 
     def infer(self, xs: Specs) -> Specs:
         return (Spec(self.shape),)
@@ -94,6 +95,7 @@ class ConvBackward(_Convolution):
     """Takes (dy, W, x) to (dx, dW). Its family declines where the two alone are faster."""
 
     kernel = "conv_backward"
+    takes_epilogue = True
     sliced: bool = False
 
     def infer(self, xs: Specs) -> Specs:

@@ -63,6 +63,20 @@ class NormBackward(Op):
 
 
 @dataclass(frozen=True)
+class Moments(Op):
+    """Takes x to the mean and the biased variance of each of a sample's groups."""
+
+    kernel = "moments"
+    groups: int
+
+    def attributes(self) -> dict[str, object]:
+        return Norm(self.groups, 1).attributes()
+
+    def infer(self, xs: Specs) -> Specs:
+        return (Spec((xs[0].shape[0], self.groups)),) * 2
+
+
+@dataclass(frozen=True)
 class FoldNorm(Op):
     """Finds the batch statistics of a 1x1 convolution's result from its input.
 

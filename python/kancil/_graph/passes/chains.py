@@ -1,4 +1,7 @@
-"""Joins neighbouring steps that treat each block of channels alone, to run them depth first."""
+"""Joins neighbouring steps that treat each block of channels, or each sample, alone.
+
+They then run depth first.
+"""
 
 from __future__ import annotations
 
@@ -33,29 +36,36 @@ def _is_link(step: Step) -> bool:
     )
 
 
+def _uses(step: Step) -> list[tuple[Block, tuple[_core.Layout, bool]]]:
+    """How it sees each operand: the layout, and whether a sample needs all of it."""
+    kernel, blocks = step.kernel, step.inputs + step.outputs
+    roles = kernel.roles if isinstance(kernel, _core.PerSample) else [None] * len(blocks)
+    whole = (role not in (None, _core.Role.batched) for role in roles)
+    return list(zip(blocks, zip(kernel.inputs + kernel.outputs, whole, strict=True), strict=True))
+
+
+def _gathered(links: Sequence[Step]) -> set[Block]:
+    """The outputs that are there only after the last sample."""
+    return {b for link in links for b, (_, whole) in _uses(link)[len(link.inputs) :] if whole}
+
+
+def _kind(step: Step) -> object:
+    return step.device, type(step.kernel), step.kernel.slices
+
+
 def _continues(step: Step, links: Sequence[Step]) -> bool:
     """Its slices must be theirs, so it may not read one of their tensors through a view."""
-    seen = {
-        block: layout
-        for link in links
-        for block, layout in zip(
-            link.inputs + link.outputs, link.kernel.inputs + link.kernel.outputs, strict=True
-        )
-    }
-    return (
-        _is_link(step)
-        and (step.device, step.kernel.slices) == (links[0].device, links[0].kernel.slices)
-        and all(
-            seen.get(block, layout) == layout
-            for block, layout in zip(step.inputs, step.kernel.inputs, strict=True)
-        )
-    )
+    if not _is_link(step) or _kind(step) != _kind(links[0]):
+        return False
+    seen = {block: use for link in links for block, use in _uses(link)}
+    agrees = all(seen.get(block, use) == use for block, use in _uses(step))
+    return agrees and _gathered(links).isdisjoint(step.inputs)
 
 
 def _is_light(step: Step, first: Step) -> bool:
     """Whether it is work on weights or statistics, which may be moved out of a chain's way."""
     largest = max((block.layout.bytes for block in step.inputs + step.outputs), default=0)
-    small = 2 * largest <= first.kernel.outputs[0].bytes
+    small = 2 * largest <= max(x.bytes for x in first.kernel.inputs[:2] + first.kernel.outputs[:1])
     return small and not step.kernel.fallible and not _is_link(step)
 
 
@@ -74,10 +84,13 @@ def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
     made = _donors(links)
     read = Counter(block for link in links for block in link.inputs)
     # Norms alone gain nothing, since each already makes its second pass in cache.
-    if read.keys().isdisjoint(made) or not any(link.kernel.flops for link in links):
+    gains = not read.keys().isdisjoint(made) and any(link.kernel.flops for link in links)
+    by_samples = len(links) > 1 and isinstance(links[0].kernel, _core.PerSample)
+    if not (gains or by_samples):
         return links
+    gathered = _gathered(links)
     inputs = [block for block in read if block not in made]
-    outputs = [block for block in made if readers[block] > read[block]]
+    outputs = [block for block in made if readers[block] > read[block] or block in gathered]
     inner = [block for block in made if block not in outputs]
     numbers = {block: i for i, block in enumerate(inputs + outputs)}
     unclaimed = set(inner)
@@ -88,7 +101,8 @@ def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
     wiring = [(link.kernel, [numbers[b] for b in link.inputs + link.outputs]) for link in links]
     overwrites = [(k, numbers[d]) for k, y in enumerate(outputs) for d in made[y] if d in inputs]
     device = links[0].device
-    kernel = _core.chain(device._native, wiring, len(inputs), len(outputs), overwrites)
+    join = _core.chain_samples if by_samples else _core.chain
+    kernel = join(device._native, wiring, len(inputs), len(outputs), overwrites)
     work = tuple(label for link in links for label in link.work)
     name, views = "+".join(link.name for link in links), sum((k.views for k in links), ())
     return [Step(name, kernel, device, inputs, outputs, None, work, views)]

@@ -11,7 +11,7 @@ from kancil import _core
 from kancil._engine.dispatch import plain_layout
 from kancil._engine.ir import Value
 from kancil._graph.graph import Graph, Host, Node, Store
-from kancil._graph.passes import options, views
+from kancil._graph.passes import options, samples, views
 from kancil._graph.passes.forms import Forms
 from kancil._graph.passes.steps import Block, Form, Lowered, Step
 from kancil._graph.passes.stores import Stores
@@ -34,6 +34,10 @@ class _Lowering:
         if isinstance(node.op, Host):
             layouts = [self.forms.offered(x) for x in node.inputs]
             return _core.Kernel(layouts, [plain_layout(y.spec) for y in node.outputs])
+        if node.by_samples and (
+            kernel := samples.kernel_for(node, [self.forms.offered(x) for x in node.inputs])
+        ):
+            return kernel
         request, shared = views.request_of(node), agreed(self.forms, node, self.wishes)
         strides = request.takes_strides
         if strides and any(y in self.wishes for y in node.outputs):

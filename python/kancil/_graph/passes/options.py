@@ -10,6 +10,7 @@ PASSES = (
     "expressions",
     "recompute",
     "chains",
+    "samples",
     "inference",
     "constants",
     "views",

@@ -20,6 +20,7 @@ from kancil._ops.shape import Reshape
 # Multiply-adds for each input of a layer, from which one more pass over that input costs a few
 # percent of the layer's three directions.
 _COSTLY = 512
+_MOST_NARROW = 32  # channels from which a chain makes a value faster than it stores and fetches it
 _LONG = 4  # a value waits long if this many times its size is made meanwhile
 
 
@@ -192,12 +193,14 @@ def _normalize_again(edit: Rewriter, node: Node) -> None:
     if len(edit.readers[y]) != 2:
         return
     conv, back = edit.readers[y]
-    if not (conv and back and isinstance(anchor_of(conv.op), Conv)):
+    if not (conv and back and edit.is_free(back) and isinstance(anchor_of(conv.op), Conv)):
         return
     # In a chain neither y nor its copy leaves the cache, so a clip is faster made again.
     terms_after = node.op.epilogue.terms if isinstance(node.op, Fused) and node.op.epilogue else ()
     compiled = [getattr(term.op, "function", "") for term in terms_after] in ([], ["clip"])
-    chained = compiled and isinstance(back.op, ConvBackward) and back.op.sliced
+    both = anchor_of(back.op)
+    sliced = compiled and isinstance(both, ConvBackward) and both.sliced
+    chained = sliced or (node.by_samples and back.by_samples)
     kept_anyway = any(r and isinstance(anchor_of(r.op), NormBackward) for r in edit.readers[x])
     cheap = not any(terms.is_slow(term.op) for term in terms_after)
     if kept_anyway and cheap and (_is_costly(back, y) or chained):
@@ -217,4 +220,32 @@ def recompute_norms(graph: Graph) -> None:
         alone = all(x.spec.size == 1 for x in operands) and op.is_ours(node.device)
         if not epilogue or (alone and not epilogue.extras):
             _normalize_again(edit, node)
+    edit.finish()
+
+
+def _widen_again(edit: Rewriter, node: Node) -> None:
+    readers = [r for y in node.outputs for r in edit.readers[y]]
+    late = {r for r in readers if r and isinstance(anchor_of(r.op), ConvBackward)}
+    early = [r for r in readers if r not in late]
+    if len(late) != 1 or len(early) != 1 or not all(r and r.by_samples for r in readers):
+        return
+    if edit.is_free(back := late.pop()):
+        fresh = {y: Value(y.spec, y.device) for part in (node, *node.parts) for y in part.outputs}
+
+        def copied(old: Node) -> Node:
+            outputs, parts = [fresh[y] for y in old.outputs], tuple(map(copied, old.parts))
+            return replace(_copy(old.reading(fresh)), outputs=outputs, parts=parts)
+
+        edit.replace(back, [], copied(node), back.reading(fresh))
+
+
+def recompute_widenings(graph: Graph) -> None:
+    """In chains of samples, what a thin 1x1 convolution gives a depthwise one is never stored."""
+    edit = Rewriter(graph)
+    for node in graph.nodes:
+        op = anchor_of(node.op)
+        if node.by_samples and isinstance(op, Conv) and op.groups == 1:
+            small = all(2 * x.spec.size <= node.outputs[0].spec.size for x in node.inputs)
+            if small and node.inputs[0].shape[1] <= _MOST_NARROW:
+                _widen_again(edit, node)
     edit.finish()
