@@ -1,6 +1,6 @@
 #include "simd/depthwise.h"
 
-#include "simd/vec.h"
+#include "simd/functions.h"
 
 namespace kancil::simd {
 namespace {
@@ -84,7 +84,16 @@ template <int kTaps, int kStride, bool kWhole, class T, class Weight>
           apply<kTaps - 1, kStride>(held, column, step, first, end, lanes, taps, weight_step);
       }
       if (kCorrelates) continue;
-      if (!bare) {
+      if (f.gate) {
+        const T* gate = static_cast<const T*>(f.gate) + (cell - target);
+        const Vec low = gate_bound(splat(f.low)), high = gate_bound(splat(f.high));
+#pragma GCC unroll 16
+        for (int i = 0; i < kCount; ++i, gate += target_step) {
+          if (i >= count) break;
+          const Vec v = load(gate, lanes);
+          held[i] = (v <= low) | (v >= high) ? Vec{} : held[i];
+        }
+      } else if (!bare) {
         const T* addend = f.addend ? static_cast<const T*>(f.addend) + (cell - target) : nullptr;
 #pragma GCC unroll 16
         for (int i = 0; i < kCount; ++i) {

@@ -36,11 +36,13 @@ struct StencilPart {
   int lanes;
 };
 
-// target = clip(sum + bias + addend). The bias is a whole vector. Either pointer may be null.
+// target = clip(sum + bias + addend). The bias is a whole vector. Any pointer may be null. With a
+// gate, the target is instead the sum where that is NaN or strictly between the bounds, and else 0.
 struct StencilFinish {
   const float* bias;
   const void* addend;
   float low, high;
+  const void* gate = nullptr;
 };
 
 struct DepthwiseLoops {

@@ -72,14 +72,35 @@ void plan_convolution(const Conv& c, const Job& job, Kernel& kernel) {
   };
 }
 
+// The epilogue, if it is only the gradient of a clip.
+std::optional<Expression::Term> lone_gate(const Problem& p) {
+  if (!p.epilogue || p.epilogue->operands.size() != 1) return std::nullopt;
+  const Expression& e = p.epilogue->expression;
+  const Expression::Term& term = e.terms[0];
+  const bool gates = e.terms.size() == 1 && term.function == "clip" && term.gradient &&
+                     term.right == Expression::kMade && e.is_operand(term.left);
+  return gates && p.epilogue->operands[0].shape() == p.result() ? std::optional(term)
+                                                                : std::nullopt;
+}
+
 // The weights' gradient, and if `both` the input's too.
 void plan_correlation(const Conv& c, const Job& job, bool both, Kernel& kernel) {
   const int64_t lanes = machine().lanes;
   const int64_t pitch = round_up(job.filter, 32), together = ceil_div(kLongestSum, job.positions);
   kernel.reserve(c.device.threads * pitch);
   const bool blocked = job.plan->target.view.lanes == lanes;
+  const auto gate = both && !job.half ? lone_gate(c.problem) : std::nullopt;
+  if (gate) {
+    kernel.may_overwrite.emplace_back(0, kernel.inputs.size());
+    kernel.inputs.push_back(kernel.outputs[0]);
+    kernel.epilogue = Kernel::Form::compiled;
+  }
   const std::optional<Epilogue> epilogue =
-      both && blocked ? Epilogue::take(c.problem, kernel) : std::nullopt;
+      both && blocked && !gate ? Epilogue::take(c.problem, kernel) : std::nullopt;
+  const auto finish = [=](const Call& call, int64_t at) -> simd::StencilFinish {
+    if (!gate) return {nullptr, nullptr, -INFINITY, INFINITY};
+    return {nullptr, nullptr, gate->a, gate->b, call.in(3) + at};
+  };
   const auto correlate = [=](const Call& call, int64_t vector, int64_t first, int64_t end,
                              int thread, float* total) {
     float* sums = call.temporary(0) + thread * pitch;
@@ -93,7 +114,7 @@ void plan_correlation(const Conv& c, const Job& job, bool both, Kernel& kernel) 
                             if (both)
                               loops().convolve(job.plan->stencil, part,
                                                call.in(1) + vector * job.filter,
-                                               {nullptr, nullptr, -INFINITY, INFINITY},
+                                               finish(call, at),
                                                advance(call.out(0), at, job.half));
                             if (epilogue)
                               (*epilogue)(call, at + part.row->target,

@@ -74,8 +74,10 @@ def _donors(links: Sequence[Step]) -> dict[Block, list[Block]]:
     last = {block: link for link in links for block in link.inputs}
     donors: dict[Block, list[Block]] = {block: [] for link in links for block in link.outputs}
     for link in links:
-        for output, i in link.kernel.may_overwrite:
-            if last[donor := link.inputs[i]] is link and link.inputs.count(donor) == 1:
+        for output, i in (pairs := link.kernel.may_overwrite):
+            donor = link.inputs[i]
+            uses = {(output, k) for k, block in enumerate(link.inputs) if block is donor}
+            if last[donor] is link and uses.issubset(pairs):
                 donors[link.outputs[output]].append(donor)
     return donors
 
@@ -94,7 +96,12 @@ def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
     inner = [block for block in made if block not in outputs]
     numbers = {block: i for i, block in enumerate(inputs + outputs)}
     unclaimed = set(inner)
-    for block in inner:
+    # A product hides the fetching of the lines that it writes, and a norm after it would not.
+    for y in outputs if by_samples else ():
+        if donor := next((d for d in made[y] if d in unclaimed), None):
+            numbers[donor], made[y] = numbers[y], []
+            unclaimed.remove(donor)
+    for block in [block for block in inner if block in unclaimed]:
         donor = next((donor for donor in made[block] if donor in unclaimed), None)
         numbers[block] = numbers[donor] if donor else max(numbers.values()) + 1
         unclaimed.discard(donor)

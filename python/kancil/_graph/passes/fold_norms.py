@@ -18,7 +18,8 @@ from kancil._ops.conv import (
 from kancil._ops.norm import FoldNorm, FoldNormBackward, Norm, NormBackward
 
 _LEAST_WIDENING = 3  # the narrow tensor takes more passes than before
-_MOST_EXTRA = 100  # multiply-adds for each value of the wide tensor, whose norm costs about 140
+# What a norm costs for each value, in multiply-adds: in the last cache, and beyond it.
+_NEAR, _FAR, _CACHED = 50, 150, 2_000_000
 _LEAST_SIZE = 1 << 16  # of the wide tensor, to repay the work on the weights
 _LEAST_POSITIONS = 16  # of a sample, since no tile of a product spans two
 
@@ -35,7 +36,7 @@ def _pays(conv: Node, op: Conv) -> bool:
         and size >= _LEAST_SIZE
         and math.prod(x[2:]) >= _LEAST_POSITIONS
         and 8 <= narrow <= wide / _LEAST_WIDENING
-        and narrow**2 * (1.6 / wide + 2 * wide / size) <= _MOST_EXTRA
+        and narrow**2 * (1.6 / wide + 2 * wide / size) <= (_FAR if size > _CACHED else _NEAR)
     )
 
 

@@ -23,7 +23,7 @@ from kancil._ops.pointwise import ADD, MUL, Binary, Sum, Unary
 from kancil._ops.shape import Reshape
 
 # In values. A smaller batch stays in the last cache anyway, and a larger sample does not.
-LEAST_BATCH, _LEAST_SAMPLE, _MOST_SAMPLE = 2_000_000, 1 << 15, 2_000_000
+LEAST_BATCH, _LEAST_SAMPLE, _MOST_SAMPLE = 1_000_000, 1 << 15, 2_000_000
 _MOST_NARROW = 96  # channels on one side of a 1x1 convolution, beyond which it hides its fetches
 
 _Role = _core.Role
