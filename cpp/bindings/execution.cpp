@@ -155,7 +155,8 @@ void bind_execution(py::module_& module) {
 
   module.def("per_sample", [](Device& single, int threads, const Request& op, const Layouts& inputs,
                               const std::vector<Role>& roles) {
-    return compute(single, [&](Session&) { return per_sample(single, threads, op, inputs, roles); });
+    return compute(single,
+                   [&](Session&) { return per_sample(single, threads, op, inputs, roles); });
   });
   module.def("prepare", [](Device& device, const Request& op, const Layouts& inputs) {
     return compute(device, [&](Session&) { return exposed(prepare(device, op, inputs)); });

@@ -110,7 +110,9 @@ Kernel chain_samples(int threads, const std::vector<SampleLink>& links, size_t i
     parallel_for(batch, kSerialWork, [&](int64_t sample, int thread) {
       const auto address = [&](size_t i) -> void* {
         const auto [given, offset, per_sample, per_thread] = places[i];
-        void* start = !given ? call.scratch : i < inputs ? call.inputs[i] : call.outputs[i - inputs];
+        void* start = !given       ? call.scratch
+                      : i < inputs ? call.inputs[i]
+                                   : call.outputs[i - inputs];
         return static_cast<std::byte*>(start) + offset + sample * per_sample + thread * per_thread;
       };
       const int team = omp_get_max_threads();

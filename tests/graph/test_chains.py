@@ -54,8 +54,8 @@ def trained(options, **settings):
     return programs(agree(scenario, 1e-4, **settings).models[0])[-1].main
 
 
-def chains(program):
-    return [s.name for s in program.steps if s.kernel.implementation == "kancil:chain"]
+def chains(program, kind="chain"):
+    return [s.name for s in program.steps if s.kernel.implementation == f"kancil:{kind}"]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

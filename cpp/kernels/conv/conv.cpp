@@ -143,9 +143,9 @@ Layout packed_weights(const Shape& w, size_t tap_axes, bool paired) {
   if (paired) return {w, Desc(dims, Type::bf16, Tag::AcB16a2b)};
   const int64_t lanes = machine().lanes;
   return {w, Desc(dims, Type::f32,
-                    lanes == 16  ? Tag::Acb16a
-                    : lanes == 8 ? Tag::Acb8a
-                                 : Tag::Acb4a)};
+                  lanes == 16  ? Tag::Acb16a
+                  : lanes == 8 ? Tag::Acb8a
+                               : Tag::Acb4a)};
 }
 
 }  // namespace kancil

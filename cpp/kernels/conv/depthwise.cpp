@@ -107,19 +107,17 @@ void plan_correlation(const Conv& c, const Job& job, bool both, Kernel& kernel) 
     std::fill_n(total, job.filter, 0.f);
     for (; first < end; first += together) {
       std::fill_n(sums, job.filter, 0.f);
-      job.plan->each_part(call.in(0), vector * lanes, first, std::min(first + together, end),
-                          [&](const simd::StencilPart& part, int64_t at) {
-                            loops().correlate(job.plan->stencil, part, sums,
-                                              advance(call.in(1 + both), at, job.half));
-                            if (both)
-                              loops().convolve(job.plan->stencil, part,
-                                               call.in(1) + vector * job.filter,
-                                               finish(call, at),
-                                               advance(call.out(0), at, job.half));
-                            if (epilogue)
-                              (*epilogue)(call, at + part.row->target,
-                                          part.end->target - part.row->target);
-                          });
+      job.plan->each_part(
+          call.in(0), vector * lanes, first, std::min(first + together, end),
+          [&](const simd::StencilPart& part, int64_t at) {
+            loops().correlate(job.plan->stencil, part, sums,
+                              advance(call.in(1 + both), at, job.half));
+            if (both)
+              loops().convolve(job.plan->stencil, part, call.in(1) + vector * job.filter,
+                               finish(call, at), advance(call.out(0), at, job.half));
+            if (epilogue)
+              (*epilogue)(call, at + part.row->target, part.end->target - part.row->target);
+          });
       for (int64_t i = 0; i < job.filter; ++i) total[i] += sums[i];
     }
   };
@@ -148,7 +146,8 @@ Kernel make(const Conv& c, bool both) {
   const Layout w = packed_weights(c, c.window.rank());
   Kernel kernel = c.kernel("kancil:depthwise", x, w, y);
   const int threads = c.device.threads;
-  if (both || !c.problem.epilogue) kernel.slices = std::min(slices_of(x, threads), slices_of(y, threads));
+  if (both || !c.problem.epilogue)
+    kernel.slices = std::min(slices_of(x, threads), slices_of(y, threads));
   if (both) {
     kernel.inputs.push_back(x);
     kernel.outputs.push_back(w);

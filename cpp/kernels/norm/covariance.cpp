@@ -102,7 +102,8 @@ void Covariance::times(const Call& call, const float* centred, const float* drif
   }
   const Range all{0, channels_}, some{0, count};
   each_tile(call, [&](Range rows, const View& sums, int thread) {
-    const View y{call.temporary(rooms_) + thread * tile_ * pitch_, {pitch_}, {1}, false, rows.first};
+    const View y{
+        call.temporary(rooms_) + thread * tile_ * pitch_, {pitch_}, {1}, false, rows.first};
     simd::Product p{};
     multiply_block(p, view(centred), {columns, {count}, {1}}, y, {rows, some, all}, {offsets});
     multiply_block(p, view(centred).turned(), y, sums, {all, some, rows}, {.addend = sums.data});

@@ -49,8 +49,8 @@ struct Fold {
         chosen(kernel.reserve<int64_t>(filters.rows)) {
     const int64_t rows = filters.rows;
     const Matrix plain{{rows}, {1}}, packed = Matrix::packed(rows);
-    multiply = plan_product({rows, filters.count, rows, plain, packed, packed},
-                            p.device.threads, kernel);
+    multiply =
+        plan_product({rows, filters.count, rows, plain, packed, packed}, p.device.threads, kernel);
   }
 
   // The rounding of S reaches a variance in proportion to what that would be if nothing cancelled.
@@ -60,9 +60,8 @@ struct Fold {
     const float *s = call.temporary(matrix), *drift = call.out(kDrift);
     filters.each_vector([&](int64_t first, int64_t width, int64_t at) {
       const float *w = call.in(kW) + at, *spread = call.out(kSpread) + at;
-      const auto variance = filters.sums(width, [&](int64_t, int64_t i) {
-        return double(w[i]) * spread[i];
-      });
+      const auto variance =
+          filters.sums(width, [&](int64_t, int64_t i) { return double(w[i]) * spread[i]; });
       const auto whole = filters.sums(width, [&](int64_t row, int64_t i) {
         const double square = s[row * (filters.rows + 1)] + double(drift[row]) * drift[row];
         return (square + kUnderflow) * w[i] * w[i];
@@ -143,7 +142,8 @@ Kernel fold_norm(const Problem& p) {
 }
 
 // With r = 1 / deviation, a = scale r, P the gradient of the folded filters about the mean, and
-// c = a r dscale: dscale = r colsum(W P), dW = P a - S W c, and dx loses x W (c / N) W' and a level.
+// c = a r dscale: dscale = r colsum(W P), dW = P a - S W c, and dx loses x W (c / N) W' and a
+// level.
 struct Unfold {
   enum Input { kDirect, kProducts, kSums, kCentred, kW, kScale, kVariance, kSpread, kDrift };
   enum Output { kDx, kDw, kDscale };

@@ -22,7 +22,11 @@ from kancil._graph.passes.fuse_conv import fuse_convolutions, fuse_gradients
 from kancil._graph.passes.lower import lower
 from kancil._graph.passes.pool_first import pool_before_clipping
 from kancil._graph.passes.prologues import give_prologues
-from kancil._graph.passes.recompute import recompute_activations, recompute_norms, recompute_widenings
+from kancil._graph.passes.recompute import (
+    recompute_activations,
+    recompute_norms,
+    recompute_widenings,
+)
 from kancil._graph.passes.rewrite import constants_of, drop_dead_nodes
 from kancil._graph.passes.samples import mark_links, split_norms
 from kancil._graph.passes.steps import Block, Form, Step

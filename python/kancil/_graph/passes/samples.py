@@ -23,8 +23,10 @@ from kancil._ops.pointwise import ADD, MUL, Binary, Sum, Unary
 from kancil._ops.shape import Reshape
 
 # In values. A smaller batch stays in the last cache anyway, and a larger sample does not.
-LEAST_BATCH, _LEAST_SAMPLE, _MOST_SAMPLE = 1_000_000, 1 << 15, 2_000_000
+_LEAST_BATCH, _LEAST_SAMPLE, _MOST_SAMPLE = 1_000_000, 1 << 15, 2_000_000
 _MOST_NARROW = 96  # channels on one side of a 1x1 convolution, beyond which it hides its fetches
+_LEAST_USES = 2  # a sample over the weights, since each has its own copy of their gradient
+_BUSY = 0.85  # of the threads' time
 
 _Role = _core.Role
 _WEIGHTS = conv.ConvBackwardWeights | conv.PointwiseBackwardParameters
@@ -32,13 +34,13 @@ _CONVOLUTIONS = conv.Conv | conv.ConvBackwardData | conv.ConvBackward | _WEIGHTS
 
 
 def _is_wide(x: Value) -> bool:
-    """Whether it is large, and its samples keep the threads 85% busy."""
+    """Whether it is large, and its samples keep the threads busy."""
     batch, threads = x.shape[0], x.device.threads
     return (
         (x.device.precision, x.device.kernels) == ("float32", "auto")
-        and x.spec.size >= LEAST_BATCH
+        and x.spec.size >= _LEAST_BATCH
         and _LEAST_SAMPLE <= x.spec.size / batch <= _MOST_SAMPLE
-        and batch >= max(2, 0.85 * threads * math.ceil(batch / threads))
+        and batch >= max(2, _BUSY * threads * math.ceil(batch / threads))
     )
 
 
@@ -60,8 +62,7 @@ def _is_thin(node: Node) -> bool:
         (depthwise or (pointwise and min(w.shape[:2]) <= _MOST_NARROW))
         and len(wide.shape) > 2
         and _is_wide(wide)
-        # Each sample has its own copy of the weights' gradient.
-        and 2 * w.spec.size * wide.shape[0] <= wide.spec.size
+        and _LEAST_USES * w.spec.size * wide.shape[0] <= wide.spec.size
     )
 
 
@@ -119,7 +120,9 @@ def _split(edit: Rewriter, norm: Node, op: Norm) -> None:
     if anchor_of(back.op) == wanted and back.inputs[0] is x:
         frozen = replace(op, frozen=True)
         inputs, outputs = [*norm.inputs, mean, variance], [norm.outputs[0], *affine]
-        edit.replace(norm, [], *_statistics(x, mean, variance), Node(frozen, inputs, outputs, x.device))
+        edit.replace(
+            norm, [], *_statistics(x, mean, variance), Node(frozen, inputs, outputs, x.device)
+        )
         edit.replace(back, [], *_gradient(back, wanted))
 
 
@@ -137,7 +140,7 @@ def _maps(node: Node) -> set[Value]:
 
 def mark_links(graph: Graph) -> None:
     """Those that share a tensor with the node before or after them, light ones aside."""
-    heavy = [n for n in graph.nodes if any(8 * x.spec.size > LEAST_BATCH for x in _maps(n))]
+    heavy = [n for n in graph.nodes if any(8 * x.spec.size > _LEAST_BATCH for x in _maps(n))]
     for a, b in pairwise(heavy):
         if _maps(a) & _maps(b) and _can_link(a) and _can_link(b):
             a.by_samples = b.by_samples = True
@@ -151,7 +154,9 @@ def _roles(node: Node) -> list[_core.Role]:
     others = _Role.shared if isinstance(op, Norm) else _Role.summed
     outputs = [others] * (len(node.outputs) - sum(len(e.extras) for e in around))
     inputs[0] = _Role.batched
-    if isinstance(op, _WEIGHTS) or (isinstance(op, NormBackward) and not (fused and fused.prologue)):
+    if isinstance(op, _WEIGHTS) or (
+        isinstance(op, NormBackward) and not (fused and fused.prologue)
+    ):
         inputs[1] = _Role.batched
     if isinstance(op, conv.ConvBackward):
         inputs[2] = _Role.batched
