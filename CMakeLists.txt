@@ -30,10 +30,15 @@ if(KANCIL_SANITIZE)
 endif()
 include_directories(cpp)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/core/*.cpp cpp/kernels/*.cpp cpp/runtime/*.cpp
-     cpp/bindings/*.cpp)
-pybind11_add_module(_core ${sources})
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/core/*.cpp cpp/kernels/*.cpp cpp/runtime/*.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS cpp/bindings/*.cpp)
+pybind11_add_module(_core ${sources} ${bindings})
 target_link_libraries(_core PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
+target_precompile_headers(_core PRIVATE <algorithm> <atomic> <cmath> <functional> <map> <memory>
+                          <numeric> <optional> <sstream> <variant> <oneapi/dnnl/dnnl.hpp>)
+# Most of a binding's compile time goes to pybind11 itself, so they are compiled as one source.
+set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
 
 file(GLOB loops CONFIGURE_DEPENDS cpp/simd/*.cpp)
 set(baseline_flags "")

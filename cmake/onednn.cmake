@@ -44,12 +44,10 @@ set(onednn_stand_in "${CMAKE_BINARY_DIR}/libdnnl_by_path.so")
 execute_process(COMMAND "${CMAKE_C_COMPILER}" -shared -nostdlib -Xlinker "-soname=${onednn_path}"
                         -x c /dev/null -o "${onednn_stand_in}" COMMAND_ERROR_IS_FATAL ANY)
 add_library(DNNL::dnnl INTERFACE IMPORTED)
-target_include_directories(DNNL::dnnl INTERFACE "${onednn_root}/include")
+target_include_directories(DNNL::dnnl INTERFACE "${onednn_root}/include" "${CMAKE_BINARY_DIR}")
 target_link_libraries(DNNL::dnnl INTERFACE -Wl,--push-state,--no-as-needed "${onednn_stand_in}"
                       -Wl,--pop-state ${CMAKE_DL_LIBS})
 file(CONFIGURE OUTPUT onednn_path.h CONTENT "#define KANCIL_ONEDNN \"@onednn_path@\"\n" @ONLY)
-set_source_files_properties(cpp/bindings/module.cpp PROPERTIES
-                            INCLUDE_DIRECTORIES "${CMAKE_BINARY_DIR}")
 
 # The default library is copied beside the module; one that the user chose stays where it is.
 function(kancil_install_onednn target folder)

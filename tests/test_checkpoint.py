@@ -220,7 +220,7 @@ assert x.device.isa == "baseline"
 net.load_states("a{suffix}", optimizer=net.optimizer)
 net.save_states("b{suffix}", optimizer=net.optimizer)
 """
-    env = os.environ | {"ONEDNN_MAX_CPU_ISA": "SSE41", "PYTHONPATH": str(TESTS)}
+    env = os.environ | {"ONEDNN_MAX_CPU_ISA": "SSE41", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, check=True)
     back, *_ = trained(0, seed=2, threads=2)
     back.load_states(tmp_path / f"b{suffix}", optimizer=back.optimizer)

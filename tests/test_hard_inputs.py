@@ -341,9 +341,9 @@ import numpy as np
 from kancil import autograd, device, tensor
 
 dev, rng = device.create_cpu_device(), np.random.default_rng(0)
-W = tensor.random((200, 100, 3), dev)
+W = tensor.random((200, 24, 3), dev)
 for step, length in enumerate(rng.permutation(np.arange(3, 3001))[:2000], start=1):
-    autograd.conv(tensor.ones((2, 100, int(length)), dev), W)
+    autograd.conv(tensor.ones((2, 24, int(length)), dev), W)
     if step % 100 == 0:
         print(open("/proc/self/status").read())
 assert 0 < dev.cache_info().entries <= dev.cache_info().capacity < dev.cache_info().misses
