@@ -101,10 +101,9 @@ def many_parameters():
     """In the worker: a recorded step that updates 40 matrices, each large enough to be split."""
     from benchmarks.ours.scaling import kernel_costs
     from graph.test_crews import Stack
-    from kancil import device, layer, opt, tensor
+    from kancil import device, opt, tensor
 
-    x, net = tensor.ones((8, 150), device=device.create_cpu_device(threads=16)), Stack(1)
-    net.layers = [layer.Linear(150) for _ in range(40)]
+    x, net = tensor.ones((8, 150), device=device.create_cpu_device(threads=16)), Stack([150] * 40)
     net.set_optimizer(opt.SGD(0.1))
     net.compile([x], is_train=True, use_graph=True)
     return kernel_costs([(lambda: net(x), 16)], rounds=1)[0]

@@ -16,6 +16,9 @@ KERNELS = {
     "first_layer": ((2, 3, 30, 45), (21, 3, 2, 2), {"padding": 2}),
     "depthwise": ((2, 21, 37, 35), (21, 1, 5, 5), {"padding": 2, "group": 21}),
     "winograd": ((4, 47, 27, 26), (45, 47, 5, 5), {"padding": 2}),
+    "winograd, 3-D": ((2, 31, 13, 15, 14), (29, 31, 3, 3, 3), {"padding": 1}),
+    "winograd, 3-D, strided": ((9, 23, 19, 23, 24), (39, 23, 4, 4, 4), {"padding": 1, "stride": 2}),
+    "winograd, 1-D, strided": ((5, 47, 1001), (45, 47, 13), {"padding": 5, "stride": 2}),
     "patches": ((2, 80, 4, 6), (301, 80, 2, 2), {"stride": 2}),
     "tiled": ((2, 18, 9, 9), (20, 9, 3, 3), {"padding": 3, "group": 2}),
 }
@@ -57,7 +60,7 @@ def test_against_float64(name, transposed, epilogue, layout, threads, training):
     if transposed:
         x = noise(oracle.convolution.conv(x, W, **options).output.value.shape)
     y = getattr(oracle.convolution, op)(x, W, **options).output.value
-    other, gain = noise(y.shape), noise((y.shape[1], 1, 1))
+    other, gain = noise(y.shape), noise((y.shape[1], *[1] * (y.ndim - 2)))
 
     net = Step(lambda x, W, *rest: finish(autograd, getattr(autograd, op)(x, W, **options), *rest))
     tensors = [place(x, dev, layout), place(W, dev), place(other, dev, layout), place(gain, dev)]
@@ -73,5 +76,5 @@ def test_against_float64(name, transposed, epilogue, layout, threads, training):
     ran = [step.implementation for step in profile.steps if step.kernel != "reorder"]
     leaves_out = (name, epilogue, layout) == ("depthwise", "any", "channels_last")
     if PRECISION == "float32" and _core.isa() != "baseline":
-        assert ran[0].startswith(f"kancil:{name}")
+        assert ran[0].startswith("kancil:" + name.split(",")[0])
         assert len(ran) == 1 + leaves_out, ran

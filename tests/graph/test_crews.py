@@ -6,13 +6,20 @@ import pytest
 from kancil import autograd, device, layer, model, opt, profiler, tensor
 
 
-class Stack(model.Model):
-    """It updates each parameter `times` over, and so makes updates that depend on each other."""
+class Repeating(opt.SGD):
+    """It updates each parameter three times over, so that updates depend on each other."""
 
-    def __init__(self, times):
+    def call(self, loss):
+        super().call(loss)  # an optimizer with its own `call` defers no update
+
+    def _update(self, due, scale):
+        super()._update(due * 3, scale)
+
+
+class Stack(model.Model):
+    def __init__(self, widths):
         super().__init__()
-        self.times = times
-        self.layers = [layer.Linear(width) for width in [150] * 10 + [3000, 150]]
+        self.layers = [layer.Linear(width) for width in widths]
 
     def forward(self, x):
         for each in self.layers:
@@ -21,24 +28,19 @@ class Stack(model.Model):
 
     def train_one_batch(self, x):
         loss = autograd.mse_loss(self.forward(x), x)
-        params = self.get_params()
-        gradients = autograd.grad(loss, list(params.values()))
-        for _ in range(self.times):
-            for (name, param), gradient in zip(params.items(), gradients, strict=True):
-                self.optimizer.apply(name, param, gradient)
-        self.optimizer.step()
+        self.optimizer(loss)
         return loss
 
 
-@pytest.mark.parametrize("times", [1, 3])
+@pytest.mark.parametrize(("rule", "times"), [(opt.SGD, 1), (Repeating, 3)])
 @pytest.mark.parametrize("threads", [4, 16])
-def test_they_compute_what_eager_updates_do(times, threads):
+def test_they_compute_what_eager_updates_do(rule, times, threads):
     def trained(recorded):
         dev = device.create_cpu_device(threads=threads)
         dev.SetRandSeed(0)
         x = tensor.from_numpy(np.random.default_rng(0).standard_normal((8, 150), np.float32), dev)
-        net = Stack(times)
-        net.set_optimizer(opt.SGD(0.1, momentum=0.9, weight_decay=0.1))
+        net = Stack([150] * 10 + [3000, 150])
+        net.set_optimizer(rule(0.1, momentum=0.9, weight_decay=0.1))
         net.compile([x], is_train=True, use_graph=recorded)
         for _ in range(3):
             with profiler.profile() as profile:

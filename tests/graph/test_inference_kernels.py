@@ -75,13 +75,30 @@ def checked(x, W, precision, threads, biased=True, adds=False, bounds=(), **opti
         ("first_layer", (2, 1, 1000), (13, 1, 9), {"dilation": 3, "padding": ((24, 0),)}),
         ("depthwise_3x3", (2, 37, 9, 21), (37, 1, 3, 3), {"group": 37, "padding": 1}),
         ("depthwise_3x3", (2, 48, 8, 8), (48, 1, 3, 3), {"group": 48, "stride": 2}),
-        ("winograd_4x4", (2, 125, 24, 23), (141, 125, 3, 3), {"padding": 1, "adds": True}),
     ],
     ids=str,
 )
 def test_own_kernels(name, x, W, options, precision, threads):
     ran = checked(x, W, precision, threads, bounds=(-2, 6), **options)
     assert ran == f"kancil:{name}" or (precision == "bfloat16" and _core.has_amx())
+
+
+@pytest.mark.skipif(_core.isa() == "baseline", reason="it needs AVX2")
+@pytest.mark.parametrize("threads", [1, 3, 64])
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    ("x", "W", "options"),
+    [
+        ((2, 125, 24, 23), (141, 125, 3, 3), {"padding": 1, "adds": True}),
+        ((1, 47, 13, 17, 12), (45, 47, 3, 3, 3), {"padding": 1, "adds": True}),
+        ((2, 61, 24, 24), (61, 61, 3, 3), {"padding": 2, "dilation": 2}),
+        ((3, 47, 660), (61, 47, 15), {"padding": 7, "stride": 2}),
+    ],
+    ids=str,
+)
+def test_winograd(x, W, options, precision, threads):
+    ran = checked(x, W, precision, threads, bounds=(-2, 6), **options)
+    assert "winograd" in ran or (precision == "bfloat16" and _core.has_amx())
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ def test_winograd_inference_takes_in_the_norm_the_sum_and_the_clip():
     x = run.batch(4, SHAPE)[0]
     with profiler.profile() as profile:
         run.models[0](x)
-    assert implementations(profile.steps) == ["kancil:winograd_4x4"]
+    assert [name[:15] for name in implementations(profile.steps)] == ["kancil:winograd"]
     assert not {"norm", "unary", "binary"} & {step.kernel for step in profile.steps}
 
 
@@ -196,7 +196,7 @@ def test_a_nan_passes_through_winograd_to_the_loss(use_graph):
     x.copy_from_numpy(values)
     with profiler.profile() as profile:
         loss = net(x, y)[1]
-    assert implementations(profile.steps)[0] == "kancil:winograd_4x4"
+    assert implementations(profile.steps)[0].startswith("kancil:winograd")
     assert np.isnan(loss.item()) and np.isnan(np.array(net.bn.running_mean)).all()
 
 

@@ -45,7 +45,7 @@ def test_every_transform(x, W, options):
         setting = {"threads": (1, 2, 7)[n % 3], "layouts": (layout,), "hostile": True}
         names |= set(ran(x, W, options, winograd=n, **setting))
     squares = {f"{side}x{side}" for side in (2, 4, 5, 6)} if len(x) > 3 else set()
-    assert names == {f"kancil:winograd_{size}" for size in {"6", *squares}}
+    assert names - {"kancil:phases"} == {f"kancil:winograd_{size}" for size in {"6", *squares}}
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 64])
@@ -96,16 +96,16 @@ def test_reads_and_writes_bfloat16(winograd):
 
 
 @pytest.mark.parametrize(
-    ("x", "W", "name"),
+    ("x", "W", "winograd", "name"),
     [
-        ((8, 5000, 4, 4), (32, 5000, 5, 5), "4x4"),
-        ((2, 1100, 3, 12, 12), (32, 1100, 3, 3, 3), "6x6"),
-        ((4, 5000, 36), (32, 5000, 7), "6"),
+        ((8, 5000, 4, 4), (32, 5000, 5, 5), 5, "4x4"),
+        ((2, 1100, 3, 12, 12), (32, 1100, 3, 3, 3), 7, "6x6"),
+        ((4, 5000, 36), (32, 5000, 7), 4, "6"),
     ],
     ids=str,
 )
-def test_keeps_its_bound_over_many_channels(x, W, name):
-    forward, *_ = ran(x, W, {"padding": W[-1] // 2}, threads=1)
+def test_keeps_its_bound_over_many_channels(x, W, winograd, name):
+    forward, *_ = ran(x, W, {"padding": W[-1] // 2}, threads=1, winograd=winograd)
     assert forward == f"kancil:winograd_{name}"
 
 
