@@ -30,10 +30,17 @@ double cost(const Conv& c, const Method& method) {
                                        slices * (data ? 1 : depth.stride) + depth.kernel - 1);
   const double per_filter = (c.inference ? 1 : 2) * kWeightFetch;  // training transforms it too
   const double sum = c.direction == Direction::weights && !narrow ? in : from;
-  const double handover = c.inference ? 0 : 3e5;  // of the transformed factor, between threads
+  const double handover = c.inference ? 0 : 6e5;  // of the transformed factor, between threads
   // These were fitted to the times of random convolutions.
-  const double product = out > vector ? 1.1 : 1.3;
-  const double transform = (8 + 0.75 * vector) * (points > 36 ? 1.15 : 1);
+  const double run = from * pieces;  // of the sum, or of the weights' gradient's rows
+  const double brevity = !narrow                             ? 1
+                         : c.direction == Direction::weights ? std::max(1.0, 6 / run)
+                                                             : 1 + 2 / run;
+  const double product = brevity * (out > vector ? 1.1 : 1.3);
+  // Phases that are only copied have small tiles, and no arithmetic to hide their fetching.
+  const double transform = (8 + 0.75 * vector) * (method.loops.taps == 1 ? 1.9
+                                                  : points > 36          ? 1.15
+                                                                         : 1);
   const double sources = read * columns * pieces * in * (narrow ? 1.5 : 1);
   return handover + out * (product * products * sum * tiles + filters * from * per_filter) +
          transform * points * (sources + tiles * phases * out);
@@ -109,7 +116,7 @@ std::vector<Method> methods(const Sliding& window, bool transposed) {
 // Larger transforms round worse than smaller ones, and those worse than a direct convolution, so
 // each must win by a margin.
 double margin(const simd::Transforms& loops) {
-  if (loops.taps == 1) return 1;
+  if (loops.taps == 1) return 1.05;
   return loops.axes == 2 && loops.side > 4 ? 1.2 : 1.15;
 }
 
