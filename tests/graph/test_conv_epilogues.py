@@ -17,7 +17,7 @@ KERNELS = {
     "depthwise": ((2, 21, 37, 35), (21, 1, 5, 5), {"padding": 2, "group": 21}),
     "winograd": ((4, 47, 27, 26), (45, 47, 5, 5), {"padding": 2}),
     "winograd, 3-D": ((2, 31, 13, 15, 14), (29, 31, 3, 3, 3), {"padding": 1}),
-    "winograd, 3-D, strided": ((2, 23, 9, 47, 48), (39, 23, 3, 5, 5), {"stride": (1, 2, 2)}),
+    "winograd, 3-D, strided": ((4, 23, 9, 47, 48), (39, 23, 3, 5, 5), {"stride": (1, 2, 2)}),
     "winograd, 1-D, strided": ((5, 47, 1001), (45, 47, 13), {"padding": 5, "stride": 2}),
     "patches": ((2, 80, 4, 6), (301, 80, 2, 2), {"stride": 2}),
     "tiled": ((2, 18, 9, 9), (20, 9, 3, 3), {"padding": 3, "group": 2}),
