@@ -238,24 +238,23 @@ template <int kAxes, int kTaps, int kPoints, class F>
 }
 
 template <int kAxes, int kTaps, int kPoints, class F>
-[[gnu::flatten]] void filter_gradients(const Points& points, int64_t copies, int64_t copy_step,
-                                       const FilterRange& range, float* dw, bool accumulate) {
+[[gnu::flatten]] void filter_gradients(const Points& points, const FilterRange& range, float* dw,
+                                       bool accumulate) {
   const FilterRange r = range;
   const Points p = points;
-  for (int64_t copy = 0; copy < copies; ++copy)
-    for (int64_t row = 0; row < r.rows; ++row)
-      for (int64_t column = 0; column < r.columns; column += W) {
-        const int64_t in = r.row + row, out = (r.column + column) / W;
-        float* to = dw + (out * r.in_vectors + in / W) * r.taps * W * W + in % W * W;
-        Cursor<float> from{p.data + copy * copy_step + row * p.row + column, p.point};
-        along<kAxes, kPoints, kTaps, F::template collect<kTaps, true>>(
-            [&](int, int) { return load(from.next()); },
-            [&](int i, int j, Vec v) {
-              if (r.tap[i * kTaps + j] < 0) return;
-              float* tap = to + r.tap[i * kTaps + j] * W * W;
-              store(tap, copy || accumulate ? v + load(tap) : v);
-            });
-      }
+  for (int64_t row = 0; row < r.rows; ++row)
+    for (int64_t column = 0; column < r.columns; column += W) {
+      const int64_t in = r.row + row, out = (r.column + column) / W;
+      float* to = dw + (out * r.in_vectors + in / W) * r.taps * W * W + in % W * W;
+      Cursor<float> from{p.data + row * p.row + column, p.point};
+      along<kAxes, kPoints, kTaps, F::template collect<kTaps, true>>(
+          [&](int, int) { return load(from.next()); },
+          [&](int i, int j, Vec v) {
+            if (r.tap[i * kTaps + j] < 0) return;
+            float* tap = to + r.tap[i * kTaps + j] * W * W;
+            store(tap, accumulate ? v + load(tap) : v);
+          });
+    }
 }
 
 template <int kAxes, int kSide, int kTaps, class F = Interpolation<kSide + kTaps - 1>>

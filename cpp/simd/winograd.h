@@ -63,10 +63,9 @@ struct Transforms {
                   const Epilogue&, void* y);
   // If `transposed`, rows are output channels, as the input's gradient needs.
   void (*filters)(const float* w, const FilterRange&, bool transposed, const Points&);
-  // The adjoints of `outputs` and `filters`. The second sums `copies` sets of points.
+  // The adjoints of `outputs` and `filters`.
   ToPoints output_gradients;
-  void (*filter_gradients)(const Points&, int64_t copies, int64_t copy_step, const FilterRange&,
-                           float* dw, bool accumulate);
+  void (*filter_gradients)(const Points&, const FilterRange&, float* dw, bool accumulate);
 };
 
 // The baseline build has none.

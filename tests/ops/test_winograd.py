@@ -105,7 +105,7 @@ def test_reads_and_writes_bfloat16(winograd):
     ids=str,
 )
 def test_keeps_its_bound_over_many_channels(x, W, winograd, name):
-    forward, *_ = ran(x, W, {"padding": W[-1] // 2}, threads=1, winograd=winograd)
+    forward, *_ = ran(x, W, {"padding": W[-1] // 2}, threads=1, hostile=True, winograd=winograd)
     assert forward == f"kancil:winograd_{name}"
 
 

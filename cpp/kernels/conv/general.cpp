@@ -171,25 +171,46 @@ struct Tiling {
   }
 };
 
-void to_map(const Tiling& t, const Call& call, const float* w, const float* bias,
-            const std::optional<Epilogue>& epilogue) {
+// The positions and the channels of the map that a task makes. Smaller tasks read the weights or
+// gather the windows more often, but keep more threads busy.
+struct Patch {
+  int64_t rows = kRows, width;
+
+  Patch(const Tiling& t, int64_t threads) : width(t.out) {
+    const auto time = [&](const Patch& p) {
+      return ceil_div(p.tasks(t), threads) * (p.rows + 8) * (p.width + 12);
+    };
+    Patch p = *this;
+    for (p.rows = kRows; p.rows >= 6; p.rows -= 6)
+      for (int64_t parts = 1; parts <= std::min(threads, ceil_div(t.out, 16)); ++parts) {
+        p.width = std::min(t.out, round_up(ceil_div(t.out, parts), 16));
+        if (20 * time(p) < 19 * time(*this)) *this = p;
+      }
+  }
+  int64_t tasks(const Tiling& t) const {
+    return ceil_div(t.batch * t.positions, rows) * t.groups * ceil_div(t.out, width);
+  }
+};
+
+void to_map(const Tiling& t, const Patch& patch, const Call& call, const float* w,
+            const float* bias, const std::optional<Epilogue>& epilogue) {
   const int64_t total = t.batch * t.positions, stride = t.groups * t.out;
-  parallel_for(ceil_div(total, kRows) * t.groups, kSerialWork, [&](int64_t task, int thread) {
-    const int64_t group = task % t.groups, row = task / t.groups * kRows;
-    const int64_t rows = std::min(kRows, total - row);
-    float *tile = call.temporary(0) + thread * kTile,
-          *y = call.out(0) + row * stride + group * t.out;
-    for (int64_t r = 0; bias && r < rows; ++r)
-      std::copy_n(bias + group * t.out, t.out, y + r * stride);
-    for (int64_t r = 0; !bias && t.sparse && r < rows; ++r) std::fill_n(y + r * stride, t.out, 0.f);
+  const int64_t across = ceil_div(t.out, patch.width);
+  parallel_for(patch.tasks(t), kSerialWork, [&](int64_t task, int thread) {
+    const int64_t group = task / across % t.groups, row = task / across / t.groups * patch.rows;
+    const int64_t rows = std::min(patch.rows, total - row), first = task % across * patch.width;
+    const int64_t width = std::min(patch.width, t.out - first), channel = group * t.out + first;
+    float *tile = call.temporary(0) + thread * kTile, *y = call.out(0) + row * stride + channel;
+    for (int64_t r = 0; bias && r < rows; ++r) std::copy_n(bias + channel, width, y + r * stride);
+    for (int64_t r = 0; !bias && t.sparse && r < rows; ++r) std::fill_n(y + r * stride, width, 0.f);
     for (const Columns& part : t.columns)
       t.each_stretch(row, row + rows, part, [&](int64_t at, int64_t count) {
         t.each_window(tile, call.in(0), at, count, group, part, moves().gather);
-        loops().multiply({tile, w + (group * t.taps * t.in + t.first(part)) * t.out,
-                          y + (at - row) * stride, count, t.out, part.width(), part.pitch(), 1,
+        loops().multiply({tile, w + (group * t.taps * t.in + t.first(part)) * t.out + first,
+                          y + (at - row) * stride, count, width, part.width(), part.pitch(), 1,
                           t.out, stride, bias || t.sparse || t.first(part) > 0});
       });
-    if (epilogue) (*epilogue)(call, y - call.out(0), t.out, rows, stride);
+    if (epilogue) (*epilogue)(call, y - call.out(0), width, rows, stride);
   });
 }
 
@@ -292,10 +313,11 @@ Kernel make(const Conv& c, bool mirrored) {
   };
   if (c.direction != Direction::weights) {
     const auto epilogue = Epilogue::take(c.problem, kernel);
+    const Patch patch(t, threads);
     kernel.run = [=, biased = c.biased](const Call& call) {
       const float* bias = biased ? call.in(2) : nullptr;
       const float* w = mirrored ? flip(call.temporary(flipped), call.in(1)) : call.in(1);
-      gives_map ? to_map(t, call, w, bias, epilogue)
+      gives_map ? to_map(t, patch, call, w, bias, epilogue)
                 : to_image(t, call, w, bias, epilogue, threads);
     };
     return kernel;

@@ -222,8 +222,8 @@ double cost(const Conv& c, const Candidate& found) {
   // Windows with a stride were timed as slower, and most of all where they do not overlap.
   const bool strided = taps > 1 && in >= m.lanes && product(s.stride) > 1;
   const bool patches = s.kernel == s.stride && c.direction == Direction::forward;
-  // Starting a 1x1 kernel takes as long as many that squeeze and excite do.
-  const double start = taps == 1 ? 5e5 : 0;
+  // Starting a 1x1 kernel takes as long as many that squeeze and excite do, and all threads wait.
+  const double start = taps == 1 ? 2.5e5 * std::max(c.device.threads, 2) : 0;
   return start + weights * (strided ? 1.3 + 0.3 * patches : 1.1) *
                      std::max(uses, taps * kWeightFetch) / (c.half() ? m.bf16_speed : 1);
 }

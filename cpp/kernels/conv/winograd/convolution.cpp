@@ -9,6 +9,18 @@ namespace {
 struct Convolution : Tiling {
   int64_t banks() const { return phases.size() * panels; }
 
+  // Into how many to cut the tiles, where `tasks` share each block of at most so many.
+  int64_t blocks(int64_t tasks, int64_t most) const {
+    const auto time = [&](int64_t n) {
+      return ceil_div(n * tasks, threads) * (ceil_div(rows(), n) + kFewestTiles);
+    };
+    const int64_t fewest = ceil_div(rows(), most);
+    int64_t best = fewest;
+    for (int64_t n = fewest; n <= std::min(fewest + threads, ceil_div(rows(), kFewestTiles)); ++n)
+      if (20 * time(n) < 19 * time(best)) best = n;
+    return best;
+  }
+
   void transform_bank(const float* w, int64_t bank, int64_t term, int64_t row, int64_t rows,
                       Points u) const {
     const std::vector<Term>& terms = phases[bank / panels].terms;
@@ -112,8 +124,10 @@ void plan_convolution(const Conv& c, const Tiling& tiling, Kernel& kernel) {
   // Threads that already share the filters keep their tiles to themselves, if those fill a product.
   const bool own_tiles = !own_filters && tiles >= (ready ? most / 2 : 12) * g.threads;
   const Strips strips = g.strips(most, g.threads);
-  const int64_t blocks = std::max(
-      ceil_div(tiles, most), std::min(ceil_div(g.threads, banks), ceil_div(tiles, kFewestTiles)));
+  // Phases differ in their work, so a task takes them all if that leaves it enough tiles.
+  const int64_t phases = g.phases.size();
+  const int64_t together = !own_filters && tiles * g.panels >= 6 * g.threads ? phases : 1;
+  const int64_t blocks = g.blocks(banks / together, most);
 
   Matrices u(g.points, g.most_terms * g.source.channels, width);
   Matrices v = own_tiles
@@ -122,7 +136,7 @@ void plan_convolution(const Conv& c, const Tiling& tiling, Kernel& kernel) {
   Matrices m(g.points, own_tiles ? strips.chunk * strips.widest : ceil_div(tiles, blocks), width);
   v.reserve(kernel, own_tiles ? g.threads : 1);
   m.reserve(kernel, g.threads);
-  kernel.tasks = own_tiles ? strips.tasks : blocks * banks;
+  kernel.tasks = own_tiles ? strips.tasks : blocks * banks / together;
   if (ready) {
     const Layout transformed({banks * u.size});
     kernel.weight_transform = std::make_shared<const Kernel>(
@@ -160,19 +174,23 @@ void plan_convolution(const Conv& c, const Tiling& tiling, Kernel& kernel) {
     } else {
       g.transform_source(call.in(0), g.panel, g.in,
                          [&](int64_t i) { return v.at(call.scratch, 0, 0, i * g.panel); });
-      parallel_ranges(banks * blocks, kSerialWork, [&](int64_t begin, int64_t end, int thread) {
-        for (int64_t task = begin; task < end; ++task) {
-          // Phases differ in their work, so each thread gets some of each.
-          const int64_t order = task / blocks, block = task % blocks, phases = g.phases.size();
-          const int64_t bank = order % phases * g.panels + order / phases;
-          const int64_t row = tiles * block / blocks, count = tiles * (block + 1) / blocks - row;
-          const Points right = u.at(filters, own_filters ? thread : bank);
-          if (own_filters && (task == begin || block == 0))
-            for (int64_t term = 0; term < g.most_terms; ++term)
-              g.transform_bank(call.in(1), bank, term, 0, g.in, right);
-          finish({0, g.columns, row, count, 0, 0}, bank, v.at(call.scratch, 0, row), right, thread);
-        }
-      });
+      parallel_ranges(banks / together * blocks, kSerialWork,
+                      [&](int64_t begin, int64_t end, int thread) {
+                        for (int64_t task = begin; task < end; ++task) {
+                          const int64_t order = task / blocks * together, block = task % blocks;
+                          const int64_t row = tiles * block / blocks,
+                                        count = tiles * (block + 1) / blocks - row;
+                          for (int64_t i = order; i < order + together; ++i) {
+                            const int64_t bank = i % phases * g.panels + i / phases;
+                            const Points right = u.at(filters, own_filters ? thread : bank);
+                            if (own_filters && (task == begin || block == 0))
+                              for (int64_t term = 0; term < g.most_terms; ++term)
+                                g.transform_bank(call.in(1), bank, term, 0, g.in, right);
+                            finish({0, g.columns, row, count, 0, 0}, bank,
+                                   v.at(call.scratch, 0, row), right, thread);
+                          }
+                        }
+                      });
     }
     y.clear_padding(call.out(0));
   };

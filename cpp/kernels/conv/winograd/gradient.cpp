@@ -57,29 +57,36 @@ struct Gradient : Tiling {
   }
 
   // Rows [row, row + rows) of one term. Points that are not live reach only taps that it lacks.
-  void finish(int64_t term, int64_t row, int64_t rows, int64_t index, Points sums, int64_t copies,
-              int64_t copy_step, float* dw, bool accumulate) const {
-    loops.filter_gradients(sums, copies, copy_step,
-                           filters(terms()[term], row, narrow ? source.channels : rows, index), dw,
-                           accumulate);
+  // Narrow filters leave out the rows that pad them.
+  void finish(int64_t term, int64_t row, int64_t rows, int64_t index, Points sums, float* dw,
+              bool accumulate) const {
+    loops.filter_gradients(
+        sums, filters(terms()[term], row, narrow ? source.channels : rows, index), dw, accumulate);
   }
 };
 
 // With few tiles: transforms them all, then each task finishes a block of the filters.
 void plan_by_filters(Gradient g, Kernel& kernel) {
   const int64_t pieces = g.pieces.size(), layers = g.most_terms / pieces;
-  g.group = std::min(g.in, round_up(ceil_div(g.panel, pieces), g.vector));
+  const auto group_of = [&](int64_t rows) {
+    const int64_t groups = ceil_div(g.in, round_up(ceil_div(rows, pieces), g.vector));
+    return round_up(ceil_div(g.in, groups), g.vector);
+  };
+  // A task is one point of a block, and the finishing comes after, if blocks are too few for the
+  // threads, or if the sums are small beside the tiles, which a thread then reads for one point.
+  const int64_t whole = g.panels * ceil_div(g.in, group_of(g.panel)) * layers;
+  const bool small_sums = g.rows() * (pieces * g.in + g.out) >= 4 * g.most_terms * g.in * g.out;
+  const bool by_points = small_sums || 5 * whole < 4 * round_up(whole, g.threads);
+  g.group = group_of(g.panel * (whole >= 32 * g.threads ? 2 : 1));
   const int64_t groups = g.groups(), blocks = g.panels * groups * layers;
   Matrices v = g.source_room(g.slices, g.columns, g.group), u = g.room(pieces);
   Matrices m(g.points, g.rows(), g.width(0));
   v.reserve(kernel, groups);
   m.reserve(kernel, g.panels);
-  // Unless there are blocks to spare, a task is one point of a block, and the finishing comes
-  // after.
-  const bool by_points = 5 * blocks < 4 * round_up(blocks, g.threads);
   u.reserve(kernel, by_points ? blocks : g.threads);
   kernel.tasks = blocks * (by_points ? g.points : 1);
-  kernel.run = [=](const Call& call) {
+  kernel.run = [=, bytes = kernel.outputs[0].bytes()](const Call& call) {
+    if (g.narrow) zero_bytes(call.out(0), bytes);
     g.transform_source(call.in(0), g.group, g.group,
                        [&](int64_t i) { return v.at(call.scratch, i); });
     const int64_t run = std::clamp<int64_t>(g.rows() * g.panels / (4 * g.threads), 1, 16);
@@ -100,7 +107,7 @@ void plan_by_filters(Gradient g, Kernel& kernel) {
       if (row < g.channels(group))
         g.finish(block % layers * pieces + piece, group * g.group + row,
                  std::min(rows, g.channels(group) - row), block / layers / groups,
-                 u.at(call.scratch, slot, piece * g.span(g.group) + row), 1, 0, call.out(0), false);
+                 u.at(call.scratch, slot, piece * g.span(g.group) + row), call.out(0), false);
     };
     if (!by_points)
       return parallel_for(blocks, kSerialWork, [&](int64_t block, int thread) {
@@ -117,10 +124,10 @@ void plan_by_filters(Gradient g, Kernel& kernel) {
   };
 }
 
-// With many: each share of the tiles sums into its own copy of a group's transformed gradient. Very
-// many take several rounds, which keep those sums short.
+// With many: a task sums a share of the tiles for a group, and finishes them into the share's own
+// copy of the gradient. Very many take several rounds, which keep those sums short.
 void plan_by_tiles(Gradient g, int64_t shares, Kernel& kernel) {
-  const int64_t most = 96, groups = g.groups();
+  const int64_t most = 96, groups = g.groups(), size = kernel.outputs[0].stored();
   const int64_t rounds = ceil_div(g.rows(), shares * most * kMostTerms / 2);
   const Strips strips = g.strips(most, shares * rounds, true);
   shares = strips.tasks / rounds;
@@ -128,35 +135,35 @@ void plan_by_tiles(Gradient g, int64_t shares, Kernel& kernel) {
   Matrices m(g.points, strips.chunk * strips.widest, g.width(0)), u = g.room(g.most_terms);
   v.reserve(kernel, g.threads);
   m.reserve(kernel, g.threads);
-  u.reserve(kernel, shares * groups * g.panels);
+  u.reserve(kernel, g.threads * g.panels);
+  const size_t copies = kernel.reserve(shares * size);
   kernel.tasks = shares * groups;
-  const auto run_round = [=](const Call& call, int64_t round) {
-    parallel_for(shares * groups, kSerialWork, [&](int64_t task, int thread) {
-      const Points dy = m.at(call.scratch, thread);
-      const int64_t group = task % groups;
-      bool accumulate = false;
-      g.slide(strips, task / groups * rounds + round, call.in(0), group * g.group,
-              g.channels(group), v.at(call.scratch, thread), [&](const TileRange& range, Points x) {
-                for (int64_t i = 0; i < g.panels; ++i) {
-                  g.transform_dy(call.in(1), range, i, dy);
-                  for (int64_t point = 0; point < g.points; ++point)
-                    g.correlate(point, 0, g.most_terms, range, range.channels, i, x, dy,
-                                u.at(call.scratch, task * g.panels + i), accumulate);
-                }
-                accumulate = true;
-              });
-    });
-    const int64_t run = g.narrow || shares < 8 ? g.vector : 2, runs = g.in / run;
-    parallel_for(g.panels * runs * g.most_terms, kSerialWork, [&](int64_t task, int) {
-      const int64_t term = task / runs % g.most_terms, row = task % runs * run;
-      const int64_t i = task / runs / g.most_terms;
-      const Points sums =
-          u.at(call.scratch, row / g.group * g.panels + i, term * g.span(g.group) + row % g.group);
-      g.finish(term, row, run, i, sums, shares, groups * g.panels * u.size, call.out(0), round > 0);
-    });
+  const auto run_round = [=](const Call& call, int64_t task, int thread, int64_t round) {
+    const Points dy = m.at(call.scratch, thread);
+    const int64_t group = task % groups, share = task / groups;
+    bool accumulate = false;
+    g.slide(strips, share * rounds + round, call.in(0), group * g.group, g.channels(group),
+            v.at(call.scratch, thread), [&](const TileRange& range, Points x) {
+              for (int64_t i = 0; i < g.panels; ++i) {
+                g.transform_dy(call.in(1), range, i, dy);
+                for (int64_t point = 0; point < g.points; ++point)
+                  g.correlate(point, 0, g.most_terms, range, range.channels, i, x, dy,
+                              u.at(call.scratch, thread * g.panels + i), accumulate);
+              }
+              accumulate = true;
+            });
+    for (int64_t i = 0; i < g.panels; ++i)
+      for (int64_t term = 0; term < g.most_terms; ++term)
+        g.finish(term, group * g.group, g.channels(group), i,
+                 u.at(call.scratch, thread * g.panels + i, term * g.span(g.group)),
+                 call.temporary(copies) + share * size, round > 0);
   };
   kernel.run = [=](const Call& call) {
-    for (int64_t round = 0; round < rounds; ++round) run_round(call, round);
+    parallel_for(shares * groups, kSerialWork, [&](int64_t task, int thread) {
+      if (g.narrow) std::fill_n(call.temporary(copies) + task * size, size, 0.f);
+      for (int64_t round = 0; round < rounds; ++round) run_round(call, task, thread, round);
+    });
+    sum_parts(call.out(0), call.temporary(copies), shares, size);
   };
 }
 
@@ -181,12 +188,6 @@ void plan_gradient(const Tiling& tiling, Kernel& kernel) {
     plan_by_tiles(g, best, kernel);
   else
     plan_by_filters(g, kernel);
-  // Narrow filters leave out the rows that pad them.
-  if (g.narrow)
-    kernel.run = [run = kernel.run, bytes = kernel.outputs[0].bytes()](const Call& call) {
-      zero_bytes(call.out(0), bytes);
-      run(call);
-    };
 }
 
 }  // namespace kancil::winograd

@@ -114,22 +114,35 @@ Strips Tiling::strips(int64_t most, int64_t workers, bool one_task_each) const {
   constexpr int64_t kLongestRun = 32;
   // A task transforms its halo for itself, so it should be deep rather than wide.
   const int64_t wide =
-      halo ? std::clamp<int64_t>(rows() / workers / (4 * halo), 1, most / 4) : most;
+      halo ? std::clamp<int64_t>(rows() / workers / (12 * halo), 1, most / 4) : most;
   int64_t count = ceil_div(columns, wide);
-  if (slices == 1) count = std::min(columns, round_up(count, workers));
+  // Without a halo a task may have a single slice of a strip, and every worker wants as many.
+  if (!halo) count = std::min(columns, ceil_div(round_up(count * slices, workers), slices));
   const int64_t widest = ceil_div(columns, count), units = count * slices;
   const int64_t chunk = std::clamp<int64_t>(most / widest, 1, slices);
   const int64_t runs = one_task_each ? 1 : ceil_div(units, halo ? kLongestRun : chunk);
   const int64_t tasks = std::min(units, round_up(runs, workers));
-  return {count, tasks, chunk, widest, std::min(slices, ceil_div(units, tasks))};
+  Strips s{count, tasks, chunk, widest, 0};
+  for (int64_t task = 0; task < tasks; ++task)
+    s.longest = std::clamp(first_unit(s, task + 1) - first_unit(s, task), s.longest, slices);
+  return s;
+}
+
+// Strips differ in width, so tasks get equal numbers of tiles, unless that could leave one none.
+int64_t Tiling::first_unit(const Strips& s, int64_t task) const {
+  if (rows() < 2 * s.tasks * s.widest) return s.count * slices * task / s.tasks;
+  const int64_t row = rows() * task / s.tasks;
+  const int64_t strip = ((row / slices + 1) * s.count - 1) / columns;
+  const int64_t column = columns * strip / s.count;
+  return strip * slices + (row - column * slices) / (columns * (strip + 1) / s.count - column);
 }
 
 // The matrices move down by a chunk at a time, so that the halo stays where it is. Each one's new
 // rows overwrite the first rows of the next, which are done with.
 void Tiling::slide(const Strips& s, int64_t task, const void* x, int64_t channel, int64_t channels,
                    Points v, const std::function<void(const TileRange&, Points)>& body) const {
-  const int64_t units = s.count * slices, end = units * (task + 1) / s.tasks;
-  for (int64_t unit = units * task / s.tasks, run; unit < end; unit += run) {
+  const int64_t end = first_unit(s, task + 1);
+  for (int64_t unit = first_unit(s, task), run; unit < end; unit += run) {
     const int64_t strip = unit / slices, top = unit % slices;
     const int64_t column = columns * strip / s.count;
     const int64_t wide = columns * (strip + 1) / s.count - column;

@@ -118,6 +118,8 @@ struct Tiling {
 
  private:
   void list_terms(const Method& method);
+  // Where a task starts, among the slices of all strips.
+  int64_t first_unit(const Strips& strips, int64_t task) const;
   void transform(const void* x, int64_t stack, const TileRange& range, int64_t channels,
                  Points to) const;
 
