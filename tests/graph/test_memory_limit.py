@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from graph import test_dataflow as dataflow
 from graph.networks import plans
 from graph.test_memory import bindings, check_arena
+from graph.test_wide_tensors import at_any_size
 from graph.twins import Doubling, Net, Run, assert_same, bodies, everything, play, programs
 from kancil import autograd, layer, opt, tensor
 from kancil._graph import program
@@ -95,6 +96,29 @@ def test_results_draws_and_running_statistics_are_those_of_no_limit(share, devic
     repeats = net.explain().count("(recomputed)")
     assert f"recomputed to fit in memory: {repeats}. " in net.explain()
     assert f"would take {arena(whole):,} bytes" in net.explain()
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_folded_norms_and_chains_of_samples_run_again(threads):
+    class Mobile(Deep):
+        def __init__(self):
+            super().__init__(0)
+            self.blocks = [
+                layer.Sequential(
+                    *(layer.Conv2d(64, 1, bias=False), layer.BatchNorm2d(), layer.ReLU()),
+                    layer.Conv2d(64, 3, padding=1, group=64, bias=False),
+                    *(layer.BatchNorm2d(), layer.ReLU(), layer.Conv2d(16, 1), layer.Dropout(0.2)),
+                )
+                for _ in range(6)
+            ]
+
+    with at_any_size():
+        free, _ = trained(None, Mobile, threads=threads)
+        with squeezed(0):
+            run, net = trained(None, Mobile, threads=threads)
+    repeated = {step.kernel.implementation for step in programs(net)[0].main.steps if step.repeated}
+    assert {"kancil:samples", "kancil:fold_norm"} <= repeated
+    assert_same(run.log(), free.log())
 
 
 def test_a_limit_that_holds_anyway_changes_nothing():
@@ -260,6 +284,19 @@ def test_gradients_are_accumulated_once():
     free, whole = trained(None, steps=4, optimizer=optimizer)
     run, net = trained(0.6 * arena(whole), steps=4, optimizer=optimizer)
     assert all(any(step.repeated for step in each.main.steps) for each in programs(net))
+    assert_same(run.log(), free.log())
+
+
+def test_a_refused_update_keeps_what_was_accumulated():
+    def begun():
+        return trained(None, steps=1, optimizer=lambda: opt.Adam(0.01, accumulate=2))
+
+    (free, whole), (run, net) = begun(), begun()
+    free.see(whole(*free.batch(4, SHAPE)))
+    batch = run.batch(4, SHAPE)
+    net.compile(batch[:1], use_graph=True, memory_limit=1)
+    net.compile(batch[:1], use_graph=True, memory_limit=least(lambda: net(*batch)))
+    run.see(net(*batch))
     assert_same(run.log(), free.log())
 
 
