@@ -104,6 +104,7 @@ class Step:
                 self._outputs, self._result = [], None
                 self._plan(scope, call, plan)
                 self.run(call)
+            scope.ahead.clear()
             raise
         scope.forget_tape()
         scope.known.clear()
@@ -113,6 +114,7 @@ class Step:
         try:
             self._plan(scope, call, plan)
         except BaseException:
+            scope.ahead.clear()  # it is in a cycle with its keys
             self._forget_unmade()
             raise
 
