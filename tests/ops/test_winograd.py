@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from kancil import _core, autograd, device, profiler, tensor
+from kancil._engine.dispatch import describe, plain_layout
+from kancil._engine.ir import Spec
+from kancil._ops.conv import ConvBackwardData, ConvBackwardWeights, convolution
 from ops.calls import Call, Input
-from ops.harness import Setting, check, guarded_device
+from ops.harness import Setting, check, get_device, guarded_device
 from ops.table import BY_NAME
 from oracle.bound import WINOGRAD_TOLERANCE, assert_close
 
@@ -125,6 +128,29 @@ def test_keeps_its_bound_over_many_tiles(size, taps):
         for tap in np.ndindex(W.shape[2:])
     ]
     assert_close(np.asarray(dW)[0, 0].ravel(), np.array(expected), WINOGRAD_TOLERANCE / 2)
+
+
+@pytest.mark.parametrize(
+    ("x", "W", "stride", "dilation", "threads"),
+    [
+        ((2, 16, 128, 128), (256, 16, 31, 31), 1, 36, 56),
+        ((8, 1024, 2000), (64, 1024, 1023), 1, 1, 128),
+        ((2, 256, 33, 33), (16, 256, 63, 63), 1, 2, 56),
+        ((8, 1024, 64, 64), (1024, 1024, 7, 7), 2, 12, 128),  # im2col's copies of the gradient
+    ],
+    ids=str,
+)
+def test_scratch_memory_is_in_proportion(x, W, stride, dilation, threads):
+    x, W, dev = Spec(x), Spec(W), get_device(threads=threads)
+    forward = convolution("conv", (x, W), stride, W.shape[-1] // 2 * dilation, dilation, 1)
+    y = Spec(forward.shape)
+    for op, xs in [
+        (forward, (x, W)),
+        (forward.turned(ConvBackwardData, x.shape), (y, W)),
+        (forward.turned(ConvBackwardWeights, W.shape), (x, y)),
+    ]:
+        kernel = _core.prepare(dev._native, describe(op, xs)[1], list(map(plain_layout, xs)))
+        assert kernel.scratch <= 8 * 4 * (x.size + W.size + y.size) + threads * 10e6
 
 
 @pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (9, 2, 1), (3, 1, 2)])

@@ -323,7 +323,10 @@ Kernel make(const Conv& c, bool mirrored) {
     return kernel;
   }
   const int64_t tasks = t.groups * t.columns.size(), total = t.batch * t.positions;
-  const int64_t shares = tasks >= 16 * threads ? 1 : std::min(ceil_div(total, kRows), threads);
+  // Large copies are made only as far as the threads need tasks.
+  const int64_t affordable = (product(c.x) + product(c.y) + (threads << 20)) / product(c.w);
+  const int64_t most = std::min(threads, std::max(affordable, ceil_div(4 * threads, tasks)));
+  const int64_t shares = tasks >= 16 * threads ? 1 : std::min(ceil_div(total, kRows), most);
   const size_t copies = kernel.reserve(shares > 1 ? shares * product(c.w) : 0);
   kernel.run = [=](const Call& call) {
     float* dw = mirrored ? call.temporary(flipped) : call.out(0);

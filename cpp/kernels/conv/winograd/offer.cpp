@@ -1,5 +1,6 @@
 // Which of Winograd's transforms suits a convolution, and at what cost.
 #include <bit>
+#include <map>
 
 #include "kernels/conv/winograd/tiling.h"
 
@@ -8,7 +9,7 @@ namespace {
 
 using namespace winograd;
 
-// Of a tile's source and its target. They bound the lists that a kernel keeps, and its scratch.
+// Of a tile's source and its target. They bound the lists that a kernel keeps.
 constexpr int64_t kMostStarts = 256;
 
 double cost(const Conv& c, const Method& method) {
@@ -120,6 +121,12 @@ double margin(const simd::Transforms& loops) {
   return loops.axes == 2 && loops.side > 4 ? 1.2 : 1.15;
 }
 
+// In bytes. Many pieces of many channels, on each of many threads, could take far more.
+double most_scratch(const Conv& c) {
+  const double operands = 4.0 * (product(c.x) + product(c.y)) + 8.0 * product(c.w);
+  return sizeof(float) * operands + (8.0 + c.device.threads) * (8 << 20);
+}
+
 }  // namespace
 
 std::optional<Offer> winograd_conv(const Conv& c) {
@@ -133,13 +140,16 @@ std::optional<Offer> winograd_conv(const Conv& c) {
       return std::nullopt;
 
   const std::vector<Method> all = methods(window, c.direction == Direction::data);
-  if (all.empty()) return std::nullopt;
-  const auto price = [&](const Method& method) { return margin(method.loops) * cost(c, method); };
   const int forced = c.device.forced_winograd;
-  const Method& best =
-      forced > 0 ? all[forced % all.size()] : *std::ranges::min_element(all, {}, price);
-  return Offer{price(best), c.stored(c.x, c.x_format), c.stored(c.y, c.y_format), c.own_form(),
-               [&c, best] { return make(c, best); }};
+  std::multimap<double, const Method*> by_price;
+  for (size_t i = 0; i < all.size(); ++i)
+    if (forced <= 0 || i == forced % all.size())
+      by_price.emplace(margin(all[i].loops) * cost(c, all[i]), &all[i]);
+  for (const auto& [price, method] : by_price)
+    if (const Kernel kernel = make(c, *method); forced > 0 || kernel.scratch <= most_scratch(c))
+      return Offer{price, c.stored(c.x, c.x_format), c.stored(c.y, c.y_format), c.own_form(),
+                   [kernel] { return kernel; }};
+  return std::nullopt;
 }
 
 }  // namespace kancil
