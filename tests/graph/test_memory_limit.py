@@ -4,10 +4,11 @@ KANCIL_NETWORKS sets the number of random networks.
 """
 
 import copy
+import gc
 import os
 import random
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import numpy as np
@@ -388,3 +389,21 @@ def test_a_deep_network_needs_a_small_share_and_is_planned_in_about_linear_time(
     (_, few), (share, many) = planned(5), planned(30)
     assert share < 0.25
     assert many < 6 * 3 * few
+
+
+def test_a_refused_step_with_an_operator_leaves_no_memory_to_the_collector():
+    class Hosted(Deep):
+        def features(self, x):
+            return super().features(Doubling()(x)[0])
+
+    run, net = trained(1, Hosted, steps=0)
+    batch, used = run.batch(4, SHAPE), []
+    gc.disable()
+    try:
+        for _ in range(3):
+            with suppress(MemoryError):
+                net(*batch)
+            used.append(batch[0].device._native.pool_usage()[0])
+    finally:
+        gc.enable()
+    assert len(set(used)) == 1

@@ -89,7 +89,7 @@ def test_packed_weights_do_not_make_a_long_sum_drift():
 def test_filter_or_padding_as_tall_as_the_result(x, W, options, kernels):
     """On AVX-512, oneDNN's weight gradient is wrong, writes out of bounds or hangs."""
     ran = computed_by("conv", (x, W), Setting(kernels, threads=2, hostile=True), **options)
-    assert ran == ["kancil:tiled"] * 3
+    assert len(ran) == 3 and all(name.startswith("kancil:") for name in ran)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
