@@ -31,9 +31,28 @@ Array upload(Device& device, const py::array_t<T, py::array::c_style>& source) {
                       std::is_integral_v<T> ? Type::s32 : Type::f32);
   const Array array = device.allocate(layout);
 
-  py::gil_scoped_release unlocked;
-  std::copy_n(source.data(), source.size(), reinterpret_cast<T*>(array.buffer.get()));
+  const auto copy = [&](auto&&) { copy_bytes(array.buffer.get(), source.data(), layout.bytes()); };
+  // A small copy does not wait for the device, which may be busy with another thread's step.
+  if (source.size() > kSerialWork / 2)
+    compute(device, copy);
+  else
+    copy(0);
   return array;
+}
+
+// Whether the array is plain, and has the same bytes.
+bool holds(Device& device, const Array array, const py::array& other) {
+  if (!array.layout.plain() || array.layout.bytes() != size_t(other.nbytes()) ||
+      !(other.flags() & py::array::c_style))
+    return false;
+  const auto *a = array.buffer.get(), *b = static_cast<const std::byte*>(other.data());
+  std::atomic<bool> same = true;
+  compute(device, [&](Session&) {
+    parallel_spans(array.layout.bytes() / 4, [&](int64_t at, int64_t count) {
+      if (std::memcmp(a + 4 * at, b + 4 * at, 4 * count)) same = false;
+    });
+  });
+  return same;
 }
 
 py::array download(Device& device, Array array) {
@@ -93,6 +112,7 @@ void bind_arrays(py::module_& module) {
   module.def("upload", upload<int32_t>, py::arg(), py::arg().noconvert());
   module.def("download", download);
   module.def("lend", lend);
+  module.def("holds", holds);
 }
 
 }  // namespace kancil

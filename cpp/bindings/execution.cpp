@@ -62,7 +62,7 @@ void update(
 // An external that changed layout since planning moves back, and one about to be written leaves
 // the memory that it shares.
 py::tuple replay(const Program& program, const std::vector<Array*>& handles,
-                 const Program::Host& host, bool timed) {
+                 const Program::Host& host, bool timed, Pause* pause) {
   Device& device = *program.device;
   std::vector<Array> externals;
   externals.reserve(handles.size());
@@ -77,7 +77,7 @@ py::tuple replay(const Program& program, const std::vector<Array*>& handles,
   std::vector<Array> results;
   {
     py::gil_scoped_release unlocked;
-    results = program.replay(externals, host, timed ? &clock : nullptr);
+    results = program.replay(externals, host, timed ? &clock : nullptr, pause);
   }
   for (size_t i = 0; i < externals.size(); ++i)
     if (program.written[i]) finish_write(*handles[i], externals[i]);
@@ -172,6 +172,7 @@ void bind_execution(py::module_& module) {
   module.def("update", update);
 
   py::class_<Step>(module, "Step").def(py::init(&make_step));
+  py::class_<Pause>(module, "Pause").def(py::init()).def_readonly("step", &Pause::step);
   py::class_<Program>(module, "Program")
       .def(py::init<std::shared_ptr<Device>, std::vector<Step>, size_t, Layouts, std::vector<bool>,
                     Layouts>())

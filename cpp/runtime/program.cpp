@@ -27,20 +27,23 @@ void copy_outputs(const Step& step, const std::vector<Array>& outputs, void* con
 }  // namespace
 
 std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& host,
-                                   std::vector<double>* clock) const {
+                                   std::vector<double>* clock, Pause* pause) const {
+  const bool resumes = pause && pause->arena, stops = pause && !resumes;
   // Results outlive the arena. Taking them first leaves its pages in one piece for the next call.
   std::vector<Array> made;
-  for (const Layout& layout : results) made.push_back(device->allocate(layout));
-  const Buffer memory = device->pool->take(arena);
+  if (!stops)
+    for (const Layout& layout : results) made.push_back(device->allocate(layout));
+  const Buffer memory = resumes ? std::move(pause->arena) : device->pool->take(arena);
   std::vector<std::byte*> regions = {memory.get()};
   for (const auto* arrays : {&given, &std::as_const(made)})
     for (const Array& array : *arrays) regions.push_back(array.buffer.get());
 
   std::vector<void*> pointers;
+  const auto locate = [&](const std::vector<Place>& places, std::vector<void*>& pointers) {
+    for (const Place& place : places) pointers.push_back(regions.at(place.region) + place.offset);
+  };
   const auto bind = [&](const Step& step, std::vector<void*>& pointers) {
-    pointers.clear();
-    for (const auto* places : {&step.inputs, &step.outputs})
-      for (const Place& place : *places) pointers.push_back(regions[place.region] + place.offset);
+    pointers.clear(), locate(step.inputs, pointers), locate(step.outputs, pointers);
     return pointers.data() + step.inputs.size();
   };
   const auto tick = [&] {
@@ -50,12 +53,18 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
   bool hasty = std::ranges::count(written, true) == 0 &&
                std::ranges::all_of(steps, [](const Step& step) { return bool(step.kernel->run); });
   bool spoiled = false;
-  auto crew = crews.begin();
+  const size_t first = resumes ? pause->step : 0;
+  auto crew = std::ranges::lower_bound(crews, first, {}, &Crew::first);
   tick();
-  for (auto step = steps.begin(); step != steps.end();) {
+  for (auto step = steps.begin() + first; step != steps.end();) {
     if (!step->kernel->run) {
-      void* const* outputs = bind(*step, pointers);
-      copy_outputs(*step, host(step - steps.begin(), copy_inputs(*step, pointers.data())), outputs);
+      const size_t index = step - steps.begin();
+      std::vector<Array> inputs;
+      pointers.clear(), locate(step->inputs, pointers);
+      if (!resumes || index != first) inputs = copy_inputs(*step, pointers.data());
+      const std::vector<Array> answer = host(index, std::move(inputs));
+      if (stops) return *pause = {memory, index}, made;
+      copy_outputs(*step, answer, bind(*step, pointers));
       ++step, tick();
       continue;
     }

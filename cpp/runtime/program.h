@@ -18,6 +18,12 @@ struct Step {
   size_t scratch;  // in the arena
 };
 
+// Where a replay has stopped, with all that it has computed.
+struct Pause {
+  Buffer arena;
+  size_t step = 0;
+};
+
 // Immutable, and each replay has its own arena, so several threads may replay one at once.
 struct Program {
   // Computes a host step's outputs, in the layouts that its kernel lists.
@@ -25,8 +31,12 @@ struct Program {
 
   // `externals` must have the planned layouts. `clock`, if given, gets the time in seconds before
   // the first step and after each. A crew's steps share its time by their sizes.
+  //
+  // Given a fresh `pause`, it stops once the first host step has had its inputs, and returns
+  // nothing. No result may be written by then. Given it again, it takes that step's outputs and
+  // goes on.
   std::vector<Array> replay(const std::vector<Array>& externals, const Host& host,
-                            std::vector<double>* clock) const;
+                            std::vector<double>* clock, Pause* pause) const;
 
   std::shared_ptr<Device> device;
   std::vector<Step> steps;

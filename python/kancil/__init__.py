@@ -21,6 +21,7 @@ from kancil._singa import absent as _absent
 
 if _typing.TYPE_CHECKING:
     from kancil import data, sonnx
+    from kancil import pytorch as pytorch
 
 _sys.meta_path.append(_absent.Absent)
 
@@ -43,7 +44,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    """The modules that read files load when first used, which keeps `import kancil` quick."""
-    if name in ("data", "sonnx"):
+    """The modules that read files or need PyTorch load when first used, which keeps `import kancil` quick."""
+    if name in ("data", "pytorch", "sonnx"):
         return _importlib.import_module(f"kancil.{name}")
     raise AttributeError(f"module 'kancil' has no attribute {name!r}")

@@ -10,6 +10,7 @@ from benchmarks import commits
 from benchmarks.convolutions import CONVOLUTIONS
 from benchmarks.layers import LAYERS
 from benchmarks.networks import NETWORKS
+from benchmarks.public import TIMED
 from benchmarks.suites import (
     attention,
     chart,
@@ -19,6 +20,7 @@ from benchmarks.suites import (
     loading,
     memory,
     models,
+    pytorch,
     ranks,
     scaling,
     single_layers,
@@ -29,8 +31,8 @@ _DESCRIPTION = """
 Measure Kancil against its peers. The sides take turns in separate processes, with equal threads.
 Tuned PyTorch means the faster of its memory formats, fused optimizers, tcmalloc and, for bfloat16,
 autocast. Needs torch and libtcmalloc_minimal; `inference` also needs onnx, onnxruntime and
-openvino, `imported` onnx, and `chart` matplotlib. With `--against` the only peer is another
-commit's build, which needs none of them.
+openvino, `imported` onnx, `pytorch` tools/get_public_models, and `chart` matplotlib. With
+`--against` the only peer is another commit's build, which needs none of them.
 """
 
 
@@ -82,7 +84,10 @@ def _parser() -> ArgumentParser:
     for command in (training, layers, kernels):
         command.add_argument("--mode", choices=["eager", "recorded"], default="eager")
     attending = suite("attention", attention.run, attention.CASES, seconds=0.6)
-    for command in (training, layers, kernels, attending):
+    public = suite("pytorch", pytorch.run, TIMED, seconds=0.6)
+    told = "leave out Inductor, which takes minutes to compile each model"
+    public.add_argument("--no-inductor", dest="inductor", action="store_false", help=told)
+    for command in (training, layers, kernels, attending, public):
         command.add_argument("--isa", choices=["native", "avx2"], default="native")
     serving = suite("inference", inference.run, inference.WORKLOADS, seconds=0.4)
     for command in (training, serving, layers, kernels):

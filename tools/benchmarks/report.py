@@ -26,6 +26,9 @@ _COLUMNS = {
     "gflops": ("GFLOP/s", ".0f"),
     "of_peak": ("of peak", ".0%"),
     "record_s": ("record s", ".2f"),
+    "first_s": ("first s", ".1f"),
+    "inductor": ("Inductor", ".2f"),
+    "inductor_first_s": ("its first", ".1f"),
 }
 _NOTABLE_LOAD = 0.03
 

@@ -36,8 +36,15 @@ _IMPURE_NAMES = frozenset(
 _HEAP_TYPE = 1 << 9
 _LINK = "_lru_list_elem"
 _TUPLE_FIELD = type(vars(Mentions)["globals"])  # of any named tuple
+
+
+class Sealed:
+    """What is computed with one never changes, whatever it caches."""
+
+
 # Values that never change.
 FIXED = (
+    Sealed,
     *(numbers.Number, str, bytes, types.NoneType, range, slice, types.EllipsisType, re.Pattern),
     *(np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo, enum.Enum, logging.Logger, Device),
     *(types.GenericAlias, types.UnionType, types.WrapperDescriptorType, type(NotImplemented)),

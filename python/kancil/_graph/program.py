@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -88,11 +88,18 @@ class Bound:
         self, externals: list[_core.Array], hosts: Sequence[HostFunction] = ()
     ) -> list[_core.Array]:
         """`hosts` are the functions of the host steps, in order."""
-        watching = profiles(self.device)
-        call_host = functools.partial(self._call_host, iter(hosts))
-        results, clock = self._native.replay(externals, call_host, bool(watching))
+        return self.replay(externals, functools.partial(self._call_host, iter(hosts)))
+
+    def replay(
+        self,
+        externals: list[_core.Array],
+        host: Callable[[int, list[_core.Array]], list[_core.Array]],
+        pause: _core.Pause | None = None,
+    ) -> list[_core.Array]:
+        watching, first = profiles(self.device), pause.step if pause else 0
+        results, clock = self._native.replay(externals, host, bool(watching), pause)
         for profile in watching:
-            for step, start, end in zip(self.steps, clock, clock[1:], strict=False):
+            for step, start, end in zip(self.steps[first:], clock, clock[1:], strict=False):
                 profile._add(step.name, step.kernel, start, end)
         return results
 
@@ -226,3 +233,24 @@ class Program:
             externals += map(_ARRAY, map(_VALUE, operands.late))
             arrays = self.main.run(externals, operands.hosts)
         return [Value(*kind, array) for kind, array in zip(self._results, arrays, strict=True)]
+
+
+class Paused:
+    """A run that waits at its program's one host step, in an arena of its own.
+
+    The program has no constants and writes no state. `handed` are that step's inputs.
+    """
+
+    def __init__(self, program: Program, arguments: list[_core.Array], operands: Operands) -> None:
+        self._bound, self._pause = program.main, _core.Pause()
+        self._externals = [*arguments, *(slot.value.memory() for slot in operands.late)]
+        self.handed: list[_core.Array] = []
+        self._bound.replay(self._externals, self._take, self._pause)
+
+    def _take(self, index: int, arrays: list[_core.Array]) -> list[_core.Array]:
+        self.handed = arrays
+        return []
+
+    def finish(self, answers: list[_core.Array]) -> list[_core.Array]:
+        """Takes that step's outputs, which are plain, to the results. It can be called once."""
+        return self._bound.replay(self._externals, lambda *_: answers, self._pause)

@@ -76,6 +76,9 @@ class Strided(Op):
 class StridedBackward(Strided):
     kernel = "strided_scatter"
 
+    def gradient(self, c: Backward) -> Gradients:
+        return [run(Strided(c.x[0].shape, self.strides, self.offset), c.dy)]
+
 
 def _with_extent(spec: Spec, axis: int, extent: int) -> Spec:
     return Spec((*spec.shape[:axis], extent, *spec.shape[axis + 1 :]), spec.dtype)

@@ -17,14 +17,14 @@ from benchmarks.worker import Step
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def _memory_format(rank: int, layout: str) -> torch.memory_format:
+def memory_format(rank: int, layout: str) -> torch.memory_format:
     formats = _CHANNELS_LAST if layout == "channels_last" else {}
     return formats.get(rank, torch.contiguous_format)
 
 
 def _tensor(array: NDArray[Any], layout: str) -> Tensor:
     """A copy in PyTorch's own, aligned memory."""
-    return torch.from_numpy(array).clone(memory_format=_memory_format(array.ndim, layout))
+    return torch.from_numpy(array).clone(memory_format=memory_format(array.ndim, layout))
 
 
 def data_parallel(name: str, meeting: str) -> Step:
@@ -38,7 +38,7 @@ def data_parallel(name: str, meeting: str) -> Step:
 
 def training(name: str, precision: str, layout: str, distributed: bool = False) -> Step:
     rank = max(4, len(NETWORKS[name].shape))  # A twin takes a sequence as an image of one row.
-    net = twins.build(name).to(memory_format=_memory_format(rank, layout))
+    net = twins.build(name).to(memory_format=memory_format(rank, layout))
     if distributed:
         net = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(net.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
@@ -100,4 +100,4 @@ def attention(shape: list[int], causal: bool) -> Step:
 
 def _materialized(t: Tensor, layout: str) -> Tensor:
     """A strided view would leave its copy for the next layer to pay. Either format will do."""
-    return t if t.is_contiguous() else t.contiguous(memory_format=_memory_format(t.ndim, layout))
+    return t if t.is_contiguous() else t.contiguous(memory_format=memory_format(t.ndim, layout))

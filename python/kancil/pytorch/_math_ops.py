@@ -1,0 +1,425 @@
+"""Translations of pointwise functions, reductions, random draws and losses."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kancil import autograd
+from kancil._engine.ir import float32, int32
+from kancil._ops.create import Random, draw
+from kancil._ops.integers import Exact
+from kancil._ops.pointwise import MASK, Sum
+from kancil._ops.pool import GlobalAverage
+from kancil.pytorch._nodes import name_of
+from kancil.pytorch._table import TABLE, Site, axes_of, detached, need, shaped, translates
+from kancil.tensor import Tensor
+from kancil.tensor._base import call
+from kancil.tensor._combine import combine
+from kancil.tensor._math import summed, unary
+
+Operand = Tensor | float
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **{
+        name: getattr(autograd, name)
+        for name in """acos acosh asin asinh atan atanh ceil cos cosh erf exp floor hardswish log
+        mish reciprocal relu sigmoid sign sin sinh sqrt tan tanh abs""".split()  # noqa: SIM905
+    },
+    "round": autograd.rounde,
+    "silu": autograd.swish,
+    "log_sigmoid": autograd.logsigmoid,
+    "hardsigmoid": lambda x: autograd.hardsigmoid(x, 1 / 6),
+    "rsqrt": lambda x: autograd.reciprocal(autograd.sqrt(x)),
+    "log2": lambda x: autograd.log(x) / math.log(2),
+    "log10": lambda x: autograd.log(x) / math.log(10),
+    "square": lambda x: x**2,
+    "neg": operator.neg,
+    "relu6": lambda x: unary("clip", x, 0.0, 6.0),
+}
+
+
+@translates(" ".join(_FUNCTIONS))
+def _function(y: Site, x: Tensor) -> Tensor:
+    need(y.dtype.is_floating_point, "integers")
+    return _FUNCTIONS[name_of(y.op)](y.cast(x))
+
+
+@translates("gelu")
+def _gelu(y: Site, x: Tensor, approximate: str) -> Tensor:
+    if approximate == "none":
+        return autograd.gelu(x)
+    return x * autograd.sigmoid(x * (x**2 * 0.044715 + 1) * math.sqrt(8 / math.pi))
+
+
+@translates("leaky_relu")
+def _leaky_relu(y: Site, x: Tensor, negative_slope: float) -> Tensor:
+    return autograd.leakyrelu(x, negative_slope)
+
+
+@translates("elu")
+def _elu(y: Site, x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    need(input_scale > 0, f"input_scale={input_scale}")
+    return _times(autograd.elu(_times(x, input_scale), alpha * input_scale), scale / input_scale)
+
+
+@translates("celu")
+def _celu(y: Site, x: Tensor, alpha: float) -> Tensor:
+    return _elu(y, x, alpha, 1, 1 / alpha)
+
+
+@translates("softplus")
+def _softplus(y: Site, x: Tensor, beta: float, threshold: float) -> Tensor:
+    scaled = _times(x, beta)
+    curve = _times(autograd.softplus(scaled), 1 / beta)
+    return curve if threshold >= 17 else autograd.where(x, curve, scaled > threshold)
+
+
+@translates("prelu")
+def _prelu(y: Site, x: Tensor, weight: Tensor) -> Tensor:
+    return autograd.prelu(x, shaped(weight, (weight.size(), *[1] * (x.ndim() - 2))[: x.ndim()]))
+
+
+@translates("glu")
+def _glu(y: Site, x: Tensor, dim: int) -> Tensor:
+    value, gate = autograd.split(x, dim, None, 2)
+    return value * autograd.sigmoid(gate)
+
+
+@translates("hardtanh")
+def _hardtanh(y: Site, x: Tensor, min_val: float, max_val: float) -> Tensor:
+    return unary("clip", x, float(min_val), float(max_val))
+
+
+@translates("clamp clamp_min clamp_max clip")
+def _clamp(y: Site, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    return autograd.clip(y.cast(x), y.cast(min), y.cast(max))
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def _arithmetic(y: Site, function: str, a: Operand, b: Operand) -> Tensor:
+    need(y.dtype != torch.bool or function == "mul", "bools")
+    if y.dtype.is_floating_point or y.dtype == torch.bool:
+        return combine(function, y.cast(a), y.cast(b))
+    return call(
+        Exact(function), *(y.cast(x) if isinstance(x, Tensor) else y.full(x, ()) for x in (a, b))
+    )
+
+
+@translates("add sub rsub")
+def _add(y: Site, x: Tensor, other: Operand, alpha: float) -> Tensor:
+    a, b = (other, x) if name_of(y.op) == "rsub" else (x, other)
+    if alpha != 1:
+        b = _arithmetic(y, "mul", b, alpha) if isinstance(b, Tensor) else b * alpha
+    return _arithmetic(y, name_of(y.op)[-3:], a, b)
+
+
+@translates("mul")
+def _mul(y: Site, x: Tensor, other: Operand) -> Tensor:
+    return _arithmetic(y, "mul", x, other)
+
+
+@translates("div true_divide")
+def _div(y: Site, x: Tensor, other: Operand, rounding_mode: str | None = None) -> Tensor:
+    need(not (rounding_mode and y.dtype.is_floating_point), "rounding of floats")
+    return _arithmetic(y, f"{rounding_mode}_div" if rounding_mode else "div", x, other)
+
+
+@translates("floor_divide")
+def _floor_divide(y: Site, x: Tensor, other: Operand) -> Tensor:
+    return _div(y, x, other, "floor")
+
+
+@translates("remainder fmod")
+def _remainder(y: Site, x: Operand, other: Operand) -> Tensor:
+    return _arithmetic(y, "mod" if name_of(y.op) == "remainder" else "fmod", x, other)
+
+
+@translates("pow")
+def _pow(y: Site, x: Operand, exponent: Operand) -> Tensor:
+    need(y.dtype.is_floating_point, "integers")
+    if isinstance(x, Tensor) and not isinstance(exponent, Tensor):
+        x = y.cast(x)
+        short = {
+            1: lambda t: t,
+            3: lambda t: t**2 * t,
+            0.5: autograd.sqrt,
+            -0.5: _FUNCTIONS["rsqrt"],
+        }
+        if form := short.get(exponent):
+            return form(x)  # type: ignore[arg-type, operator, no-any-return]
+    return _arithmetic(y, "pow", x, exponent)
+
+
+@translates("addcmul addcdiv")
+def _add_product(y: Site, x: Tensor, tensor1: Tensor, tensor2: Tensor, value: float) -> Tensor:
+    return _add(
+        y._replace(op="add"), x, _arithmetic(y, name_of(y.op)[-3:], tensor1, tensor2), value
+    )
+
+
+@translates("lerp")
+def _lerp(y: Site, x: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    return x * (1 - weight) + end * weight
+
+
+@translates("maximum minimum")
+def _larger(y: Site, x: Tensor, other: Tensor) -> Tensor:
+    """Equal values share the gradient."""
+    function, a, b = name_of(y.op)[:3], y.cast(x), y.cast(other)
+    if not y.dtype.is_floating_point:
+        return combine(function, a, b)
+    return combine(function, a, b) * 0.5 + combine(function, b, a) * 0.5
+
+
+@translates("eq ne lt le gt ge")
+def _compare(y: Site, x: Tensor, other: Operand) -> Tensor:
+    need(torch.bfloat16 not in y.given.values() or y.autocast, "bfloat16")
+    if isinstance(other, float) or (isinstance(other, Tensor) and other.dtype == float32):
+        x = x if x.dtype == float32 else x.as_type(float32)
+    if isinstance(other, Tensor) and other.dtype != x.dtype:
+        other = other.as_type(float32)
+    return y.cast(getattr(operator, name_of(y.op))(x, other))  # type: ignore[no-any-return]
+
+
+@translates(
+    """logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor __and__ __or__
+    __xor__"""
+)
+def _logical(y: Site, x: Tensor, other: Tensor) -> Tensor:
+    need(y.dtype == torch.bool, "bits")
+    return getattr(autograd, "_" + name_of(y.op).strip("_").split("_")[-1])(x, other)  # type: ignore[no-any-return]
+
+
+@translates("logical_not bitwise_not")
+def _not(y: Site, x: Tensor) -> Tensor:
+    need(y.dtype == torch.bool, "bits")
+    return x == 0
+
+
+@translates("isnan")
+def _isnan(y: Site, x: Tensor) -> Tensor:
+    return (x == x) == 0
+
+
+@translates("isinf")
+def _isinf(y: Site, x: Tensor) -> Tensor:
+    return (x == math.inf) + (x == -math.inf)
+
+
+def _select(y: Site, condition: Tensor, *sides: Operand) -> Tensor:
+    a, b = (y.cast(x) if isinstance(x, Tensor) else y.full(x, ()) for x in sides)
+    return autograd.where(a, b, condition)
+
+
+@translates("where")
+def _where(y: Site, condition: Tensor, self: Operand, other: Operand) -> Tensor:
+    return _select(y, condition, self, other)
+
+
+@translates("masked_fill")
+def _masked_fill(y: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return _select(y, mask, value, x)
+
+
+@translates("threshold")
+def _threshold(y: Site, x: Tensor, threshold: float, value: float) -> Tensor:
+    return _select(y, x <= threshold, value, x)
+
+
+def _count(x: Tensor, dim: Any) -> int:
+    count = math.prod(x.shape[axis] for axis in axes_of(x, dim))
+    need(count, "a reduction of nothing")
+    return count
+
+
+def average(x: Tensor, dim: Any) -> Tensor:
+    """The axes stay, with length 1."""
+    axes, count = axes_of(x, dim), _count(x, dim)
+    spatial = x.ndim() > 3 and axes == tuple(range(2, x.ndim()))
+    return call(GlobalAverage.of(x.shape) if spatial else Sum(axes, 1 / count), x)
+
+
+@translates("sum")
+def _sum(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    need(y.dtype != torch.bool, "bools")
+    return shaped(summed("sum", y.cast(x), axes_of(x, dim), True), y.shape)
+
+
+@translates("mean")
+def _mean(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return shaped(average(y.cast(x), dim), y.shape)
+
+
+@translates("any all")
+def _any(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    need(dim != [], "no axes")
+    if name_of(y.op) == "any":
+        return shaped(call(Sum(axes_of(x, dim)), x != 0) > 0, y.shape)
+    return shaped(call(Sum(axes_of(x, dim)), x == 0) == 0, y.shape)
+
+
+@translates("var std var_mean std_mean")
+def _variance(
+    y: Site,
+    x: Tensor,
+    dim: Any = None,
+    keepdim: bool = False,
+    unbiased: bool = True,
+    correction: float | None = None,
+) -> Tensor | list[Tensor]:
+    freedom = _count(x, dim) - (unbiased if correction is None else correction)
+    need(freedom > 0, "no degrees of freedom")
+    mean = average(x, dim)
+    spread = call(Sum(axes_of(x, dim), 1 / freedom, "square"), x - detached(mean))
+    spread = shaped(unary("root", spread) if name_of(y.op).startswith("std") else spread, y.shape)
+    return [spread, shaped(mean, y.shape)] if name_of(y.op).endswith("mean") else spread
+
+
+@translates("linalg_vector_norm norm")
+def _length(
+    y: Site, x: Tensor, dim: Any = None, keepdim: bool = False, ord: float = 2, p: Any = None
+) -> Tensor:
+    order = ord if p is None else p
+    need(order in (1, 2), f"order {order}")
+    total = call(Sum(axes_of(x, dim), term="abs" if order == 1 else "square"), x)
+    return shaped(total if order == 1 else unary("root", total), y.shape)
+
+
+def _peak(x: Tensor, dim: Any, largest: bool = True) -> Tensor:
+    """A constant, whose axes stay."""
+    _count(x, dim)
+    reduce = autograd.reduce_max if largest else autograd.reduce_min
+    return detached(reduce(detached(x), axes_of(x, dim)) if x.ndim() else x)
+
+
+@translates("amax amin")
+def _extreme(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Equal values share the gradient."""
+    peak = _peak(x, dim, "max" in name_of(y.op))
+    if x.requires_grad and x.dtype == float32:
+        ties = detached((x == peak) + ((x == x) == 0))
+        count = detached(call(Sum(axes_of(x, dim)), ties))
+        # Its value is 0, and it carries the gradient. An infinite peak has none.
+        slope = call(MASK, x - detached(x), detached(ties * (abs(peak) < math.inf)))
+        peak = peak + call(Sum(axes_of(x, dim)), slope) / count
+    return shaped(peak, y.shape)
+
+
+@translates("max min")
+def _max(
+    y: Site, x: Tensor, other: Tensor | None = None, dim: int | None = None, keepdim: bool = False
+) -> Tensor | list[Tensor]:
+    if other is not None:
+        return _larger(y, x, other)
+    if dim is None:
+        return _extreme(y, x)
+    index = getattr(autograd, f"arg{name_of(y.op)}")(x, dim)
+    return [shaped(autograd.gather_elements(x, index, dim), y.shape), shaped(index, y.shape)]
+
+
+@translates("argmax argmin")
+def _argmax(y: Site, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    found = getattr(autograd, name_of(y.op))(x.reshape(-1) if dim is None else x, dim or 0)
+    return shaped(found, y.shape)
+
+
+@translates("softmax _softmax")
+def _softmax(y: Site, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+    return autograd.softmax(y.cast(x), dim, flatten=False)
+
+
+def _log_total(x: Tensor, dim: Any) -> Tensor:
+    return autograd.log(call(Sum(axes_of(x, dim)), autograd.exp(x)))
+
+
+@translates("log_softmax _log_softmax")
+def _log_softmax(y: Site, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+    shifted = y.cast(x) - _peak(x, dim)
+    return shifted - _log_total(shifted, dim)  # type: ignore[no-any-return]
+
+
+@translates("logsumexp")
+def _logsumexp(y: Site, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    peak = _peak(x := y.cast(x), dim)
+    peak = detached(call(MASK, peak, abs(peak) < math.inf))
+    return shaped(_log_total(x - peak, dim) + peak, y.shape)
+
+
+def _drawn(y: Site, distribution: str, a: float, b: float, generator: Any = None) -> Tensor:
+    need(generator is None and y.dtype.is_floating_point, "its own generator, or integers")
+    return Tensor._constant(draw(Random(y.shape, distribution, a, b), y.device, per_sample=True))
+
+
+@translates("rand rand_like uniform")
+def _uniform(y: Site, like: Any, generator: Any = None, to: float = 1, **low: float) -> Tensor:
+    return _drawn(y, "uniform", low.get("from", 0), to, generator)
+
+
+@translates("randn randn_like")
+def _normal(y: Site, like: Any, generator: Any = None) -> Tensor:
+    return _drawn(y, "gaussian", 0, 1, generator)
+
+
+@translates("bernoulli")
+def _bernoulli(y: Site, x: Tensor, generator: Any, p: Operand | None = None) -> Tensor:
+    """Chances in a tensor stay in PyTorch, which checks them."""
+    need(isinstance(p, int | float) and 0 <= p <= 1, "a tensor of chances")
+    return _drawn(y._replace(dtype=torch.float32), "bernoulli", p, 1, generator)  # type: ignore[arg-type]
+
+
+@translates("dropout")
+def _dropout(y: Site, x: Tensor, p: float, train: bool) -> Tensor:
+    return autograd.dropout(x, p) if train and p else x
+
+
+def _reduced(x: Tensor, reduction: int) -> Tensor:
+    """PyTorch numbers them: none, mean, sum."""
+    if not reduction:
+        return x
+    return shaped(call(Sum(axes_of(x, None), 1 / _count(x, None) if reduction == 1 else 1), x), ())
+
+
+@translates("mse_loss")
+def _mse_loss(y: Site, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduced((x - target) ** 2, reduction)
+
+
+@translates("binary_cross_entropy_with_logits")
+def _bce(
+    y: Site,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    reduction: int,
+) -> Tensor:
+    positive = target if pos_weight is None else target * pos_weight
+    losses = positive * autograd.softplus(-x) + (1 - target) * autograd.softplus(x)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@translates("nll_loss_nd nll_loss nll_loss2d")
+def _nll_loss(
+    y: Site, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> Tensor:
+    axis, counted = min(1, x.ndim() - 1), detached(target != ignore_index)
+    labels = call(MASK, target, counted.as_type(int32))
+    index = shaped(labels, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    losses = -shaped(TABLE["gather"](y._replace(shape=index.shape), x, axis, index), target.shape)
+    losses = call(MASK, losses, counted)
+    if weight is not None:
+        counted = detached(call(MASK, autograd.gather(weight, 0, labels), counted))
+        losses = losses * counted
+    return (
+        _reduced(losses, 2) / _reduced(counted, 2)
+        if reduction == 1
+        else _reduced(losses, reduction)
+    )

@@ -1,0 +1,159 @@
+"""Translations of pooling, resizing and sliding windows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kancil import autograd
+from kancil._engine.dispatch import immediately
+from kancil._engine.ir import Shape
+from kancil._ops.matmul import Matmul
+from kancil.autograd._index import constant
+from kancil.autograd._pool import resize
+from kancil.pytorch._math_ops import average
+from kancil.pytorch._network_ops import batched, per_axis
+from kancil.pytorch._nodes import Mode, name_of
+from kancil.pytorch._table import Site, need, shaped, translates
+from kancil.tensor import Tensor
+from kancil.tensor._base import call
+
+_MOST_WEIGHTS = 1 << 22  # of the matrix that resizes one axis
+
+
+def _rank(y: Site) -> int:
+    return int(next(c for c in name_of(y.op) if c.isdigit()))
+
+
+@translates("max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")
+def _pool(
+    y: Site,
+    x: Tensor,
+    kernel_size: Shape,
+    stride: Shape,
+    padding: Shape,
+    divisor_override: int | None = None,
+    **options: Any,
+) -> Tensor:
+    need(divisor_override is None, "divisor_override")
+    rank = _rank(y)
+    options |= {"stride": stride or kernel_size, "padding": padding}
+    options = {k: v if isinstance(v, bool) else per_axis(v, rank) for k, v in options.items()}
+    pool: Any = autograd.max_pool if "dilation" in options else autograd.avg_pool
+    return shaped(pool(batched(x, rank + 2), per_axis(kernel_size, rank), **options), y.shape)
+
+
+@functools.lru_cache(256)
+def _one_axis(
+    op: Any, rank: int, axis: int, old: int, given: tuple[tuple[str, Any], ...], picks: bool
+) -> NDArray[Any]:
+    """What PyTorch's op does along one axis: the cells that it `picks`, or a matrix of weights."""
+    with immediately():
+        probe = (
+            torch.arange(old, dtype=torch.float32)[None]
+            if picks
+            else torch.eye(old, dtype=torch.float32)
+        )
+        probe = probe.reshape(len(probe), 1, *(old if i == axis else 1 for i in range(rank)))
+        result = Mode(False, None).call(op, probe, **dict(given)).reshape(len(probe), -1)
+        return (result[0].int() if picks else result).numpy()  # type: ignore[no-any-return]
+
+
+def _by_axes(y: Site, x: Tensor, rank: int, given: dict[str, Any], picks: bool = False) -> Tensor:
+    """An op that treats each of the last axes alone, with PyTorch's own rounding of the places."""
+    for axis in reversed(range(rank)):
+        at = x.ndim() - rank + axis
+        old, new = x.shape[at], y.shape[at]
+        need(old < 2**24 if picks else old * max(old, new) <= _MOST_WEIGHTS, f"a side of {old}")
+        alone = {
+            k: tuple(n if i == axis else 1 for i, n in enumerate(per_axis(v, rank)))
+            if isinstance(v, list)
+            else v
+            for k, v in given.items()
+        }
+        found = _one_axis(y.op, rank, axis, old, tuple(alone.items()), picks)
+        if np.array_equal(found, np.arange(old) if picks else np.eye(old)):
+            continue
+        if picks:
+            x = autograd.gather(x, at, found)
+        elif axis == rank - 1:
+            x = call(Matmul(), x, constant("resize", found, x))
+        else:
+            rows = x.reshape(math.prod(x.shape[:at]), old, -1)
+            rows = call(Matmul(), constant("resize", found.T, x), rows)
+            x = rows.reshape(*x.shape[:at], new, *x.shape[at + 1 :])
+    return x
+
+
+def _windows(y: Site, x: Tensor) -> Shape | None:
+    """Those of an adaptive pooling, if they tile the input."""
+    pairs = list(zip(x.shape, y.shape, strict=True))[-_rank(y) :]
+    return (
+        tuple(m // n for m, n in pairs) if all(m and n and m % n == 0 for m, n in pairs) else None
+    )
+
+
+@translates("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
+def _adaptive_average(y: Site, x: Tensor, output_size: Shape) -> Tensor:
+    rank = _rank(y)
+    if x.shape == y.shape:
+        return x
+    if math.prod(y.shape[-rank:]) == 1:
+        return average(x, range(-rank, 0))
+    if window := _windows(y, x):
+        return shaped(autograd.avg_pool(batched(x, rank + 2), window), y.shape)
+    return _by_axes(y, x, rank, {"output_size": list(y.shape[-rank:])})
+
+
+@translates("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max(y: Site, x: Tensor, output_size: Shape) -> list[Tensor]:
+    window, rank = _windows(y, x), _rank(y)
+    need(window, "windows that overlap")
+    assert window
+    x = batched(x, rank + 2)
+    outer = y.shape[-rank:]
+    split = [n for pair in zip(outer, window, strict=True) for n in pair]
+    order = [0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2)]
+    cells = x.reshape(*x.shape[:2], *split).transpose(order).reshape(*y.shape, -1)
+    places = np.arange(math.prod(split)).reshape(split).transpose([i - 2 for i in order[2:]])
+    starts = np.arange(0, places.size, math.prod(window)).reshape(outer)
+    best = autograd.argmax(cells, -1, False) + constant("pool", starts, x)
+    indices = autograd.gather(constant("pool", places.ravel(), x), 0, best)
+    return [shaped(autograd.max_pool(x, window), y.shape), indices]
+
+
+@translates(
+    """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
+)
+def _upsample(y: Site, x: Tensor, **given: Any) -> Tensor:
+    need("scale_factors" in given and y.dtype.is_floating_point, "this overload or dtype")
+    name, rank = name_of(y.op), _rank(y)
+    ratios = [new / old for old, new in zip(x.shape[2:], y.shape[2:], strict=True)]
+    exact = given["scale_factors"] in (None, ratios)
+    if exact and x.shape == y.shape:
+        return x
+    if "nearest" in name and exact and all(ratio in (1, 2, 4, 8, 16, 32) for ratio in ratios):
+        return resize(x, None, y.shape[2:], "nearest", False)
+    if "linear" in name and "_aa" not in name and (exact or given["align_corners"]):
+        return resize(x, None, y.shape[2:], "linear", given["align_corners"])
+    return _by_axes(y, x, rank, given, picks="nearest" in name)
+
+
+@translates("im2col")
+def _im2col(y: Site, x: Tensor, kernel_size: Shape, **options: Shape) -> Tensor:
+    steps = {name: per_axis(value, 2) for name, value in options.items()}
+    return shaped(autograd.im2col(batched(x, 4), per_axis(kernel_size, 2), **steps), y.shape)
+
+
+@translates("col2im")
+def _col2im(y: Site, x: Tensor, output_size: Shape, kernel_size: Shape, **options: Shape) -> Tensor:
+    steps = {name: per_axis(value, 2) for name, value in options.items()}
+    image = autograd.col2im(batched(x, 3), y.shape[-2:], per_axis(kernel_size, 2), **steps)
+    return shaped(image, y.shape)

@@ -1,0 +1,246 @@
+"""Translations of the ops that make, move and pick elements."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from kancil import autograd
+from kancil._engine.ir import Shape, Spec, int32
+from kancil._ops.create import filled
+from kancil._ops.integers import Exact
+from kancil._ops.pointwise import MASK
+from kancil._ops.shape import StridedBackward, row_major_strides
+from kancil.autograd._index import constant
+from kancil.pytorch._nodes import inverse, name_of
+from kancil.pytorch._table import TABLE, Site, along, need, shaped, spread, translates
+from kancil.tensor import Tensor, concatenate
+from kancil.tensor._base import call
+
+
+@translates("getitem")
+def _item(y: Site, results: list[Tensor], index: int) -> Tensor:
+    return results[index]
+
+
+@translates(
+    """view reshape _unsafe_view flatten unflatten squeeze unsqueeze contiguous alias detach clone
+    lift_fresh lift_fresh_copy"""
+)
+def _reshape(y: Site, x: Tensor, **how: Any) -> Tensor:
+    need(y.given["self"] == y.dtype, "a view as another dtype")
+    return shaped(x, y.shape)
+
+
+@translates("permute")
+def _permute(y: Site, x: Tensor, dims: Shape) -> Tensor:
+    return x.transpose(dims)
+
+
+@translates("transpose t")
+def _transpose(y: Site, x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
+    order = list(range(x.ndim()))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return x.transpose(order)
+
+
+@translates("expand")
+def _expand(y: Site, x: Tensor, size: Shape) -> Tensor:
+    return spread(x, y.shape)
+
+
+@translates("slice")
+def _slice(y: Site, x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
+    return along(x, dim, slice(start, end, step))
+
+
+@translates("select")
+def _select(y: Site, x: Tensor, dim: int, index: int) -> Tensor:
+    return shaped(along(x, dim, slice(index, index + 1 or None)), y.shape)
+
+
+@translates("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+def _split(y: Site, x: Tensor, dim: int, **sizes: Any) -> tuple[Tensor, ...]:
+    (parts,), length = sizes.values(), x.shape[dim]
+    if isinstance(parts, int):
+        parts = [min(parts, length - at) for at in range(0, length, parts)]
+    return autograd.split(x, dim, parts)
+
+
+@translates("unbind")
+def _unbind(y: Site, x: Tensor, dim: int) -> list[Tensor]:
+    return [shaped(part, y.shape) for part in autograd.split(x, dim, [1] * x.shape[dim])]
+
+
+@translates("cat")
+def _cat(y: Site, xs: list[Tensor], dim: int) -> Tensor:
+    return concatenate([y.cast(x) for x in xs if x.shape != (0,)], dim)
+
+
+@translates("stack")
+def _stack(y: Site, xs: list[Tensor], dim: int) -> Tensor:
+    single = [1 if i == dim % len(y.shape) else n for i, n in enumerate(y.shape)]
+    return _cat(y, [shaped(x, single) for x in xs], dim)
+
+
+@translates("repeat")
+def _repeat(y: Site, x: Tensor, repeats: Shape) -> Tensor:
+    return x if x.shape == y.shape else autograd.tile(x, repeats)
+
+
+@translates("roll")
+def _roll(y: Site, x: Tensor, shifts: Shape, dims: Shape) -> Tensor:
+    x = x if dims else x.reshape(-1)
+    for shift, axis in zip(shifts, dims or [0], strict=True):
+        if x.size() and (moved := shift % x.shape[axis]):
+            x = concatenate(autograd.split(x, axis, [x.shape[axis] - moved, moved])[::-1], axis)
+    return shaped(x, y.shape)
+
+
+@translates("flip")
+def _flip(y: Site, x: Tensor, dims: Shape) -> Tensor:
+    return functools.reduce(lambda t, axis: along(t, axis, slice(None, None, -1)), dims, x)
+
+
+@translates("pad constant_pad_nd")
+def _pad(y: Site, x: Tensor, pad: Shape, value: float | None, mode: str = "constant") -> Tensor:
+    if not any(pad):
+        return x
+    need(mode == "constant" or min(pad) >= 0, "cropping")
+    pads = [*pad, *[0] * (2 * x.ndim() - len(pad))]
+    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    value = bool(value) if y.dtype == torch.bool else value or 0
+    return autograd.pad(x, mode, pads[-2::-2] + pads[::-2], value)
+
+
+@translates("pixel_shuffle pixel_unshuffle")
+def _pixel_shuffle(y: Site, x: Tensor, **factor: int) -> Tensor:
+    move = autograd.depth_to_space if "upscale_factor" in factor else autograd.space_to_depth
+    return shaped(
+        move(shaped(x, (math.prod(x.shape[:-3]), *x.shape[-3:])), *factor.values(), "CRD"), y.shape
+    )  # type: ignore[call-arg, arg-type]
+
+
+@translates("channel_shuffle")
+def _channel_shuffle(y: Site, x: Tensor, groups: int) -> Tensor:
+    return (
+        x.reshape(len(x), groups, x.shape[1] // groups, -1).transpose((0, 2, 1, 3)).reshape(y.shape)
+    )
+
+
+@translates("unfold")
+def _unfold(y: Site, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    axis = dimension % x.ndim()
+    cells = [range(at * step, at * step + size) for at in range(y.shape[axis])]
+    order = [*range(axis + 1), *range(axis + 2, x.ndim() + 1), axis + 1]
+    return autograd.gather(x, axis, cells).transpose(order)
+
+
+def _from_zero(index: Tensor, length: int) -> Tensor:
+    """Kancil would count a negative index from the end. This makes it fail, as it does in PyTorch."""
+    return call(Exact("sub"), index, ((index < 0) * length * 2).as_type(int32))
+
+
+@translates("index_select")
+def _index_select(y: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return shaped(autograd.gather(x, dim, _from_zero(index, x.shape[dim])), y.shape)
+
+
+@translates("embedding")
+def _embedding(
+    y: Site,
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int,
+    scale_grad_by_freq: bool,
+    sparse: bool,
+) -> Tensor:
+    need(not (scale_grad_by_freq or sparse), "a scaled or sparse gradient")
+    rows = _index_select(y, weight, 0, indices)
+    if padding_idx < 0:
+        return rows
+    fixed = constant("embedding", rows, rows)
+    return autograd.where(fixed, rows, (indices == padding_idx).reshape(*indices.shape, 1))
+
+
+@translates("gather")
+def _gather(y: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return autograd.gather_elements(x, _from_zero(index, x.shape[dim]), dim)
+
+
+@translates("index _unsafe_index")
+def _index(y: Site, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    need(all(index.dtype == int32 for index in given.values()), "a mask")
+    if len(given) == 1:
+        ((axis, index),) = given.items()
+        return autograd.gather(x, axis, index)
+    # Gathering each axis's offsets checks its index, and counts a negative one from the end.
+    sizes = tuple(x.shape[axis] for axis in given)
+    offsets = [
+        autograd.gather(constant("index", range(0, n * step, step), x), 0, index)
+        for index, n, step in zip(given.values(), sizes, row_major_strides(sizes), strict=True)
+    ]
+    others = [axis for axis in range(x.ndim()) if axis not in given]
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    x = x.transpose([*others[:first], *given, *others[first:]])
+    x = x.reshape(*x.shape[:first], math.prod(sizes), *x.shape[first + len(given) :])
+    return autograd.gather(x, first, autograd.sum(*offsets))
+
+
+@translates("replace")
+def _replace(
+    y: Site, whole: Tensor, part: Tensor, order: Shape, strides: Shape, offset: int
+) -> Tensor:
+    if not part.size():
+        return whole
+    axes = sorted(range(part.ndim()), key=lambda i: -strides[i])
+    part, memory = part.transpose(axes), whole.transpose(order)
+    steps = tuple(strides[i] if n > 1 else 0 for i, n in zip(axes, part.shape, strict=True))
+    place = StridedBackward(memory.shape, steps, offset)
+    kept = call(place, Tensor._constant(filled(Spec(part.shape), 1, y.device))) == 0
+    result = call(MASK, memory, constant("copy", y.cast(kept), kept)) + call(place, part)
+    return result.transpose(inverse(tuple(order)))
+
+
+@translates("tril triu")
+def _triangle(y: Site, x: Tensor, diagonal: int) -> Tensor:
+    rows, columns = (constant("tril", range(n), x) for n in x.shape[-2:])
+    offset = columns - rows.reshape(-1, 1)
+    kept = offset <= diagonal if name_of(y.op) == "tril" else offset >= diagonal
+    return call(MASK, x, constant("tril", y.cast(kept), x))
+
+
+MOVING = frozenset(TABLE[name] for name in TABLE if TABLE[name].__module__ == __name__)
+
+
+@translates("_to_copy")
+def _convert(y: Site, x: Tensor) -> Tensor:
+    source = next(iter(y.given.values()))
+    if y.dtype == torch.bool:
+        return x != 0
+    rounds = y.dtype == torch.bfloat16 != source
+    need(not rounds or y.autocast, "rounding to bfloat16")
+    return y.cast(x)  # type: ignore[no-any-return]
+
+
+@translates("copy")
+def _copy(y: Site, x: Tensor, src: Tensor) -> Tensor:
+    src = _convert(y._replace(given={"src": y.given["src"]}), src)
+    return _overwritten(
+        y, x, spread(shaped(src, src.shape[max(src.ndim() - x.ndim(), 0) :]), y.shape)
+    )
+
+
+@translates("fill zero")
+def _fill(y: Site, x: Tensor, value: Tensor | float = 0) -> Tensor:
+    return _overwritten(y, x, y.full(value != 0 if y.dtype == torch.bool else value))
+
+
+def _overwritten(y: Site, old: Tensor, new: Tensor) -> Tensor:
+    """PyTorch gives the old value a gradient of zeros, which an optimizer tells from none."""
+    return new + call(MASK, old, y.full(0, ())) if old.requires_grad else new

@@ -1,0 +1,30 @@
+"""Pure forms of PyTorch's writes. Each has a translation, and runs as it is where that fails."""
+
+from __future__ import annotations
+
+import torch
+
+from kancil._engine.ir import Shape
+from kancil.pytorch._nodes import Foreign, inverse
+
+
+def replace(whole: Foreign, part: Foreign, order: Shape, strides: Shape, offset: int) -> Foreign:
+    """`whole`, whose axes lie in memory in that order, with `part` at those strides."""
+    memory = whole.permute(order).clone(memory_format=torch.contiguous_format)
+    memory.as_strided(part.shape, strides, offset).copy_(part)
+    return memory.permute(inverse(order))
+
+
+def learning_norm(
+    x: Foreign,
+    weight: Foreign,
+    bias: Foreign,
+    mean: Foreign,
+    variance: Foreign,
+    momentum: float,
+    eps: float,
+) -> tuple[Foreign, Foreign, Foreign]:
+    """A batch norm in training, and its new running statistics."""
+    mean, variance = mean.clone(), variance.clone()
+    y = torch.batch_norm(x, weight, bias, mean, variance, True, momentum, eps, False)
+    return y, mean, variance

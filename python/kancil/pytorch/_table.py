@@ -1,0 +1,91 @@
+"""The translations of ATen's ops, by name, and what they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from kancil._engine.ir import Shape, Spec, float32, int32
+from kancil._ops.create import filled
+from kancil._ops.pointwise import Expand
+from kancil.device import Device
+from kancil.pytorch._nodes import Unsupported
+from kancil.tensor import Tensor
+from kancil.tensor._base import call
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+TABLE: dict[str, Callable[..., Any]] = {}
+# A bool is a float32 0 or 1. The device, not the dtype, says what is stored in bfloat16.
+DTYPES = dict.fromkeys((torch.float32, torch.bfloat16, torch.bool), float32) | dict.fromkeys(
+    (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8), int32
+)
+
+
+class Site(NamedTuple):
+    """One call of an op: its first result, and the dtype of each argument that is a tensor."""
+
+    op: Any
+    shape: Shape
+    dtype: Any
+    given: dict[str, Any]
+    device: Device
+    autocast: bool
+
+    def cast(self, x: Any) -> Any:
+        """A tensor in the result's dtype. Anything else is left as it is."""
+        if not isinstance(x, Tensor) or x.dtype == DTYPES[self.dtype]:
+            return x
+        return x.as_type(DTYPES[self.dtype])
+
+    def full(self, value: Any, shape: Shape | None = None) -> Tensor:
+        if isinstance(value, Tensor):
+            return spread(self.cast(value), self.shape if shape is None else shape)
+        value = bool(value) if self.dtype == torch.bool else value
+        value = float(value) if DTYPES[self.dtype] == float32 else int(value)
+        spec = Spec(self.shape if shape is None else shape, DTYPES[self.dtype])
+        return Tensor._constant(filled(spec, value, self.device))
+
+
+def translates(names: str) -> Callable[[F], F]:
+    """The function takes a Site, the op's first argument, and the others by their names.
+
+    An op stays in PyTorch if it has an argument that the function does not name.
+    """
+
+    def register(function: F) -> F:
+        TABLE.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def need(condition: object, what: str) -> None:
+    if not condition:
+        raise Unsupported(what)
+
+
+def shaped(x: Tensor, shape: Any) -> Tensor:
+    return x if x.shape == tuple(shape) else x.reshape(tuple(shape))
+
+
+def spread(x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == shape else call(Expand(shape), x, x)
+
+
+def detached(x: Tensor) -> Tensor:
+    return Tensor(device=x.device, data=x, requires_grad=False)
+
+
+def along(x: Tensor, axis: int, part: slice) -> Tensor:
+    if range(x.shape[axis])[part] == range(x.shape[axis]):
+        return x
+    return x[(slice(None),) * (axis % x.ndim()) + (part,)]
+
+
+def axes_of(x: Tensor, dim: Any) -> Shape:
+    """None or an empty list means all."""
+    given = [dim] if isinstance(dim, int) else dim or range(x.ndim())
+    return tuple(sorted(axis % x.ndim() for axis in given)) if x.ndim() else ()
