@@ -15,13 +15,13 @@ from kancil import (
     models,
     opt,
     profiler,
+    pytorch,
     tensor,
 )
 from kancil._singa import absent as _absent
 
 if _typing.TYPE_CHECKING:
     from kancil import data, sonnx
-    from kancil import pytorch as pytorch
 
 _sys.meta_path.append(_absent.Absent)
 
@@ -38,13 +38,14 @@ __all__ = [
     "models",
     "opt",
     "profiler",
+    "pytorch",
     "sonnx",
     "tensor",
 ]
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    """The modules that read files or need PyTorch load when first used, which keeps `import kancil` quick."""
-    if name in ("data", "pytorch", "sonnx"):
+    """The modules that read files load when first used, which keeps `import kancil` quick."""
+    if name in ("data", "sonnx"):
         return _importlib.import_module(f"kancil.{name}")
     raise AttributeError(f"module 'kancil' has no attribute {name!r}")

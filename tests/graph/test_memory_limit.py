@@ -329,7 +329,7 @@ def test_a_body_that_keeps_changing_stays_within_the_limit():
         for _ in range(14):
             ratios.append(None)
             net(*run.batch(4, SHAPE))
-    assert [call.args[2] for call in planned.call_args_list].count(10**6) == 14
+    assert [call.args[2].limit for call in planned.call_args_list].count(10**6) == 14
 
 
 def test_the_limit_is_that_of_the_last_compile_and_passes_to_copies():

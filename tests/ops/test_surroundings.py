@@ -109,7 +109,7 @@ x = tensor.zeros((1000,))
 array, dev = x._value.memory(), x.device._native
 layout = array.layout
 step = _core.Step(dev, _core.reorder(dev, layout, layout), [(1, {})], [(2, {})], 0)
-_core.Program(dev, [step], 0, [layout], [False], [layout]).replay([array], None, False)
+_core.Program(dev, [step], 0, [layout], [False], [layout]).replay([array], None, False, None)
 """
 
 

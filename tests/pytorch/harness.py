@@ -22,8 +22,10 @@ def widened(x):
         return copy.deepcopy(x).double()
     if not torch.is_tensor(x):
         return x
-    return x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True).requires_grad_(
-        x.requires_grad
+    return (
+        x.detach()
+        .to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+        .requires_grad_(x.requires_grad)
     )
 
 
@@ -42,7 +44,9 @@ def error(actual, expected):
 def assert_close(actual, expected, tolerance=1e-4, what=""):
     assert (actual is None) == (expected is None), what
     if actual is not None:
-        assert (actual.shape, actual.requires_grad) == (expected.shape, expected.requires_grad), what
+        assert (actual.shape, actual.requires_grad) == (expected.shape, expected.requires_grad), (
+            what
+        )
         assert actual.dtype == expected.dtype or actual.is_floating_point(), what
         assert error([actual], [expected]) <= tolerance, what
 

@@ -1,6 +1,6 @@
 """What a training loop does, done to a compiled module and to its twin in float64."""
 
-import copy
+import functools
 import logging
 import subprocess
 import sys
@@ -37,7 +37,10 @@ def both(scenario, make=small, strict=True, tolerance=1e-4):
     """scenario(the callable, the module, a source of batches) returns tensors to compare."""
     net = make()
     twin, seen = widened(net), []
-    for call, module, dtype in ((compiled(net, strict), net, torch.float32), (twin, twin, torch.float64)):
+    for call, module, dtype in (
+        (compiled(net, strict), net, torch.float32),
+        (twin, twin, torch.float64),
+    ):
         draws = torch.Generator().manual_seed(2)
 
         def batch(n=4, side=9, draws=draws, dtype=dtype):
@@ -50,7 +53,11 @@ def both(scenario, make=small, strict=True, tolerance=1e-4):
 
 
 def stayed(caplog):
-    return [r.getMessage() for r in caplog.records if r.name == "kancil" and r.levelno == logging.WARNING]
+    return [
+        r.getMessage()
+        for r in caplog.records
+        if r.name == "kancil" and r.levelno == logging.WARNING
+    ]
 
 
 def test_steps_of_an_optimizer_with_shapes_that_change():
@@ -72,7 +79,9 @@ def test_kancils_kernels_do_the_work():
     with profiler.profile() as profile:
         call(noise(4, 3, 9, 9)).sum().backward()
     names = "+".join(step.kernel for step in profile.steps).split("+")
-    assert [names.count(f"conv{way}") for way in ("", "_backward_data", "_backward_weights")] == [2] * 3
+    assert [names.count(f"conv{way}") for way in ("", "_backward_data", "_backward_weights")] == [
+        2
+    ] * 3
 
 
 def test_two_forwards_before_a_backward_and_accumulation():
@@ -216,7 +225,11 @@ def overwritten(x):
 @pytest.mark.parametrize("function", [part, stale_view, pieces, overwritten])
 @pytest.mark.parametrize("turned", [False, True])
 def test_writes_through_views(function, turned):
-    x = noise(4, 6).detach().t().requires_grad_() if turned and function != stale_view else noise(6, 4)
+    x = (
+        noise(4, 6).detach().t().requires_grad_()
+        if turned and function != stale_view
+        else noise(6, 4)
+    )
     agrees(function, x)
 
 
@@ -236,7 +249,9 @@ def test_writes_to_inputs_and_results_that_share_memory():
         (x.sum() + turned.square().sum() + y.sum() + row.exp().sum()).backward()
         return x, count, leaf.grad
 
-    for pair in zip(scenario(compiled(function), torch.float32), scenario(function, torch.float64), strict=True):
+    for pair in zip(
+        scenario(compiled(function), torch.float32), scenario(function, torch.float64), strict=True
+    ):
         assert_close(*pair)
 
 
@@ -285,10 +300,25 @@ def test_checkpoints(inside, reentrant):
 
     def scenario(call, net, batch):
         x = batch().requires_grad_()
-        (call(x) if inside else checkpoint(call, x, use_reentrant=reentrant)).square().sum().backward()
+        (
+            call(x) if inside else checkpoint(call, x, use_reentrant=reentrant)
+        ).square().sum().backward()
         return [x.grad]
 
     both(scenario, Net)
+
+
+def test_checkpoints_inside_a_graph_save_memory():
+    blocks = [nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()) for _ in range(16)]
+
+    def kernels(wrap):
+        call = compiled(lambda x: functools.reduce(lambda h, block: wrap(block, h), blocks, x))
+        with profiler.profile() as profile:
+            call(noise(2, 8, 64, 64)).sum().backward()
+        return [step.kernel for step in profile.steps].count("conv")
+
+    assert kernels(lambda block, h: block(h)) == 16
+    assert kernels(lambda block, h: checkpoint(block, h, use_reentrant=False)) > 20
 
 
 def test_dropout_follows_pytorchs_seed_and_keeps_its_mask_for_backward():
@@ -363,7 +393,7 @@ def test_the_rest_runs_here_and_one_line_names_what_stayed(caplog):
     first, second = stayed(caplog)
     assert "autograd.Function" in first and "cumsum" in second and "float64" in second
     agrees(function, x, (w / 4).detach().requires_grad_(), strict=False)
-    with pytest.raises(NotImplementedError, match="strict.*cumsum"):
+    with pytest.raises(NotImplementedError, match=r"strict.*cumsum"):
         compiled(lambda x: x.cumsum(0))(x)
 
 
@@ -445,7 +475,7 @@ def test_threads_share_a_compiled_module():
 
 
 def test_a_memory_limit_and_bad_options():
-    net, x = nn.Sequential(*(copy.deepcopy(small()[:3]) for _ in range(1))), noise(4, 3, 64, 64)
+    net, x = small(), noise(4, 3, 64, 64)
     with pytest.raises(MemoryError, match="memory_limit"):
         torch.compile(net, backend="kancil", options={"memory_limit": 1000})(x)
     torch._dynamo.reset()
@@ -459,7 +489,7 @@ from torch import distributed, nn
 rank = int(sys.argv[1])
 distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
 torch.manual_seed(0)
-net = nn.Sequential(nn.Linear(300, 900), nn.Tanh(), nn.Linear(900, 900), nn.Tanh(), nn.Linear(900, 3))
+net = nn.Sequential(nn.Linear(300, 900), nn.Tanh(), nn.Linear(900, 900), nn.Linear(900, 3))
 xs = torch.randn(2, 5, 300)
 wanted = torch.autograd.grad(net(xs).square().mean(), list(net.parameters()))
 shared = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1)

@@ -9,7 +9,13 @@ from pytorch.harness import compiled, error, pull, tensors_in, torch, widened
 
 pytestmark = pytest.mark.skipif(not SITE.exists(), reason="tools/get_public_models has not run")
 
-SMALL = ("timm.resnet18", "torchvision.squeezenet", "monai.unet", "smp.linknet", "transformers.beit")
+SMALL = (
+    "timm.resnet18",
+    "torchvision.squeezenet",
+    "monai.unet",
+    "smp.linknet",
+    "transformers.beit",
+)
 NAMES = [pytest.param(name, marks=[] if name in SMALL else pytest.mark.large) for name in PUBLIC]
 
 

@@ -43,7 +43,9 @@ def _smp(name: str, encoder: str = "resnet18") -> Callable[[], Any]:
     return lambda: library("segmentation_models_pytorch").create_model(name, encoder, None, 3, 4)
 
 
-def _transformers(name: str, task: str = "ForImageClassification", **given: Any) -> Callable[[], Any]:
+def _transformers(
+    name: str, task: str = "ForImageClassification", **given: Any
+) -> Callable[[], Any]:
     def build() -> Any:
         found = library("transformers")
         return getattr(found, name + task)(getattr(found, f"{name}Config")(**given))
@@ -61,7 +63,9 @@ PUBLIC = {
     "timm.efficientnet_b0": Public(_timm("efficientnet_b0"), kind=CONVOLUTIONAL),
     "timm.convnext_atto": Public(_timm("convnext_atto"), kind=CONVOLUTIONAL),
     "timm.vit_tiny": Public(_timm("vit_tiny_patch16_224"), _FULL, ATTENTION),
-    "timm.swin_tiny": Public(_timm("swin_tiny_patch4_window7_224"), _FULL, ATTENTION, (8, 3, 224, 224)),
+    "timm.swin_tiny": Public(
+        _timm("swin_tiny_patch4_window7_224"), _FULL, ATTENTION, (8, 3, 224, 224)
+    ),
     "timm.mobilevit_xs": Public(_timm("mobilevit_xs"), _HALF, ATTENTION, (8, 3, 256, 256)),
     "timm.mobilenetv3_small": Public(_timm("mobilenetv3_small_100")),
     "timm.tf_efficientnet_lite0": Public(_timm("tf_efficientnet_lite0"), (3, 3, 70, 70)),
@@ -110,7 +114,9 @@ PUBLIC = {
     "smp.linknet": Public(_smp("linknet")),
     "smp.segformer": Public(_smp("segformer", "mit_b0")),
     "transformers.segformer": Public(
-        _transformers("Segformer", "ForSemanticSegmentation"), kind=ATTENTION, shape=(8, 3, 256, 256)
+        _transformers("Segformer", "ForSemanticSegmentation"),
+        kind=ATTENTION,
+        shape=(8, 3, 256, 256),
     ),
     "transformers.vit": Public(_transformers("ViT", **_TINY)),
     "transformers.dinov2": Public(_transformers("Dinov2", **_TINY), (2, 3, 70, 84)),

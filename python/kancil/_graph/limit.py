@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from typing import NamedTuple
 
 from kancil import _core
 from kancil._graph.passes.fit import fit
@@ -14,6 +15,13 @@ from kancil.device import Device
 
 _SMALL = 2**24  # bytes, which the pool too takes without asking
 _SHARE = 0.9  # of the free memory; the rest is for the next batch, and all else that grows
+
+
+class Budget(NamedTuple):
+    """The bytes that an arena must keep within, and the part of its full size that it should."""
+
+    limit: int | None = None
+    part: float = 1
 
 
 def _shares(device: Device, wanted: int, beside: int) -> tuple[int, int]:
@@ -34,11 +42,12 @@ def _shares(device: Device, wanted: int, beside: int) -> tuple[int, int]:
 
 
 def within_limits(
-    full: Arena, outside: Collection[Block], limit: int | None, device: Device, beside: int
+    full: Arena, outside: Collection[Block], budget: Budget, device: Device, beside: int
 ) -> Arena:
     """`beside` is the bytes that the step will take outside its arena, such as its results."""
-    wanted = min(full.bytes, limit or full.bytes)
+    wanted = min(full.bytes, budget.limit or full.bytes)
     share, most = _shares(device, wanted, beside)
+    share = min(share, int(budget.part * full.bytes))
     if full.bytes <= min(wanted, share):
         return full
     arena = fit(full, outside, min(wanted, share))

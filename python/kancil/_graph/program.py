@@ -12,7 +12,7 @@ from kancil import _core
 from kancil._engine.dispatch import HostFunction, changing, plain_layout, profiles
 from kancil._engine.ir import Changes, Slot, Value
 from kancil._graph.graph import Graph
-from kancil._graph.limit import within_limits
+from kancil._graph.limit import Budget, within_limits
 from kancil._graph.passes import memory, options
 from kancil._graph.passes.attention import fuse_attention
 from kancil._graph.passes.chains import chain_steps
@@ -32,6 +32,7 @@ from kancil._graph.passes.samples import mark_links, split_norms
 from kancil._graph.passes.steps import Block, Form, Step
 from kancil.device import Device
 
+_FREE = Budget()
 _ARRAY = operator.attrgetter("array")
 _VALUE = operator.attrgetter("value")
 _VERSION = operator.attrgetter("version")
@@ -47,7 +48,7 @@ class Bound:
         externals: Sequence[Block],
         written: Collection[Block],
         results: Sequence[Form],
-        limit: int | None = None,
+        budget: Budget = _FREE,
         unmade: Collection[Block] = (),
     ) -> None:
         """`unmade` are the externals that have yet to take their memory."""
@@ -56,7 +57,7 @@ class Bound:
         arena = memory.arrange(steps, set(outside))
         self.unlimited = arena.bytes
         beside = sum(block.layout.bytes for block in (*unmade, *outside[len(externals) :]))
-        arena = within_limits(arena, set(outside), limit, device, beside)
+        arena = within_limits(arena, set(outside), budget, device, beside)
         self.device, self.steps = device, arena.steps
         self.lives, self.arena = arena.lives, arena.bytes
         places.update((holder, (0, offset)) for holder, offset in arena.offsets.items())
@@ -147,7 +148,7 @@ class Program:
     """It serves every graph with one signature.
 
     For `inference`, work on the weights alone is hoisted, and reruns only when they change.
-    `limit` bounds the arena of the rest.
+    `budget` bounds the arena of the rest.
     """
 
     def __init__(
@@ -156,7 +157,7 @@ class Program:
         arguments: list[_core.Layout],
         device: Device,
         inference: bool,
-        limit: int | None = None,
+        budget: Budget = _FREE,
     ) -> None:
         numbers = {slot: i for i, slot in enumerate(graph.slots())}
         hoists = inference and options.enabled("constants")
@@ -208,7 +209,7 @@ class Program:
             device, hoisted, [*early.values()], (), [Form(b.layout, b) for b in derived]
         )
         externals = [*lowered.arguments, *derived, *late.values()]
-        self.main = Bound(device, steps, externals, written, lowered.results, limit, derived)
+        self.main = Bound(device, steps, externals, written, lowered.results, budget, derived)
         self._results = [(value.spec, value.device) for value in graph.results]
         self._derived: tuple[object, object, object, list[_core.Array]] = (None, None, None, [])
 

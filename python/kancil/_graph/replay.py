@@ -15,6 +15,7 @@ from typing import Any
 from kancil import _core
 from kancil._engine.mode import current
 from kancil._graph.graph import Graph
+from kancil._graph.limit import Budget
 from kancil._graph.program import Program
 from kancil._graph.step import Call, Step
 from kancil.device import get_default_device
@@ -145,7 +146,7 @@ class Replayer:
             if self._signatures[step.program] == wanted:
                 return step.program
         device = graph.nodes[0].device if graph.nodes else get_default_device()
-        program = Program(graph, layouts, device, not call.training, call.limit)
+        program = Program(graph, layouts, device, not call.training, Budget(call.limit))
         self._signatures[program] = wanted
         return program
 

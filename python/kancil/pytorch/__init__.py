@@ -1,9 +1,5 @@
-"""PyTorch's models in Kancil. `torch.compile(module, backend="kancil")` needs no import of this."""
+"""PyTorch's modules as Models. `torch.compile(module, backend="kancil")` needs none of this."""
 
-from kancil._extras import require as _require
-
-_require("torch", "pytorch")
-
-from kancil.pytorch._module import from_module, state_dict  # noqa: E402
+from kancil.pytorch._api import from_module, state_dict
 
 __all__ = ["from_module", "state_dict"]

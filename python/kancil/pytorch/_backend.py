@@ -7,7 +7,7 @@ import logging
 import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.fx.passes.split_module import split_module
 from torch.utils import _pytree as pytree
 
 from kancil._engine import checks
+from kancil._graph.limit import Budget
 from kancil.pytorch._nodes import Foreign, Mode, Node, Unsupported, name_of
 from kancil.pytorch._plan import Plan, Surroundings
 from kancil.pytorch._pure import purify
@@ -23,6 +24,7 @@ from kancil.pytorch._trace import trace
 
 _log = logging.getLogger("kancil")
 _MOST_PLANS = 16  # for each graph
+_CHECKPOINTED = 0.5  # of the memory, for a graph with checkpoints: the planner chooses what to drop
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FIXED = (int, float, str, type(None), torch.Size, torch.dtype, torch.device)
 
@@ -53,7 +55,7 @@ def _kind(x: Any) -> object:
     )
 
 
-def _overlaps(tensors: Sequence[Foreign], written: Sequence[int]) -> bool:
+def _overlaps(tensors: Sequence[Foreign], written: Set[int]) -> bool:
     """Whether one that is written shares its memory with another."""
     spans = sorted(
         (start := (memory := t.untyped_storage()).data_ptr(), start + memory.nbytes(), i in written)
@@ -161,7 +163,7 @@ def _call_body(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def _foreign_part(node: Node) -> str | None:
-    """What it is, if tracing would lose some of its meaning: a custom backward, a hook, a branch."""
+    """What it is, if a trace would lose its meaning: a custom backward, a hook or a branch."""
     if node.op == "call_method" and node.target in ("register_hook", "retain_grad", "item"):
         return None if _is_item(node) and node.args[0].op == "placeholder" else str(node.target)
     if isinstance(node.target, torch._ops.HigherOrderOperator):
@@ -217,8 +219,10 @@ def backend(
         limit = int(checks.real("kancil", "memory_limit", limit, low=1))
     if options:
         raise ValueError(f"kancil: the options are strict and memory_limit, not {sorted(options)}")
-    around = Surroundings(_Reporter(strict), Weights(), limit)
     _make_traceable(module)
+    checkpoints = any(node.target is _call_body for node in module.graph.nodes)
+    budget = Budget(limit, _CHECKPOINTED if checkpoints else 1)
+    around = Surroundings(_Reporter(strict), Weights(), budget)
     foreign = {node: part for node in module.graph.nodes if (part := _foreign_part(node))}
     if not foreign:
         return _Compiled(module, around).forward

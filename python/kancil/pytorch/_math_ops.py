@@ -15,7 +15,6 @@ from kancil._ops.create import Random, draw
 from kancil._ops.integers import Exact
 from kancil._ops.pointwise import MASK, Sum
 from kancil._ops.pool import GlobalAverage
-from kancil.pytorch._nodes import name_of
 from kancil.pytorch._table import TABLE, Site, axes_of, detached, need, shaped, translates
 from kancil.tensor import Tensor
 from kancil.tensor._base import call
@@ -38,7 +37,6 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "log2": lambda x: autograd.log(x) / math.log(2),
     "log10": lambda x: autograd.log(x) / math.log(10),
     "square": lambda x: x**2,
-    "neg": operator.neg,
     "relu6": lambda x: unary("clip", x, 0.0, 6.0),
 }
 
@@ -46,7 +44,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 @translates(" ".join(_FUNCTIONS))
 def _function(y: Site, x: Tensor) -> Tensor:
     need(y.dtype.is_floating_point, "integers")
-    return _FUNCTIONS[name_of(y.op)](y.cast(x))
+    return _FUNCTIONS[y.name](y.cast(x))
 
 
 @translates("gelu")
@@ -115,15 +113,20 @@ def _arithmetic(y: Site, function: str, a: Operand, b: Operand) -> Tensor:
 
 @translates("add sub rsub")
 def _add(y: Site, x: Tensor, other: Operand, alpha: float) -> Tensor:
-    a, b = (other, x) if name_of(y.op) == "rsub" else (x, other)
+    a, b = (other, x) if y.name == "rsub" else (x, other)
     if alpha != 1:
         b = _arithmetic(y, "mul", b, alpha) if isinstance(b, Tensor) else b * alpha
-    return _arithmetic(y, name_of(y.op)[-3:], a, b)
+    return _arithmetic(y, y.name[-3:], a, b)
 
 
 @translates("mul")
 def _mul(y: Site, x: Tensor, other: Operand) -> Tensor:
     return _arithmetic(y, "mul", x, other)
+
+
+@translates("neg")
+def _neg(y: Site, x: Tensor) -> Tensor:
+    return -x if y.dtype.is_floating_point else _arithmetic(y, "sub", 0, x)
 
 
 @translates("div true_divide")
@@ -139,7 +142,7 @@ def _floor_divide(y: Site, x: Tensor, other: Operand) -> Tensor:
 
 @translates("remainder fmod")
 def _remainder(y: Site, x: Operand, other: Operand) -> Tensor:
-    return _arithmetic(y, "mod" if name_of(y.op) == "remainder" else "fmod", x, other)
+    return _arithmetic(y, "mod" if y.name == "remainder" else "fmod", x, other)
 
 
 @translates("pow")
@@ -154,15 +157,13 @@ def _pow(y: Site, x: Operand, exponent: Operand) -> Tensor:
             -0.5: _FUNCTIONS["rsqrt"],
         }
         if form := short.get(exponent):
-            return form(x)  # type: ignore[arg-type, operator, no-any-return]
+            return form(x)  # type: ignore[no-any-return]
     return _arithmetic(y, "pow", x, exponent)
 
 
 @translates("addcmul addcdiv")
 def _add_product(y: Site, x: Tensor, tensor1: Tensor, tensor2: Tensor, value: float) -> Tensor:
-    return _add(
-        y._replace(op="add"), x, _arithmetic(y, name_of(y.op)[-3:], tensor1, tensor2), value
-    )
+    return _add(y._replace(name="add"), x, _arithmetic(y, y.name[-3:], tensor1, tensor2), value)
 
 
 @translates("lerp")
@@ -173,7 +174,7 @@ def _lerp(y: Site, x: Tensor, end: Tensor, weight: Operand) -> Tensor:
 @translates("maximum minimum")
 def _larger(y: Site, x: Tensor, other: Tensor) -> Tensor:
     """Equal values share the gradient."""
-    function, a, b = name_of(y.op)[:3], y.cast(x), y.cast(other)
+    function, a, b = y.name[:3], y.cast(x), y.cast(other)
     if not y.dtype.is_floating_point:
         return combine(function, a, b)
     return combine(function, a, b) * 0.5 + combine(function, b, a) * 0.5
@@ -186,7 +187,7 @@ def _compare(y: Site, x: Tensor, other: Operand) -> Tensor:
         x = x if x.dtype == float32 else x.as_type(float32)
     if isinstance(other, Tensor) and other.dtype != x.dtype:
         other = other.as_type(float32)
-    return y.cast(getattr(operator, name_of(y.op))(x, other))  # type: ignore[no-any-return]
+    return y.cast(getattr(operator, y.name)(x, other))  # type: ignore[no-any-return]
 
 
 @translates(
@@ -195,7 +196,7 @@ def _compare(y: Site, x: Tensor, other: Operand) -> Tensor:
 )
 def _logical(y: Site, x: Tensor, other: Tensor) -> Tensor:
     need(y.dtype == torch.bool, "bits")
-    return getattr(autograd, "_" + name_of(y.op).strip("_").split("_")[-1])(x, other)  # type: ignore[no-any-return]
+    return getattr(autograd, "_" + y.name.strip("_").split("_")[-1])(x, other)  # type: ignore[no-any-return]
 
 
 @translates("logical_not bitwise_not")
@@ -227,6 +228,28 @@ def _where(y: Site, condition: Tensor, self: Operand, other: Operand) -> Tensor:
 @translates("masked_fill")
 def _masked_fill(y: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _select(y, mask, value, x)
+
+
+@translates("index_put")
+def _put_where(
+    y: Site, x: Tensor, indices: list[Tensor], values: Tensor, accumulate: bool
+) -> Tensor:
+    mask = indices[0]
+    need(len(indices) == 1 and mask.dtype == float32 and not accumulate, "indices")
+    need(values.size() == 1 and mask.shape == x.shape[: mask.ndim()], "several values")
+    return _select(
+        y, shaped(mask, mask.shape + (1,) * (x.ndim() - mask.ndim())), shaped(values, ()), x
+    )
+
+
+@translates("nan_to_num")
+def _nan_to_num(
+    y: Site, x: Tensor, nan: float | None, posinf: float | None, neginf: float | None
+) -> Tensor:
+    largest = torch.finfo(y.dtype).max
+    result = _select(y, _isnan(y, x), nan or 0, x)
+    result = _select(y, x == math.inf, largest if posinf is None else posinf, result)
+    return _select(y, x == -math.inf, -largest if neginf is None else neginf, result)
 
 
 @translates("threshold")
@@ -261,7 +284,7 @@ def _mean(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 @translates("any all")
 def _any(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     need(dim != [], "no axes")
-    if name_of(y.op) == "any":
+    if y.name == "any":
         return shaped(call(Sum(axes_of(x, dim)), x != 0) > 0, y.shape)
     return shaped(call(Sum(axes_of(x, dim)), x == 0) == 0, y.shape)
 
@@ -279,8 +302,8 @@ def _variance(
     need(freedom > 0, "no degrees of freedom")
     mean = average(x, dim)
     spread = call(Sum(axes_of(x, dim), 1 / freedom, "square"), x - detached(mean))
-    spread = shaped(unary("root", spread) if name_of(y.op).startswith("std") else spread, y.shape)
-    return [spread, shaped(mean, y.shape)] if name_of(y.op).endswith("mean") else spread
+    spread = shaped(unary("root", spread) if y.name.startswith("std") else spread, y.shape)
+    return [spread, shaped(mean, y.shape)] if y.name.endswith("mean") else spread
 
 
 @translates("linalg_vector_norm norm")
@@ -303,7 +326,7 @@ def _peak(x: Tensor, dim: Any, largest: bool = True) -> Tensor:
 @translates("amax amin")
 def _extreme(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Equal values share the gradient."""
-    peak = _peak(x, dim, "max" in name_of(y.op))
+    peak = _peak(x, dim, "max" in y.name)
     if x.requires_grad and x.dtype == float32:
         ties = detached((x == peak) + ((x == x) == 0))
         count = detached(call(Sum(axes_of(x, dim)), ties))
@@ -321,13 +344,13 @@ def _max(
         return _larger(y, x, other)
     if dim is None:
         return _extreme(y, x)
-    index = getattr(autograd, f"arg{name_of(y.op)}")(x, dim)
+    index = getattr(autograd, f"arg{y.name}")(x, dim)
     return [shaped(autograd.gather_elements(x, index, dim), y.shape), shaped(index, y.shape)]
 
 
 @translates("argmax argmin")
 def _argmax(y: Site, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    found = getattr(autograd, name_of(y.op))(x.reshape(-1) if dim is None else x, dim or 0)
+    found = getattr(autograd, y.name)(x.reshape(-1) if dim is None else x, dim or 0)
     return shaped(found, y.shape)
 
 

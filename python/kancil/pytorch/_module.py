@@ -1,4 +1,4 @@
-"""A module of PyTorch's as a Model, and its weights back."""
+"""A module of PyTorch's as a Model."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -36,6 +37,11 @@ class _Body(NamedTuple):
     writes: dict[Node, Node]
     outputs: list[Any]
     structure: Any
+
+
+def _draws() -> object:
+    """The states of the generators that a trace would take a number from only once."""
+    return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
 
 
 class _Source(Sealed):
@@ -71,9 +77,9 @@ class _Source(Sealed):
         structure, count = [], len(self.states)
 
         def flat(*tensors: Foreign) -> list[Any]:
-            states, draws = dict(zip(self.states, tensors, strict=False)), random.getstate()
+            states, draws = dict(zip(self.states, tensors, strict=False)), _draws()
             result = torch.func.functional_call(module, states, tensors[count:])
-            if random.getstate() != draws:
+            if _draws() != draws:
                 raise Unsupported("a forward that draws from Python's random")
             for old, new in zip(tensors, states.values(), strict=False):
                 if new is not old:  # the module has assigned a buffer
@@ -138,33 +144,10 @@ class TorchModel(Model):
         with immediately():
             return pytree.tree_unflatten(leaves, body.structure)
 
-
-def from_module(module: Any, example_inputs: Any, *, device: Device | None = None) -> Model:
-    """A Model with a copy of the module's parameters and buffers, under PyTorch's names.
-
-    It starts in the module's mode, and has both. Its `forward` takes Tensors of any shapes in the
-    place of `example_inputs`, and returns what the module's does. An op that Kancil lacks raises
-    NotImplementedError.
-    """
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"from_module: needs a torch.nn.Module, not {type(module).__name__}")
-    examples = example_inputs if isinstance(example_inputs, list | tuple) else [example_inputs]
-    if not examples or not all(map(torch.is_tensor, examples)):
-        kinds = [type(x).__name__ for x in examples]
-        raise TypeError(f"from_module: example_inputs must be PyTorch's tensors, not {kinds}")
-    module = getattr(module, "_orig_mod", module)  # of torch.compile
-    return TorchModel(module, examples, device or get_default_device())
-
-
-def state_dict(net: Model) -> dict[str, Foreign]:
-    """Copies of the weights of a Model that `from_module` made, as `load_state_dict` takes them."""
-    if not isinstance(net, TorchModel):
-        raise TypeError(
-            f"state_dict: needs a Model that from_module made, not {type(net).__name__}"
-        )
-    source = net._source
-    tensors = {
-        name: to_pytorch(t._value.memory().share(), t.device, source.states[name].dtype)
-        for name, t in net._tensors.items()
-    }
-    return {key: tensors[name] for key, name in source.saved.items()}
+    def _state_dict(self) -> dict[str, Foreign]:
+        source = self._source
+        tensors = {
+            name: to_pytorch(t._value.memory().share(), t.device, source.states[name].dtype)
+            for name, t in self._tensors.items()
+        }
+        return {key: tensors[name] for key, name in source.saved.items()}

@@ -14,15 +14,15 @@ from kancil._ops.matmul import Matmul
 from kancil._ops.norm import Norm, RunningStatistics
 from kancil.autograd._norm import check_input
 from kancil.autograd._norm import shaped as vector
-from kancil.pytorch._nodes import name_of
 from kancil.pytorch._table import Site, detached, need, shaped, spread, translates
 from kancil.tensor import Tensor
 from kancil.tensor._base import call, call_all
 
 # Autocast chooses their precision.
 PRODUCTS = frozenset(
-    """linear matmul mm bmm mv dot addmm baddbmm conv1d conv2d conv3d convolution conv_transpose1d
-    conv_transpose2d conv_transpose3d scaled_dot_product_attention""".split()  # noqa: SIM905
+    """linear matmul mm bmm mv dot vdot addmm baddbmm conv1d conv2d conv3d convolution
+    conv_transpose1d conv_transpose2d conv_transpose3d
+    scaled_dot_product_attention""".split()  # noqa: SIM905
 )
 
 
@@ -34,7 +34,7 @@ def _linear(y: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result if fused or bias is None else result + bias
 
 
-@translates("matmul mm bmm mv dot")
+@translates("matmul mm bmm mv dot vdot")
 def _matmul(y: Site, a: Tensor, **other: Tensor) -> Tensor:
     (b,) = other.values()
     a, b = a if a.ndim() > 1 else a.reshape(1, -1), b if b.ndim() > 1 else b.reshape(-1, 1)
@@ -74,7 +74,7 @@ def _conv(
     options: dict[str, Any] = {name: per_axis(step, rank) for name, step in steps.items()}
     named = {"same": "same_upper", "valid": 0}
     options["padding"] = named[padding] if isinstance(padding, str) else per_axis(padding, rank)
-    if transposed or "transpose" in name_of(y.op):
+    if transposed or "transpose" in y.name:
         options["output_padding"] = per_axis(output_padding, rank)
         return shaped(autograd.conv_transpose(x, weight, bias, group=groups, **options), y.shape)
     return shaped(autograd.conv(x, weight, bias, group=groups, **options), y.shape)
@@ -115,9 +115,12 @@ def _learning_norm(
     var: Tensor,
     momentum: float,
     eps: float,
+    by_sample: bool,
 ) -> list[Tensor]:
-    result, *batch = _norm(x, Norm(0, eps), weight, bias)
-    need((samples := x.size() // x.shape[1]) > 1, "one value for each channel")
+    result, *batch = _norm(x, Norm(x.shape[1] * by_sample, eps), weight, bias)
+    need((samples := x.size() // batch[0].size()) > 1, "one value for each channel")
+    if by_sample:
+        batch = [autograd.reduce_mean(detached(t), 0, False) for t in batch]
     updated = apply(RunningStatistics(momentum, samples), *(t._value for t in (mean, var, *batch)))
     return [result, *map(Tensor._constant, updated)]
 
@@ -133,7 +136,6 @@ def _instance_norm(
 ) -> Tensor:
     if not use_input_stats:
         return _batch_norm(y, x, weight, bias, training=False, **others)
-    need(others["running_mean"] is None, "running statistics")
     return _norm(x, Norm(x.shape[1], others["eps"]), weight, bias)[0]
 
 
@@ -161,7 +163,7 @@ def _layer_norm(
 def _rms_norm(
     y: Site, x: Tensor, normalized_shape: Shape, weight: Tensor | None, eps: float | None
 ) -> Tensor:
-    power = autograd.reduce_mean(x**2, range(-len(normalized_shape), 0))
+    power = autograd.reduce_mean(x**2, [*range(-len(normalized_shape), 0)])
     x = x * autograd.reciprocal(autograd.sqrt(power + (2**-23 if eps is None else eps)))
     return x if weight is None else x * weight
 

@@ -76,7 +76,7 @@ def named_arguments(node: Node) -> dict[str, Any]:
 
 
 def memory_order(t: Foreign) -> tuple[int, ...]:
-    """Its axes from the outermost in memory, if it fills that memory. Else they are as they come."""
+    """Its axes from the outermost in memory, or as they come if it has gaps or repeats."""
     axes = tuple(range(t.dim()))
     order = tuple(sorted(axes, key=lambda i: -t.stride(i)))
     return order if not t.is_contiguous() and t.permute(order).is_contiguous() else axes
@@ -87,11 +87,15 @@ def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def in_pytorch(node: Node, values: Mapping[Node, Any]) -> Any:
-    """Runs the node there. One that `writes` to its first argument is given a copy."""
+    """Runs the node there. One that `writes`, to `out` or its first argument, is given a copy."""
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
 
     def run() -> Any:
+        if "out" in kwargs:
+            return node.target(*args, **kwargs | {"out": kwargs["out"].clone()})
         given = (args[0].clone(), *args[1:]) if node.meta.get("writes") else args
+        if has_tag(node.target, "inplace_view"):
+            given = (args[0].view_as(args[0]), *args[1:])
         return node.target(*given, **kwargs)
 
     return node.meta["mode"].call(run)

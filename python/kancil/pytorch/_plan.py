@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kancil import _core
+from kancil._graph.limit import Budget
 from kancil.device import Device
 from kancil.pytorch._function import Kancil, Training, run_in_pytorch
 from kancil.pytorch._network_ops import PRODUCTS
@@ -24,7 +25,7 @@ class Surroundings(NamedTuple):
 
     leave: Callable[[str], None]  # reports work that stays in PyTorch, or raises
     weights: Weights
-    memory_limit: int | None
+    budget: Budget
 
 
 @functools.cache
@@ -56,7 +57,7 @@ class Plan:
         self._lent = [x for x in lasting if x in pure.constants]
 
     def _divide(self) -> None:
-        pure, device, refused = self._pure, _device(self._threads, False), {}
+        pure, device, refused = self._pure, _device(self._threads, False), dict[str, None]()
         # A hook on a result, or a gradient asked of it, must see what flows from its readers.
         exposed = {y for y in _nodes_among(pure.outputs) if y.meta.get("differentiable")}
         for node in pure.nodes:
@@ -82,9 +83,7 @@ class Plan:
     def _close(self) -> None:
         if self._run:
             device = _device(self._threads, bool(self._half))
-            segment = Segment(
-                list(self._run), self._pure.constants, device, self._around.memory_limit
-            )
+            segment = Segment(list(self._run), self._pure.constants, device, self._around.budget)
             self._steps.append(Training(segment, self._around.leave))
         self._run, self._half = {}, None
 

@@ -33,6 +33,8 @@ from kancil.pytorch._translate import TABLE
 aten = torch.ops.aten
 # Each op has its mode, and has been checked against its inputs.
 _NEEDLESS = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_assert_tensor_metadata")
+# A tensor's strides may differ here, and it may be a view where it was none.
+_PLAINER = {aten.view.default: aten.reshape.default, aten.detach_.default: aten.detach.default}
 
 
 @dataclass
@@ -99,16 +101,14 @@ class _Rewriting:
             t = example(old.args[0])
             form = (t.shape, t.stride()), {"dtype": t.dtype}
             args = self.emit(aten.empty_strided.default, *form, t, old.meta["mode"]), *args[1:]
-        if has_tag(op, "inplace_view"):
-            op = getattr(getattr(aten, name_of(op)), op._overloadname)
-        op = aten.reshape.default if op is aten.view.default else op  # strides may differ here
+        op = _PLAINER.get(op, op)
         return self.emit(op, args, kwargs, example(old), old.meta["mode"], **meta)
 
     def read(self, old: Node) -> Any:
         root = self.roots[old]
         if old not in self.now or self.versions[old] != self.versions[root]:
             same = old.target is not operator.getitem and self.is_write(old)
-            self.now[old] = self.read(old.args[0]) if same else self.again(old)
+            self.now[old] = self.read(self.parents[old]) if same else self.again(old)
             self.versions[old] = self.versions[root]
         return self.now[old]
 
@@ -145,10 +145,12 @@ class _Rewriting:
         if target is not root:
             self.now[target], self.versions[target] = new, self.versions[root]
 
-    def batch_norm(self, old: Node, given: dict[str, Any]) -> None:
-        """Its schema does not say that it writes."""
+    def learn(self, old: Node, given: dict[str, Any]) -> None:
+        """A norm's schema does not say that it writes its running statistics."""
+        if name_of(old.target) not in ("batch_norm", "instance_norm"):
+            raise Unsupported(f"{old.target}, which writes its running statistics")
         names = "input", "weight", "bias", "running_mean", "running_var", "momentum", "eps"
-        args = torch.fx.map_arg([given[name] for name in names], self.read)
+        args = torch.fx.map_arg([*map(given.get, names), "training" not in given], self.read)
         running = [given[name] for name in names[3:5]]
         values = [example(node) for node in (old, *running)]
         y, *updated = self.emit(_stand_ins.learning_norm, args, {}, values, old.meta["mode"])
@@ -161,6 +163,8 @@ class _Rewriting:
     def parent(self, old: Node) -> Node | None:
         if old.target is operator.getitem:
             return old.args[0] if old.args[0] in self.parents else None
+        if "out" in old.kwargs:
+            return old.kwargs["out"]
         own = set(map(_storage, examples(old)))
         sharing = [x for x in old.all_input_nodes if own & set(map(_storage, examples(x)))]
         if sharing and (len(own) > 1 or sharing[0] is not old.all_input_nodes[0]):
@@ -177,19 +181,21 @@ class _Rewriting:
             self.parents[old] = parent
         self.roots[old] = self.roots[parent] if parent else old
         on_input = parent and self.roots[old].op != "call_function"
-        if name in ("as_strided", "resize", "resize_as", "set") or (
+        if name in ("as_strided", "resize", "resize_as", "set", "requires_grad") or (
             has_tag(op, "inplace_view")
             and on_input
             and _place(example(parent)) == _place(example(self.roots[old]))
         ):
             raise Unsupported(f"{op}, which depends on how a tensor lies in memory")
-        given = named_arguments(old) if name == "batch_norm" else {}
-        if given.get("training") and given["running_mean"]:
-            self.batch_norm(old, given)
+        given = {} if op is operator.getitem else named_arguments(old)
+        if given.get("running_mean") and given.get("training", given.get("use_input_stats", True)):
+            self.learn(old, given)
         elif self.is_write(old):
-            written = [a.is_write for a in op._schema.arguments]
-            if not parent or any(written[1:]):
-                raise Unsupported(f"{op}, which writes to other arguments than its first")
+            written = [a.is_write for a in old.target._schema.arguments]
+            if not parent or sum(written) > 1 or not (written[0] or "out" in old.kwargs):
+                raise Unsupported(f"{op}, which writes to other arguments than its first or `out`")
+            if _place(example(parent)) != _place(example(old)):
+                raise Unsupported(f"{op}, which resizes `out`")
             self.write(parent, self.again(old, writes=True))
         else:
             self.read(old)
@@ -216,10 +222,7 @@ class _Rewriting:
             elif view not in made:
                 pick = lambda x: made.get(x) or self.read(x)  # noqa: E731
                 args, kwargs = torch.fx.map_arg((view.args, view.kwargs), pick)
-                op = view.target
-                if has_tag(op, "inplace_view"):
-                    op = getattr(getattr(aten, name_of(op)), op._overloadname)
-                made[view] = self.graph.call_function(op, args, kwargs)
+                made[view] = self.graph.call_function(view.target, args, kwargs)
                 made[view].meta["mode"] = view.meta["mode"]
                 self.pure.views.append(made[view])
         return made[old]

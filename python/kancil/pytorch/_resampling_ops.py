@@ -18,7 +18,7 @@ from kancil.autograd._index import constant
 from kancil.autograd._pool import resize
 from kancil.pytorch._math_ops import average
 from kancil.pytorch._network_ops import batched, per_axis
-from kancil.pytorch._nodes import Mode, name_of
+from kancil.pytorch._nodes import Mode
 from kancil.pytorch._table import Site, need, shaped, translates
 from kancil.tensor import Tensor
 from kancil.tensor._base import call
@@ -27,7 +27,7 @@ _MOST_WEIGHTS = 1 << 22  # of the matrix that resizes one axis
 
 
 def _rank(y: Site) -> int:
-    return int(next(c for c in name_of(y.op) if c.isdigit()))
+    return int(next(c for c in y.name if c.isdigit()))
 
 
 @translates("max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")
@@ -50,16 +50,19 @@ def _pool(
 
 @functools.lru_cache(256)
 def _one_axis(
-    op: Any, rank: int, axis: int, old: int, given: tuple[tuple[str, Any], ...], picks: bool
+    op: Any, rank: int, old: int, given: tuple[tuple[str, Any], ...], picks: bool
 ) -> NDArray[Any]:
-    """What PyTorch's op does along one axis: the cells that it `picks`, or a matrix of weights."""
+    """What PyTorch's op does along an axis: the cells that it `picks`, or a matrix of weights.
+
+    It is asked about its last axis, since its antialiasing is wrong on images one cell wide.
+    """
     with immediately():
         probe = (
             torch.arange(old, dtype=torch.float32)[None]
             if picks
             else torch.eye(old, dtype=torch.float32)
         )
-        probe = probe.reshape(len(probe), 1, *(old if i == axis else 1 for i in range(rank)))
+        probe = probe.reshape(len(probe), 1, *[1] * (rank - 1), old)
         result = Mode(False, None).call(op, probe, **dict(given)).reshape(len(probe), -1)
         return (result[0].int() if picks else result).numpy()  # type: ignore[no-any-return]
 
@@ -71,12 +74,10 @@ def _by_axes(y: Site, x: Tensor, rank: int, given: dict[str, Any], picks: bool =
         old, new = x.shape[at], y.shape[at]
         need(old < 2**24 if picks else old * max(old, new) <= _MOST_WEIGHTS, f"a side of {old}")
         alone = {
-            k: tuple(n if i == axis else 1 for i, n in enumerate(per_axis(v, rank)))
-            if isinstance(v, list)
-            else v
+            k: (1,) * (rank - 1) + (per_axis(v, rank)[axis],) if isinstance(v, list) else v
             for k, v in given.items()
         }
-        found = _one_axis(y.op, rank, axis, old, tuple(alone.items()), picks)
+        found = _one_axis(y.op, rank, old, tuple(alone.items()), picks)
         if np.array_equal(found, np.arange(old) if picks else np.eye(old)):
             continue
         if picks:
@@ -110,21 +111,50 @@ def _adaptive_average(y: Site, x: Tensor, output_size: Shape) -> Tensor:
     return _by_axes(y, x, rank, {"output_size": list(y.shape[-rank:])})
 
 
+def _peaks(y: Site, x: Tensor, windows: list[list[range]]) -> list[Tensor]:
+    """The first maximum of each window and its place, from each axis's list of windows."""
+    rank = len(windows)
+    places: NDArray[Any] = np.zeros((), np.int64)
+    for axis, ranges in enumerate(windows):
+        longest = max(map(len, ranges))
+        cells = np.array([[*cells, *[cells[-1]] * (longest - len(cells))] for cells in ranges])
+        shape = [1] * 2 * rank
+        shape[axis], shape[rank + axis] = cells.shape
+        places = places * x.shape[axis - rank] + cells.reshape(shape)
+    places = places.reshape(math.prod(y.shape[-rank:]), -1)
+    flat = x.reshape(-1, math.prod(x.shape[-rank:]))
+    best = autograd.argmax(autograd.gather(flat, 1, places), 2, False)
+    best += constant("pool", np.arange(0, places.size, places.shape[1]), x)
+    found = autograd.gather(constant("pool", places.ravel(), x), 0, best)
+    return [shaped(autograd.gather_elements(flat, found, 1), y.shape), shaped(found, y.shape)]
+
+
 @translates("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max(y: Site, x: Tensor, output_size: Shape) -> list[Tensor]:
-    window, rank = _windows(y, x), _rank(y)
-    need(window, "windows that overlap")
-    assert window
-    x = batched(x, rank + 2)
-    outer = y.shape[-rank:]
-    split = [n for pair in zip(outer, window, strict=True) for n in pair]
-    order = [0, 1, *range(2, 2 + 2 * rank, 2), *range(3, 2 + 2 * rank, 2)]
-    cells = x.reshape(*x.shape[:2], *split).transpose(order).reshape(*y.shape, -1)
-    places = np.arange(math.prod(split)).reshape(split).transpose([i - 2 for i in order[2:]])
-    starts = np.arange(0, places.size, math.prod(window)).reshape(outer)
-    best = autograd.argmax(cells, -1, False) + constant("pool", starts, x)
-    indices = autograd.gather(constant("pool", places.ravel(), x), 0, best)
-    return [shaped(autograd.max_pool(x, window), y.shape), indices]
+    sides = list(zip(x.shape, y.shape, strict=True))[-_rank(y) :]
+    return _peaks(
+        y, x, [[range(i * m // n, -(-(i + 1) * m // n)) for i in range(n)] for m, n in sides]
+    )
+
+
+@translates("max_pool2d_with_indices max_pool3d_with_indices")
+def _max_pool_with_places(
+    y: Site,
+    x: Tensor,
+    kernel_size: Shape,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    ceil_mode: bool,
+) -> list[Tensor]:
+    rank, windows = _rank(y), []
+    steps = (per_axis(v, rank) for v in (kernel_size, stride or kernel_size, padding, dilation))
+    for old, new, taps, step, pad, gap in zip(
+        x.shape[-rank:], y.shape[-rank:], *steps, strict=True
+    ):
+        starts = range(-pad, new * step - pad, step)
+        windows.append([range(max(at, at % gap), min(at + taps * gap, old), gap) for at in starts])
+    return _peaks(y, x, windows)
 
 
 @translates(
@@ -134,7 +164,7 @@ def _adaptive_max(y: Site, x: Tensor, output_size: Shape) -> list[Tensor]:
 )
 def _upsample(y: Site, x: Tensor, **given: Any) -> Tensor:
     need("scale_factors" in given and y.dtype.is_floating_point, "this overload or dtype")
-    name, rank = name_of(y.op), _rank(y)
+    name, rank = y.name, _rank(y)
     ratios = [new / old for old, new in zip(x.shape[2:], y.shape[2:], strict=True)]
     exact = given["scale_factors"] in (None, ratios)
     if exact and x.shape == y.shape:

@@ -1,4 +1,4 @@
-"""A run of nodes as one of Kancil's programs: forward, a pause, and the backward of our own tape."""
+"""A run of nodes as one program: forward, a pause, and the backward that our tape derives."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from kancil._engine import tape
 from kancil._engine.dispatch import immediately, plain_layout, upload
 from kancil._engine.ir import Gradients, Shape, Spec, Value
 from kancil._engine.mode import setting
+from kancil._graph.limit import Budget
 from kancil._graph.program import Operands, Program
 from kancil._graph.record import Recording
 from kancil.device import Device
@@ -90,11 +91,11 @@ class Segment:
         nodes: list[Node],
         constants: Mapping[Node, Foreign],
         device: Device,
-        memory_limit: int | None,
+        budget: Budget,
     ) -> None:
         inside = set(nodes)
         read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
-        self.nodes, self.device, self._limit = nodes, device, memory_limit
+        self.nodes, self.device, self._budget = nodes, device, budget
         self.constants = {x: constants[x] for x in read if x in constants}
         self.inputs = [Port.of(x) for x in read if x not in constants]
         self.outputs = [Port.of(y) for y in nodes if not inside.issuperset(y.users)]
@@ -127,7 +128,7 @@ class Segment:
     def _plan(self, scope: Recording, inference: bool, reached: list[int]) -> Planned:
         graph = scope.graph
         slots, layouts = graph.slots(), [plain_layout(x.spec) for x in graph.arguments]
-        program = Program(graph, layouts, self.device, inference, self._limit)
+        program = Program(graph, layouts, self.device, inference, self._budget)
         return Planned(program, program.operands(slots, []), reached)
 
     def for_gradients_of(self, results: Shape) -> Planned:

@@ -15,7 +15,7 @@ from kancil._ops.integers import Exact
 from kancil._ops.pointwise import MASK
 from kancil._ops.shape import StridedBackward, row_major_strides
 from kancil.autograd._index import constant
-from kancil.pytorch._nodes import inverse, name_of
+from kancil.pytorch._nodes import inverse
 from kancil.pytorch._table import TABLE, Site, along, need, shaped, spread, translates
 from kancil.tensor import Tensor, concatenate
 from kancil.tensor._base import call
@@ -120,9 +120,8 @@ def _pad(y: Site, x: Tensor, pad: Shape, value: float | None, mode: str = "const
 @translates("pixel_shuffle pixel_unshuffle")
 def _pixel_shuffle(y: Site, x: Tensor, **factor: int) -> Tensor:
     move = autograd.depth_to_space if "upscale_factor" in factor else autograd.space_to_depth
-    return shaped(
-        move(shaped(x, (math.prod(x.shape[:-3]), *x.shape[-3:])), *factor.values(), "CRD"), y.shape
-    )  # type: ignore[call-arg, arg-type]
+    (size,), images = factor.values(), shaped(x, (math.prod(x.shape[:-3]), *x.shape[-3:]))
+    return shaped(move(images, size, "CRD"), y.shape)
 
 
 @translates("channel_shuffle")
@@ -141,7 +140,7 @@ def _unfold(y: Site, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 
 def _from_zero(index: Tensor, length: int) -> Tensor:
-    """Kancil would count a negative index from the end. This makes it fail, as it does in PyTorch."""
+    """Makes a negative index fail, as in PyTorch, where Kancil would count it from the end."""
     return call(Exact("sub"), index, ((index < 0) * length * 2).as_type(int32))
 
 
@@ -170,6 +169,19 @@ def _embedding(
 @translates("gather")
 def _gather(y: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return autograd.gather_elements(x, _from_zero(index, x.shape[dim]), dim)
+
+
+@translates("scatter scatter_add")
+def _scatter(
+    y: Site, x: Tensor, dim: int, index: Tensor, src: Tensor | None = None, value: float = 0
+) -> Tensor:
+    """Of several values for one place, PyTorch keeps any, yet gives each the gradient."""
+    adds = y.name == "scatter_add"
+    need(adds or src is None, "a tensor of values")
+    need(not adds or y.dtype.is_floating_point, "integers")
+    updates = y.full(value, index.shape) if src is None else src[tuple(map(slice, index.shape))]
+    index = _from_zero(index, x.shape[dim])
+    return autograd.scatter_elements(x, index, updates, dim, reduction="add" if adds else "none")
 
 
 @translates("index _unsafe_index")
@@ -211,7 +223,7 @@ def _replace(
 def _triangle(y: Site, x: Tensor, diagonal: int) -> Tensor:
     rows, columns = (constant("tril", range(n), x) for n in x.shape[-2:])
     offset = columns - rows.reshape(-1, 1)
-    kept = offset <= diagonal if name_of(y.op) == "tril" else offset >= diagonal
+    kept = offset <= diagonal if y.name == "tril" else offset >= diagonal
     return call(MASK, x, constant("tril", y.cast(kept), x))
 
 

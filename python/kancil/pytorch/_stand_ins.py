@@ -23,8 +23,10 @@ def learning_norm(
     variance: Foreign,
     momentum: float,
     eps: float,
+    by_sample: bool,
 ) -> tuple[Foreign, Foreign, Foreign]:
-    """A batch norm in training, and its new running statistics."""
+    """A batch or instance norm in training, and its new running statistics."""
     mean, variance = mean.clone(), variance.clone()
-    y = torch.batch_norm(x, weight, bias, mean, variance, True, momentum, eps, False)
+    norm = torch.instance_norm if by_sample else torch.batch_norm
+    y = norm(x, weight, bias, mean, variance, True, momentum, eps, False)
     return y, mean, variance

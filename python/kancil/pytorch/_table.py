@@ -28,6 +28,7 @@ class Site(NamedTuple):
     """One call of an op: its first result, and the dtype of each argument that is a tensor."""
 
     op: Any
+    name: str
     shape: Shape
     dtype: Any
     given: dict[str, Any]

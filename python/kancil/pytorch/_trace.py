@@ -21,7 +21,7 @@ class _Composites(dict[Any, Any]):
         return (
             op.namespace == "aten"
             and name_of(op) not in TABLE
-            and op.has_kernel_for_dispatch_key(key)
+            and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
         )
 
     def __missing__(self, op: Any) -> Any:

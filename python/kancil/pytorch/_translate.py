@@ -31,7 +31,7 @@ from kancil.tensor import Tensor
 # The result tells what they ask for, or they ask for nothing that changes it.
 _IGNORED = frozenset(
     """dtype layout device pin_memory memory_format non_blocking copy cudnn_enabled implicit
-    sparse_grad""".split()  # noqa: SIM905
+    sparse_grad out""".split()  # noqa: SIM905
 )
 _NARROW = (torch.int16, torch.int8, torch.uint8)  # whose arithmetic would have to wrap
 
@@ -63,7 +63,13 @@ class Translation:
         need(first.dtype not in _NARROW or self._function in _shape_ops.MOVING, f"{first.dtype}")
         need(not named.get("sparse_grad"), "a sparse gradient")
         self._site = Site(
-            op, tuple(first.shape), first.dtype, dtypes, device, bool(node.meta["mode"].autocast)
+            op,
+            name_of(op),
+            tuple(first.shape),
+            first.dtype,
+            dtypes,
+            device,
+            bool(node.meta["mode"].autocast),
         )
         kept = [(k, x) for k, x in named.items() if k not in _IGNORED]
         self._args = [x for _, x in kept[:1]] if named else list(node.args)
@@ -98,6 +104,6 @@ def refusal(node: Node, constants: Mapping[Node, Foreign], device: Device) -> st
                 for x in node.all_input_nodes
             }
             Translation(node, device)(values)
-    except (Unsupported, ValueError, TypeError, OverflowError, MemoryError) as error:
+    except (Unsupported, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
         return name_of(node.target) + (f" ({error})" if str(error) else "")
     return None

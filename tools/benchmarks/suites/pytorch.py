@@ -13,7 +13,7 @@ _LAYOUTS = ("channels_last", "contiguous")
 
 
 def run(options: Namespace) -> None:
-    """A training step of a public model with Kancil's backend, against eager PyTorch and Inductor."""
+    """A public model's training step with Kancil's backend, against eager PyTorch and Inductor."""
     report = Report(options, options.names)
     for name in options.names:
         report.add(_measure(name, options))

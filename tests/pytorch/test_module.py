@@ -1,0 +1,120 @@
+"""`from_module` and `state_dict`."""
+
+import numpy as np
+import pytest
+
+import kancil
+from kancil import autograd, model, opt, tensor
+from pytorch.harness import assert_close, torch, widened
+from pytorch.test_loops import Reverse, small
+
+nn, F = torch.nn, torch.nn.functional
+
+
+def given(t):
+    return tensor.from_numpy(t.numpy())
+
+
+def taken(t):
+    return torch.from_numpy(np.array(t))
+
+
+class Trainer(model.Model):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x):
+        return self.net(x)
+
+    def train_one_batch(self, x, y):
+        self.optimizer(loss := autograd.softmax_cross_entropy(self.net(x), y))
+        return loss
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+def test_it_trains_as_the_module_does_and_gives_its_weights_back(use_graph):
+    torch.manual_seed(0)
+    module = small()
+    module[3].bias.requires_grad_(False)
+    twin, x = widened(module), torch.randn(4, 3, 9, 9)
+    net = kancil.pytorch.from_module(module, [x])
+    assert list(net.get_params()) == [name for name, _ in module.named_parameters()]
+    assert set(net.get_states()) == set(module.state_dict())
+    trainer, optimizer = Trainer(net), torch.optim.SGD(twin.parameters(), 0.1, momentum=0.9)
+    trainer.set_optimizer(opt.SGD(0.1, momentum=0.9))
+    trainer.compile([given(x)], use_graph=use_graph)
+    for n in (4, 4, 3, 4):
+        x, y = torch.randn(n, 3, 9, 9), torch.arange(n)
+        trainer(given(x), given(y.int()))
+        optimizer.zero_grad(), F.cross_entropy(twin(x.double()), y).backward(), optimizer.step()
+    if use_graph:
+        assert [step.guards is not None for step in trainer._replayer.recorded] == [True] * 2
+    module.load_state_dict(kancil.pytorch.state_dict(net))
+    for pair in zip(module.state_dict().values(), twin.state_dict().values(), strict=True):
+        assert_close(*pair)
+    trainer.eval(), twin.eval()
+    x = torch.randn(2, 3, 12, 7)
+    assert_close(taken(trainer(given(x))), twin(x.double()).detach())
+
+
+class Several(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.out = nn.Embedding(7, 4), nn.Linear(4, 7)
+        self.out.weight = self.words.weight
+        self.register_buffer("calls", torch.tensor(0))
+        self.register_buffer("shift", torch.arange(4.0), persistent=False)
+        self.gain = torch.tensor([2.0])
+
+    def forward(self, words, mask):
+        self.calls = self.calls + 1
+        h = (self.words(words) + self.shift).masked_fill(mask[..., None], 0)
+        return {"scores": self.out(h) * self.gain, "rest": (h.argmax(-1), None)}
+
+
+def test_structures_ties_and_buffers(tmp_path):
+    module, inputs = (
+        Several().eval(),
+        [torch.tensor([[1, 6, 2]]), torch.tensor([[False, True, False]])],
+    )
+    net = kancil.pytorch.from_module(module, inputs)
+    found, expected = net(given(inputs[0].int()), given(inputs[1].float())), module(*inputs)
+    assert_close(taken(found["scores"]), expected["scores"].detach())
+    assert np.array(found["rest"][0]).tolist() == expected["rest"][0].tolist()
+    net.save_states(tmp_path / "net.zip")
+    again = kancil.pytorch.from_module(Several(), inputs)
+    again.load_states(tmp_path / "net.zip")
+    torch.testing.assert_close(kancil.pytorch.state_dict(again), dict(module.state_dict()))
+
+
+def test_it_exports_for_serving_without_pytorch(tmp_path):
+    module, x = small().eval(), torch.randn(2, 3, 9, 9)
+    kancil.sonnx.export(kancil.pytorch.from_module(module, x), [given(x)], tmp_path / "net.onnx")
+    served = kancil.sonnx.SONNXModel(tmp_path / "net.onnx")
+    served.eval()
+    assert_close(taken(served(given(x))[0]), module(x).detach())
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda x: x.cumsum(0), "cumsum"),
+        (Reverse.apply, "autograd.Function Reverse"),
+        (lambda x: x if x.sum() > 0 else -x, "without values"),
+        (lambda x: x * __import__("random").random(), "Python's random"),
+        (lambda x: x * np.random.rand(), "Python's random"),
+    ],
+)
+def test_what_it_cannot_take_raises(forward, message):
+    module = nn.Module()
+    module.forward = forward
+    with pytest.raises(NotImplementedError, match=f"from_module.*{message}"):
+        kancil.pytorch.from_module(module, [torch.ones(3)])
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="ndarray"):
+        kancil.pytorch.from_module(small(), [np.ones(3)])
+    with pytest.raises(TypeError, match="from_module made"):
+        kancil.pytorch.state_dict(model.Model())
