@@ -24,7 +24,7 @@ def steady(name):
     torch.manual_seed(0)
     net = PUBLIC[name].build().train()
     for module in net.modules():
-        for chance in ("p", "drop_prob", "dropout", "attention_dropout"):
+        for chance in ("p", "drop_prob", "drop_rate", "dropout", "attention_dropout"):
             if isinstance(getattr(module, chance, None), float):
                 setattr(module, chance, 0.0)
     with torch.no_grad():
@@ -54,5 +54,5 @@ def test_outputs_gradients_and_buffers(name):
     exact, unreached = step(wide, wide, x.double())
     assert missing == unreached
     for a, b, reference, bound in zip(ours, theirs, exact, (1e-5, 1e-2, 1e-5, 1e-5), strict=True):
-        print(f"{error(a, reference):.1e} {error(b, reference):.1e}", end="; ")
+        assert error(b, reference) < 0.05, "the model is not repeatable"
         assert error(a, reference) <= max(bound, 5 * error(b, reference))

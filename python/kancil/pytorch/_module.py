@@ -17,7 +17,7 @@ from kancil._engine.mode import is_training
 from kancil._engine.watched import Watched
 from kancil._graph.kinds import Sealed
 from kancil._ops.shape import alias
-from kancil.device import Device, get_default_device
+from kancil.device import Device
 from kancil.model import Model
 from kancil.pytorch._nodes import Foreign, Mode, Node, Unsupported
 from kancil.pytorch._pure import purify
