@@ -60,15 +60,19 @@ void update(
 }
 
 // An external that changed layout since planning moves back, and one about to be written leaves
-// the memory that it shares.
+// the memory that it shares. One that is None must not be used by the steps that run.
 py::tuple replay(const Program& program, const std::vector<Array*>& handles,
                  const Program::Host& host, bool timed, Pause* pause) {
   Device& device = *program.device;
   std::vector<Array> externals;
   externals.reserve(handles.size());
   for (size_t i = 0; i < program.externals.size(); ++i) {
-    Array& handle = *handles.at(i);
     const Layout& layout = program.externals[i];
+    if (!handles.at(i)) {
+      externals.push_back({layout, nullptr});
+      continue;
+    }
+    Array& handle = *handles[i];
     if (!handle.layout.same_logical(layout)) fail("replay: a tensor changed shape");
     const bool moves = handle.layout != layout || (program.written[i] && !handle.exclusive());
     externals.push_back(moves ? arrange(device, handle, layout) : handle);

@@ -28,10 +28,12 @@ void copy_outputs(const Step& step, const std::vector<Array>& outputs, void* con
 
 std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& host,
                                    std::vector<double>* clock, Pause* pause) const {
-  const bool resumes = pause && pause->arena, stops = pause && !resumes;
+  const auto is_kernel = [](const Step& step) { return bool(step.kernel->run); };
+  const bool resumes = pause && pause->arena;
+  const size_t first = resumes ? pause->step : 0;
   // Results outlive the arena. Taking them first leaves its pages in one piece for the next call.
   std::vector<Array> made;
-  if (!stops)
+  if (!pause || std::all_of(steps.begin() + first + resumes, steps.end(), is_kernel))
     for (const Layout& layout : results) made.push_back(device->allocate(layout));
   const Buffer memory = resumes ? std::move(pause->arena) : device->pool->take(arena);
   std::vector<std::byte*> regions = {memory.get()};
@@ -50,10 +52,8 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
     if (clock) clock->push_back(omp_get_wtime());
   };
   // Kernels may take shortcuts only if starting again would repeat no effect.
-  bool hasty = std::ranges::count(written, true) == 0 &&
-               std::ranges::all_of(steps, [](const Step& step) { return bool(step.kernel->run); });
+  bool hasty = std::ranges::count(written, true) == 0 && std::ranges::all_of(steps, is_kernel);
   bool spoiled = false;
-  const size_t first = resumes ? pause->step : 0;
   auto crew = std::ranges::lower_bound(crews, first, {}, &Crew::first);
   tick();
   for (auto step = steps.begin() + first; step != steps.end();) {
@@ -61,9 +61,10 @@ std::vector<Array> Program::replay(const std::vector<Array>& given, const Host& 
       const size_t index = step - steps.begin();
       std::vector<Array> inputs;
       pointers.clear(), locate(step->inputs, pointers);
-      if (!resumes || index != first) inputs = copy_inputs(*step, pointers.data());
+      const bool arrives = !resumes || index != first;
+      if (arrives) inputs = copy_inputs(*step, pointers.data());
       const std::vector<Array> answer = host(index, std::move(inputs));
-      if (stops) return *pause = {memory, index}, made;
+      if (pause && arrives) return *pause = {memory, index}, made;
       copy_outputs(*step, answer, bind(*step, pointers));
       ++step, tick();
       continue;

@@ -32,9 +32,8 @@ struct Program {
   // `externals` must have the planned layouts. `clock`, if given, gets the time in seconds before
   // the first step and after each. A crew's steps share its time by their sizes.
   //
-  // Given a fresh `pause`, it stops once the first host step has had its inputs, and returns
-  // nothing. No result may be written by then. Given it again, it takes that step's outputs and
-  // goes on.
+  // With a `pause`, it stops once a host step has had its inputs, and returns nothing. Given it
+  // again, it takes that step's outputs and goes on. Only the last stretch may write results.
   std::vector<Array> replay(const std::vector<Array>& externals, const Host& host,
                             std::vector<double>* clock, Pause* pause) const;
 

@@ -141,7 +141,7 @@ class Program:
     ) -> None: ...
     def replay(
         self,
-        externals: Sequence[Array],
+        externals: Sequence[Array | None],
         host: Callable[[int, list[Array]], list[Array]],
         timed: bool,
         pause: Pause | None,

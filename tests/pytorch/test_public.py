@@ -1,14 +1,18 @@
 """Public models with `strict`, against themselves in float64. `-m large` has the most of them."""
 
 import copy
+import gzip
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from benchmarks.public import PUBLIC, SITE
+from benchmarks.public import PUBLIC, SITE, library
 from pytorch.harness import compiled, error, pull, tensors_in, torch, widened
 
 pytestmark = pytest.mark.skipif(not SITE.exists(), reason="tools/get_public_models has not run")
 
+FASHION = Path("/usr/share/datasets/fashion-mnist")
 SMALL = (
     "timm.resnet18",
     "torchvision.squeezenet",
@@ -56,3 +60,33 @@ def test_outputs_gradients_and_buffers(name):
     for a, b, reference, bound in zip(ours, theirs, exact, (1e-5, 1e-2, 1e-5, 1e-5), strict=True):
         assert error(b, reference) < 0.05, "the model is not repeatable"
         assert error(a, reference) <= max(bound, 5 * error(b, reference))
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_resnet18_fine_tunes_as_in_eager_mode():
+    def split(name):
+        images, labels = (
+            np.frombuffer(gzip.decompress((FASHION / f"{name}-{part}-ubyte.gz").read_bytes()), "u1")
+            for part in ("images-idx3", "labels-idx1")
+        )
+        x = torch.tensor(images[16:].reshape(-1, 1, 28, 28) / 128 - 0.5, dtype=torch.float32)
+        return list(zip(x.split(125), torch.tensor(labels[8:]).long().split(125), strict=True))
+
+    def accuracy(wrap):
+        torch.manual_seed(0)
+        net = library("timm").create_model("resnet18.a1_in1k", True, in_chans=1, num_classes=10)
+        call, optimizer = wrap(net), torch.optim.AdamW(net.parameters(), fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=len(train))
+        for x, y in train:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(call(x), y).backward()
+            optimizer.step(), schedule.step()
+        net.eval()
+        with torch.no_grad():
+            return sum((call(x).argmax(1) == y).sum().item() for x, y in test) / 100
+
+    train, test = split("train"), split("t10k")
+    ours, eager = accuracy(compiled), accuracy(lambda net: net)
+    print(f"Kancil {ours}%, eager {eager}%")
+    assert ours > 88 and abs(ours - eager) <= 0.5

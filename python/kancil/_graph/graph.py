@@ -60,6 +60,8 @@ class Graph:
     sources: dict[Value, Slot] = field(default_factory=dict)
     arguments: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
+    # Its arguments are copies, which may take any layout. Its results are plain, and made last.
+    foreign: bool = False
 
     def slots(self) -> list[Slot]:
         return list(dict.fromkeys(self.sources.values()))

@@ -58,7 +58,7 @@ class Bound:
         self.unlimited = arena.bytes
         beside = sum(block.layout.bytes for block in (*unmade, *outside[len(externals) :]))
         arena = within_limits(arena, set(outside), budget, device, beside)
-        self.device, self.steps = device, arena.steps
+        self.device, self.steps, self.externals = device, arena.steps, externals
         self.lives, self.arena = arena.lives, arena.bytes
         places.update((holder, (0, offset)) for holder, offset in arena.offsets.items())
 
@@ -93,7 +93,7 @@ class Bound:
 
     def replay(
         self,
-        externals: list[_core.Array],
+        externals: Sequence[_core.Array | None],
         host: Callable[[int, list[_core.Array]], list[_core.Array]],
         pause: _core.Pause | None = None,
     ) -> list[_core.Array]:
@@ -234,24 +234,3 @@ class Program:
             externals += map(_ARRAY, map(_VALUE, operands.late))
             arrays = self.main.run(externals, operands.hosts)
         return [Value(*kind, array) for kind, array in zip(self._results, arrays, strict=True)]
-
-
-class Paused:
-    """A run that waits at its program's one host step, in an arena of its own.
-
-    The program has no constants and writes no state. `handed` are that step's inputs.
-    """
-
-    def __init__(self, program: Program, arguments: list[_core.Array], operands: Operands) -> None:
-        self._bound, self._pause = program.main, _core.Pause()
-        self._externals = [*arguments, *(slot.value.memory() for slot in operands.late)]
-        self.handed: list[_core.Array] = []
-        self._bound.replay(self._externals, self._take, self._pause)
-
-    def _take(self, index: int, arrays: list[_core.Array]) -> list[_core.Array]:
-        self.handed = arrays
-        return []
-
-    def finish(self, answers: list[_core.Array]) -> list[_core.Array]:
-        """Takes that step's outputs, which are plain, to the results. It can be called once."""
-        return self._bound.replay(self._externals, lambda *_: answers, self._pause)

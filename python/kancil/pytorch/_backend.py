@@ -55,12 +55,14 @@ def _kind(x: Any) -> object:
     )
 
 
+def _span(t: Foreign) -> tuple[int, int]:
+    memory = t if t.is_contiguous() else t.untyped_storage()
+    return memory.data_ptr(), memory.data_ptr() + (t.nbytes if memory is t else memory.nbytes())
+
+
 def _overlaps(tensors: Sequence[Foreign], written: Set[int]) -> bool:
     """Whether one that is written shares its memory with another."""
-    spans = sorted(
-        (start := (memory := t.untyped_storage()).data_ptr(), start + memory.nbytes(), i in written)
-        for i, t in enumerate(tensors)
-    )
+    spans = sorted((*_span(t), i in written) for i, t in enumerate(tensors))
     reach = {False: 0, True: 0}
     for start, end, writes in spans:
         if start < min(end, max(reach.values()) if writes else reach[True]):
@@ -131,6 +133,8 @@ class _Compiled(torch.nn.Module):  # type: ignore[misc]
             key = (mode := Mode.now(), torch.get_num_threads(), *map(_kind, args))
             if torch._C._are_functorch_transforms_active():
                 raise Unsupported("a graph under a transform of torch.func")
+            if torch.autograd.forward_ad._current_level >= 0:
+                raise Unsupported("a graph under forward-mode differentiation")
         except Unsupported as error:
             return self._eagerly(error)
         with self._lock:

@@ -9,7 +9,7 @@ import torch
 
 from kancil import _core
 from kancil._engine.ir import Shape
-from kancil._graph.program import Paused
+from kancil._graph.paused import Paused
 from kancil.pytorch._nodes import Foreign, Unsupported, in_pytorch
 from kancil.pytorch._segment import Segment
 from kancil.pytorch._transfer import as_array, to_pytorch
@@ -28,6 +28,10 @@ class Training:
     def __init__(self, segment: Segment, leave: Callable[[str], None]) -> None:
         self.segment, self.leave = segment, leave
         self.expected = segment.differentiable  # the results that had gradients last time
+
+    def arguments(self, tensors: Sequence[Foreign], seed: int) -> list[_core.Array]:
+        program = self.segment.for_gradients_of(self.expected).program
+        return self.segment.arguments(program, dict(enumerate(tensors)), seed)
 
     def start(self, results: Shape, arguments: list[_core.Array]) -> Paused:
         program, operands, _ = self.segment.for_gradients_of(results)
@@ -57,7 +61,7 @@ class Kancil(torch.autograd.Function):  # type: ignore[misc]
         segment, expected = training.segment, training.expected
         segment.for_gradients_of(expected)
         ctx.training, ctx.seed = training, segment.seed()
-        arguments = segment.arguments(dict(enumerate(tensors)), ctx.seed)
+        arguments = training.arguments(tensors, ctx.seed)
         paused = training.start(expected, arguments)
         results, paused.handed = segment.results(paused.handed), []
         # Hooks on saved tensors, such as a checkpoint's, are there to free that memory.
@@ -82,14 +86,13 @@ class Kancil(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled():
             return None, *training.differentiably(ctx.saved_tensors, dys)
         if paused is None:
-            arguments = arguments or segment.arguments(dict(enumerate(ctx.saved_tensors)), ctx.seed)
+            arguments = arguments or training.arguments(ctx.saved_tensors, ctx.seed)
             paused = training.start(given, arguments)
-            # Patterns that take turns would each run forward twice, whichever is expected.
             training.expected = given
         native = segment.device._native
         answers = [_core.upload(native, as_array(dys[i], segment.outputs[i].order)) for i in given]
+        del arguments
         arrays = paused.finish(answers)
-        del paused, arguments, answers
         for i in reversed(segment.for_gradients_of(given).reached):
             port = segment.inputs[i]
             dxs[i] = to_pytorch(arrays.pop(), segment.device, port.dtype, port.order)

@@ -15,6 +15,7 @@ from kancil._engine import tape
 from kancil._engine.dispatch import immediately, plain_layout, upload
 from kancil._engine.ir import Gradients, Shape, Spec, Value
 from kancil._engine.mode import setting
+from kancil._graph import graph as graphs
 from kancil._graph.limit import Budget
 from kancil._graph.program import Operands, Program
 from kancil._graph.record import Recording
@@ -142,7 +143,9 @@ class Segment:
                 leaves = {edge.node: i for i, x in enumerate(xs) if (edge := x._edge())}
                 walk = tape.walk(root, dys[0], lambda edge: edge.node in leaves, False)
                 found = {leaves[edge.node]: dx for edge, dx in walk}
-                scope.graph.results += found.values()
+                graph = scope.graph
+                graph.nodes.append(graphs.Node(graphs.Host(list), [], [], self.device))
+                graph.results, graph.foreign = list(found.values()), True
             self._planned[results] = self._plan(scope, False, list(found))
         return self._planned[results]
 
@@ -150,10 +153,13 @@ class Segment:
         """From PyTorch's generator, so that its seed and its saved states govern ours."""
         return int(torch.randint(2**62, (), device="cpu")) if self.draws else 0
 
-    def arguments(self, tensors: Mapping[int, Foreign], seed: int) -> list[_core.Array]:
-        native = self.device._native
+    def arguments(
+        self, program: Program, tensors: Mapping[int, Foreign], seed: int
+    ) -> list[_core.Array]:
+        native, blocks = self.device._native, program.main.externals
         arrays = [
-            _core.upload(native, as_array(t, self.inputs[i].order)) for i, t in tensors.items()
+            _core.upload(native, as_array(t, self.inputs[i].order)).arrange(native, block.layout)
+            for (i, t), block in zip(tensors.items(), blocks, strict=False)
         ]
         return arrays + [self.device._random_state(seed).memory()] * self.draws
 
@@ -177,5 +183,5 @@ class Segment:
                 self._planned[()] = self._plan(scope, True, [])
             program, operands, _ = self._planned[()]
             given = {i: t for i, t in enumerate(tensors) if i not in fixed}
-            values = program.run(self.arguments(given, self.seed()), operands)
+            values = program.run(self.arguments(program, given, self.seed()), operands)
         return self.results([value.memory() for value in values])

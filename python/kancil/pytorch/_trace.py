@@ -77,15 +77,16 @@ def trace(function: Callable[..., Sequence[Any]], tensors: Sequence[Foreign], mo
             # The caller's hooks, such as those of a checkpoint, must not count the fakes.
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None),
         ):
-            with FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True):
+            with (faking := FakeTensorMode(allow_non_fake_inputs=True)):
                 fakes = [_fake(t) for t in tensors]
             with (
+                faking,
                 torch.set_grad_enabled(mode.gradients),
                 torch.autocast(
                     "cpu", mode.autocast, mode.autocast is not None, cache_enabled=False
                 ),
             ):
-                tracer = make_fx(noting_modes, tracing_mode="fake", pre_dispatch=True)
+                tracer = make_fx(noting_modes, tracing_mode="real", pre_dispatch=True)
                 return tracer(*fakes)
     except Unsupported:
         raise

@@ -134,6 +134,8 @@ std::optional<Offer> winograd_conv(const Conv& c) {
   if (window.rank() > 3 || c.groups != 1 || c.suits_amx() || machine().isa == simd::Isa::baseline ||
       (product(window.kernel) == 1 && product(window.stride) == 1))
     return std::nullopt;
+  // Its products would have a row or two. The general kernel was timed as up to twice as fast.
+  if (c.direction == Direction::weights && c.in_channels == 1) return std::nullopt;
   for (size_t i = 0; i < window.rank(); ++i)
     if (std::min(window.stride[i], window.dilation[i]) > 1 || window.stride[i] > 8 ||
         window.kernel[i] > 1024)

@@ -95,6 +95,8 @@ class _Lowering:
         """A result is fresh memory: never a tensor from outside, nor a view of another."""
         forms, results = self.forms, self.forms.out.results
         form = forms.first(value)
+        if forms.graph.foreign:
+            return results.append(forms.copy(form, plain_layout(value.spec), value.device))
         if form.loose:
             form = forms.form(value, form.settled(), value.device)
         shared = form.block.within or any(form.block is other.block for other in results)
@@ -113,10 +115,30 @@ class _Lowering:
         return self.forms.out
 
 
+def _as_read(lowered: Lowered) -> list[_core.Layout]:
+    """Each argument's layout, or that of its first copy if nothing but copies read it."""
+    readers: dict[Block, list[Step]] = {block: [] for block in lowered.arguments}
+    for step in lowered.steps:
+        for block in step.inputs:
+            readers.get(block.root(), []).append(step)
+
+    def layout(block: Block, steps: list[Step]) -> _core.Layout:
+        if not steps or any(step.name != "reorder" for step in steps):
+            return block.layout
+        (old,), (new,) = steps[0].kernel.inputs, steps[0].kernel.outputs
+        fits = old == block.layout and new.storage == old.storage and not new.gaps
+        return new if fits else block.layout
+
+    return [layout(*pair) for pair in readers.items()]
+
+
 def lower(graph: Graph, arguments: list[_core.Layout], constants: Collection[Value]) -> Lowered:
     """`constants` are the values that will be hoisted."""
     trial = _Lowering(Forms(graph, arguments), constants, {})
     first = trial.run()
+    if graph.foreign and (arguments := _as_read(first)) != [x.layout for x in first.arguments]:
+        trial = _Lowering(Forms(graph, arguments), constants, {})
+        first = trial.run()
     if not (first.copied and options.enabled("wishes")):
         return first
     wishes = wishes_after(trial.forms, trial.computed, constants)

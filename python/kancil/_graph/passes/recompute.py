@@ -15,7 +15,7 @@ from kancil._ops.conv import Conv, ConvBackward, ConvBackwardWeights
 from kancil._ops.expression import MOST_TERMS, Fused, anchor_of
 from kancil._ops.matmul import Matmul
 from kancil._ops.norm import LayerNorm, Norm, NormBackward
-from kancil._ops.shape import Reshape
+from kancil._ops.shape import Reshape, Transpose
 
 # Multiply-adds for each input of a layer, from which one more pass over that input costs a few
 # percent of the layer's three directions.
@@ -126,6 +126,7 @@ class _Activations:
             return False
         other, lives = self.old[position], self.lives
         firsts = (r for y in node.outputs for r in lives.readers.get(y, [])[:1])
+        firsts = (r for r in firsts if not (r and isinstance(r.op, Transpose)))  # it can wait too
         return (
             terms.is_pointwise(other)
             and self.edit.epoch[other] == self.edit.epoch[node]

@@ -48,6 +48,13 @@ def filters_of(node: Node) -> Value:
     return node.outputs[0] if isinstance(node.op, _WEIGHTS) else node.inputs[1]
 
 
+def _is_depthwise(node: Node | None) -> bool:
+    op = anchor_of(node.op) if node else None
+    return bool(
+        node and isinstance(op, _CONVOLUTIONS) and filters_of(node).shape[:2] == (op.groups, 1)
+    )
+
+
 def _is_thin(node: Node) -> bool:
     """Whether it is a depthwise or a narrow 1x1 convolution, of a wide tensor or to one."""
     op = anchor_of(node.op)
@@ -56,10 +63,9 @@ def _is_thin(node: Node) -> bool:
     w = filters_of(node)
     maps = node.inputs[0], node.inputs[1] if isinstance(op, _WEIGHTS) else node.outputs[0]
     wide = max(maps, key=lambda x: x.spec.size)
-    depthwise = w.shape[:2] == (op.groups, 1)
     pointwise = op.groups == 1 == math.prod(w.shape[2:] + op.stride) and not any(op.pad_begin)
     return (
-        (depthwise or (pointwise and min(w.shape[:2]) <= _MOST_NARROW))
+        (_is_depthwise(node) or (pointwise and min(w.shape[:2]) <= _MOST_NARROW))
         and len(wide.shape) > 2
         and _is_wide(wide)
         and _LEAST_USES * w.spec.size * wide.shape[0] <= wide.spec.size
@@ -113,6 +119,8 @@ def _split(edit: Rewriter, norm: Node, op: Norm) -> None:
         y = reader.outputs[0]
     if not (reader and isinstance(reader.op, conv.Conv) and reader.inputs[0] is y):
         return
+    if not (_is_depthwise(reader) or _is_depthwise(edit.producers.get(x))):
+        return
     backs = [r for r in edit.readers[mean] if r and isinstance(anchor_of(r.op), NormBackward)]
     if not (_is_thin(reader) and _is_wide(x)) or len(backs) != 1:
         return
@@ -139,11 +147,20 @@ def _maps(node: Node) -> set[Value]:
 
 
 def mark_links(graph: Graph) -> None:
-    """Those that share a tensor with the node before or after them, light ones aside."""
+    """Those that share a tensor with the node before or after them, light ones aside.
+
+    A run needs a depthwise convolution. Products alone were timed as slower by samples.
+    """
     heavy = [n for n in graph.nodes if any(8 * x.spec.size > _LEAST_BATCH for x in _maps(n))]
+    runs = [heavy[:1]]
     for a, b in pairwise(heavy):
-        if _maps(a) & _maps(b) and _can_link(a) and _can_link(b):
-            a.by_samples = b.by_samples = True
+        if not (_maps(a) & _maps(b) and _can_link(a) and _can_link(b)):
+            runs.append([])
+        runs[-1].append(b)
+    for run in runs:
+        if len(run) > 1 and any(map(_is_depthwise, run)):
+            for node in run:
+                node.by_samples = True
 
 
 def _roles(node: Node) -> list[_core.Role]:
