@@ -460,6 +460,21 @@ def test_a_part_with_autocast_off_keeps_float32():
     assert_close(exact, x.double() @ w.double(), 1e-5)
 
 
+def test_a_whole_step_with_its_backward_and_optimizer():
+    def step(net, optimizer, x):
+        optimizer.zero_grad()
+        net(x).square().sum().backward()
+        optimizer.step()
+
+    net = nn.Linear(4, 3)
+    twin, xs = widened(net), torch.randn(3, 2, 4)
+    for call, module in ((compiled(step, strict=False), net), (step, twin)):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1, momentum=0.9)
+        for x in xs:
+            call(module, optimizer, x.to(module.weight.dtype))
+    assert_close(net.weight, twin.weight)
+
+
 def test_threads_share_a_compiled_module():
     net, xs, found = small().eval(), [noise(2, 3, 9, 9) for _ in range(4)], {}
     call = compiled(net)

@@ -74,6 +74,7 @@ class Kancil(torch.autograd.Function):  # type: ignore[misc]
         return results
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled step calls backward
     def backward(ctx: Any, *dys: Foreign) -> tuple[Foreign, ...]:
         training, segment = ctx.training, ctx.training.segment
         given = tuple(i for i in segment.differentiable if dys[i] is not None)
