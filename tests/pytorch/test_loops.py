@@ -475,6 +475,17 @@ def test_a_whole_step_with_its_backward_and_optimizer():
     assert_close(net.weight, twin.weight)
 
 
+def test_a_trace_that_ends_inside_autocast_leaves_no_stale_weights():
+    def function(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return Reverse.apply(x @ w) @ w
+
+    call, x, w = compiled(function, strict=False), noise(4, 4), noise(4, 4)
+    assert call(x, w).any()
+    w.data.zero_()
+    assert not call(x, w).any() and not function(x, w).any()
+
+
 def test_threads_share_a_compiled_module():
     net, xs, found = small().eval(), [noise(2, 3, 9, 9) for _ in range(4)], {}
     call = compiled(net)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,6 +49,17 @@ def _check_gradients(results: Sequence[Any]) -> None:
         waiting += fresh
 
 
+@contextmanager
+def _same_autocast_depth() -> Iterator[None]:
+    """A trace may end inside an autocast, and PyTorch drops its cast weights only at depth 0."""
+    depth = torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        while torch.autocast_decrement_nesting() >= depth:
+            pass
+
+
 def trace(function: Callable[..., Sequence[Any]], tensors: Sequence[Foreign], mode: Mode) -> Any:
     """A GraphModule, before any decomposition that Kancil does not need. Each op has its Mode."""
 
@@ -72,6 +84,7 @@ def trace(function: Callable[..., Sequence[Any]], tensors: Sequence[Foreign], mo
 
     try:
         with (
+            _same_autocast_depth(),
             torch.inference_mode(False),
             torch.enable_grad(),
             # The caller's hooks, such as those of a checkpoint, must not count the fakes.
