@@ -486,6 +486,34 @@ def test_a_trace_that_ends_inside_autocast_leaves_no_stale_weights():
     assert not call(x, w).any() and not function(x, w).any()
 
 
+@pytest.mark.parametrize("around", ["checkpoint", "save_on_cpu"])
+def test_an_input_that_is_written_after_a_call_under_hooks(around):
+    def gradient(call, x):
+        def block(x):
+            h = x * 2
+            h += call(h)
+            return h.sin()
+
+        with torch.autograd.graph.save_on_cpu():
+            y = checkpoint(block, x, use_reentrant=False) if around == "checkpoint" else block(x)
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    x = noise(5)
+    assert_close(gradient(compiled(lambda h: h.tanh()), x), gradient(torch.tanh, widened(x)))
+
+
+def test_a_write_with_gradients_inside_no_grad():
+    def function(x):
+        with torch.enable_grad():
+            return x.mul_(2).sin()
+
+    x = (leaf := noise(3)) * 1
+    with torch.no_grad():
+        y = compiled(function)(x)
+    y.sum().backward()
+    assert_close(leaf.grad, 2 * (2 * leaf.detach()).cos())
+
+
 def test_threads_share_a_compiled_module():
     net, xs, found = small().eval(), [noise(2, 3, 9, 9) for _ in range(4)], {}
     call = compiled(net)

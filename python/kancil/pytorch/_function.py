@@ -22,6 +22,11 @@ def run_in_pytorch(segment: Segment, tensors: Sequence[Foreign]) -> list[Foreign
     return [values[y.node] for y in segment.outputs]
 
 
+def saved_through_hooks() -> bool:
+    """Such as a checkpoint's. They are there to free memory, and check no versions."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 class Training:
     """Calls a segment that has gradients. `leave` reports work that goes to PyTorch, or raises."""
 
@@ -64,8 +69,7 @@ class Kancil(torch.autograd.Function):  # type: ignore[misc]
         arguments = training.arguments(tensors, ctx.seed)
         paused = training.start(expected, arguments)
         results, paused.handed = segment.results(paused.handed), []
-        # Hooks on saved tensors, such as a checkpoint's, are there to free that memory.
-        keeps = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        keeps = not saved_through_hooks()
         ctx.arguments, ctx.paused = (arguments, {expected: paused}) if keeps else (None, {})
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)

@@ -12,7 +12,7 @@ import torch
 from kancil import _core
 from kancil._graph.limit import Budget
 from kancil.device import Device
-from kancil.pytorch._function import Kancil, Training, run_in_pytorch
+from kancil.pytorch._function import Kancil, Training, run_in_pytorch, saved_through_hooks
 from kancil.pytorch._network_ops import PRODUCTS
 from kancil.pytorch._nodes import Foreign, Node, example, in_pytorch, name_of
 from kancil.pytorch._pure import Pure
@@ -92,6 +92,9 @@ class Plan:
             if not step.segment.differentiable:
                 return step.segment.infer(tensors, self._around.weights)
             with torch.enable_grad():
+                if saved_through_hooks():  # backward reads them again, maybe after a write
+                    pairs = zip(step.segment.inputs, tensors, strict=True)
+                    tensors = [t if "weight" in x.node.meta else t.clone() for x, t in pairs]
                 return Kancil.apply(step, *tensors)  # type: ignore[no-any-return]
         except (ValueError, OverflowError) as error:
             reason = f"a part of the graph ({error})"
@@ -104,8 +107,8 @@ class Plan:
         pure = self._pure
         given = dict(zip(pure.inputs, tensors, strict=True))
         values = pure.constants | given | {x: pure.constants[x].clone() for x in self._lent}
-        # Backward may need the old values.
-        values |= {x: given[x].clone() for x in pure.writes if x.users}
+        with torch.enable_grad():  # backward may need the old values
+            values |= {x: given[x].clone() for x in pure.writes if x.users}
         for step, done in zip(self._steps, self._done_with, strict=True):
             if isinstance(step, Training):
                 results = self._compute(step, [values[x.node] for x in step.segment.inputs])
