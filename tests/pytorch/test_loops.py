@@ -514,6 +514,23 @@ def test_a_write_with_gradients_inside_no_grad():
     assert_close(leaf.grad, 2 * (2 * leaf.detach()).cos())
 
 
+def test_results_that_are_views_get_the_gradients_of_their_readers():
+    def function(x):
+        h = (x * 2).tanh_()
+        flat, turned = h.flatten(), x.t()
+        return h, flat, turned, flat.exp().sum() + turned.sin().sum()
+
+    def scenario(call, x):
+        h, flat, turned, loss = call(x)
+        assert (flat.data_ptr(), turned.data_ptr()) == (h.data_ptr(), x.data_ptr())
+        flat.register_hook(lambda gradient: gradient * 3)
+        return torch.autograd.grad(loss + flat.sum(), [h, turned, x])
+
+    x = noise(2, 3)
+    for pair in zip(scenario(compiled(function), x), scenario(function, widened(x)), strict=True):
+        assert_close(*pair)
+
+
 def test_threads_share_a_compiled_module():
     net, xs, found = small().eval(), [noise(2, 3, 9, 9) for _ in range(4)], {}
     call = compiled(net)

@@ -64,8 +64,8 @@ class Plan:
             reads = self._run.keys() & node.all_input_nodes
             if node.target is operator.getitem:
                 (self._run.setdefault if reads else self._steps.append)(node)
-            elif reason := refusal(node, pure.constants, device):
-                refused[reason] = None
+            elif (reason := refusal(node, pure.constants, device)) or "shared" in node.meta:
+                refused |= {reason: None} if reason else {}
                 if reads:
                     self._close()
                 self._steps.append(node)

@@ -39,7 +39,10 @@ _PLAINER = {aten.view.default: aten.reshape.default, aten.detach_.default: aten.
 
 @dataclass
 class Pure:
-    """Its nodes are `differentiable` or not. `outputs` may hold other things than nodes."""
+    """Its nodes are `differentiable` or not, and PyTorch must take the views that are `shared`.
+
+    `outputs` may hold other things than nodes.
+    """
 
     inputs: list[Node] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -212,6 +215,14 @@ class _Rewriting:
         if type(value) is not torch.Tensor or value.requires_grad:
             raise Unsupported("a tensor that comes from outside the graph's inputs")
 
+    def is_followed(self, view: Node, parent: Node) -> bool:
+        """Whether gradients flow into it from its readers, which a hook on it must see."""
+        new, root = self.now[view], self.roots[view]
+        if not isinstance(new, torch.fx.Node) or (root in self.first and self.versions[root]):
+            return False
+        plain = new.args[0] is parent and not new.meta.get("writes")
+        return bool(plain and new.meta["differentiable"] and new.users)
+
     def shared(self, old: Node, made: dict[Node, Node]) -> Node:
         """An output, as the views of its root that it was."""
         root = self.roots[old]
@@ -219,6 +230,9 @@ class _Rewriting:
         for view in self.lineage(old):
             if self.is_write(view):
                 made[view] = made[self.parents[view]]
+            elif view not in made and self.is_followed(view, made[self.parents[view]]):
+                made[view] = self.now[view]
+                made[view].meta["shared"] = True
             elif view not in made:
                 pick = lambda x: made.get(x) or self.read(x)  # noqa: E731
                 args, kwargs = torch.fx.map_arg((view.args, view.kwargs), pick)
