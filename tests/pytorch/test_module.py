@@ -113,6 +113,24 @@ def test_what_it_cannot_take_raises(forward, message):
         kancil.pytorch.from_module(module, [torch.ones(3)])
 
 
+class Delay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(2))
+        self.register_buffer("earlier", torch.ones(2))
+
+    def forward(self, x):
+        y, self.earlier, self.last = self.earlier, self.last, x.detach()
+        return y
+
+
+def test_buffers_that_are_assigned_from_each_other():
+    net = kancil.pytorch.from_module(Delay().eval(), [torch.ones(2)])
+    assert [np.array(net(given(torch.full([2], n))))[0] for n in (2.0, 3.0, 4.0)] == [1, 0, 2]
+    with pytest.raises(NotImplementedError, match="last another shape"):
+        net(given(torch.ones(1)))
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="ndarray"):
         kancil.pytorch.from_module(small(), [np.ones(3)])

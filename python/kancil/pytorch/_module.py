@@ -44,6 +44,15 @@ def _draws() -> object:
     return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
 
 
+def _assigned(before: dict[str, Foreign], after: dict[str, Any]) -> list[tuple[Foreign, Foreign]]:
+    """Each buffer that the module has replaced, and a copy of the new one, which may be another."""
+    pairs = {name: (t, after[name]) for name, t in before.items() if after[name] is not t}
+    for name, (old, new) in pairs.items():
+        if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise Unsupported(f"a forward that gives {name} another shape or dtype")
+    return [(old, new.clone()) for old, new in pairs.values()]
+
+
 class _Source(Sealed):
     """A copy of the module without its weights, which is traced for each kind of call."""
 
@@ -81,10 +90,11 @@ class _Source(Sealed):
             result = torch.func.functional_call(module, states, tensors[count:])
             if _draws() != draws:
                 raise Unsupported("a forward that draws from Python's random")
-            for old, new in zip(tensors, states.values(), strict=False):
-                if new is not old:  # the module has assigned a buffer
-                    old.copy_(new)
             leaves, spec = pytree.tree_flatten(result)
+            if assigned := _assigned(dict(zip(self.states, tensors, strict=False)), states):
+                leaves = [y.clone() if torch.is_tensor(y) else y for y in leaves]
+            for old, new in assigned:
+                old.copy_(new)
             structure.append(spec)
             return leaves  # type: ignore[no-any-return]
 
