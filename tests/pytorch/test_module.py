@@ -1,12 +1,15 @@
 """`from_module` and `state_dict`."""
 
+import copy
+import types
+
 import numpy as np
 import pytest
 
 import kancil
 from kancil import autograd, model, opt, tensor
 from pytorch.harness import assert_close, torch, widened
-from pytorch.test_loops import Reverse, small
+from pytorch.test_loops import Reverse, hooked, small
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -101,6 +104,7 @@ def test_it_exports_for_serving_without_pytorch(tmp_path):
     [
         (lambda x: x.cumsum(0), "cumsum"),
         (Reverse.apply, "autograd.Function Reverse"),
+        (hooked, "backward hook"),
         (lambda x: x if x.sum() > 0 else -x, "without values"),
         (lambda x: x * __import__("random").random(), "Python's random"),
         (lambda x: x * np.random.rand(), "Python's random"),
@@ -129,6 +133,31 @@ def test_buffers_that_are_assigned_from_each_other():
     assert [np.array(net(given(torch.full([2], n))))[0] for n in (2.0, 3.0, 4.0)] == [1, 0, 2]
     with pytest.raises(NotImplementedError, match="last another shape"):
         net(given(torch.ones(1)))
+
+
+def test_a_hook_on_a_parameter_raises():
+    module = nn.Linear(2, 2)
+    module.bias.register_hook(torch.neg)
+    with pytest.raises(NotImplementedError, match="backward hook of 'bias'"):
+        kancil.pytorch.from_module(module, [torch.ones(2)])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_a_weight_that_each_forward_derives_and_a_copy_of_the_model():
+    module, x = nn.utils.weight_norm(nn.Linear(2, 3)).eval(), torch.randn(4, 2)
+    net = kancil.pytorch.from_module(module, [x])
+    twin, expected = copy.deepcopy(net), module(x).detach()
+    net.get_params()["weight_g"].set_value(0)
+    assert_close(taken(net(given(x))), module.bias.detach().expand(4, 3))
+    assert_close(taken(twin(given(x))), expected)
+
+
+def test_a_weight_that_was_derived_only_once_raises():
+    module = nn.Linear(2, 2)
+    module.turned = module.weight.t()
+    module.forward = types.MethodType(lambda self, x: x @ self.turned, module)
+    with pytest.raises(NotImplementedError, match="from_module"):
+        kancil.pytorch.from_module(module, [torch.ones(2)])
 
 
 def test_bad_arguments():

@@ -57,8 +57,14 @@ class _Source(Sealed):
     """A copy of the module without its weights, which is traced for each kind of call."""
 
     def __init__(self, module: Any, examples: Sequence[Foreign]) -> None:
+        for name, part in (*module.named_modules(), *module.named_parameters()):
+            if part._backward_hooks:
+                raise Unsupported(f"from_module: Kancil cannot run the backward hook of '{name}'")
         states = dict(module.named_parameters()) | dict(module.named_buffers())
-        empty = {id(t): torch.empty_like(t, device="meta") for t in states.values()}
+        # Such as the weight that `weight_norm` makes in each forward.
+        held = [t for part in module.modules() for t in vars(part).values() if torch.is_tensor(t)]
+        derived = [t for t in held if not t.is_leaf]
+        empty = {id(t): torch.empty_like(t, device="meta") for t in (*states.values(), *derived)}
         for t in module.parameters():
             empty[id(t)] = torch.nn.Parameter(empty[id(t)], t.is_floating_point())
         self.states = {name: empty[id(t)] for name, t in states.items()}
@@ -67,6 +73,9 @@ class _Source(Sealed):
         self.saved = {key: names[id(t)] for key, t in saved if id(t) in names}
         self._module, self._dtypes = copy.deepcopy(module, empty), [t.dtype for t in examples]
         self._bodies: dict[object, _Body] = {}
+
+    def __deepcopy__(self, memo: object) -> _Source:
+        return self
 
     def body(self, training: bool, specs: tuple[Spec, ...], device: Device) -> _Body:
         if (key := (training, specs, device)) not in self._bodies:

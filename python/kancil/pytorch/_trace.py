@@ -30,6 +30,15 @@ class _Composites(dict[Any, Any]):
         return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
 
 
+class _NoHooks(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """A hook on a fake would be lost."""
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.Tensor.register_hook:
+            raise Unsupported("a backward hook")
+        return op(*args, **kwargs or {})
+
+
 def _fake(t: Foreign) -> Foreign:
     """It shares no memory, and is no leaf, so that it may be written."""
     reach = sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True) if n) + 1
@@ -74,7 +83,8 @@ def trace(function: Callable[..., Sequence[Any]], tensors: Sequence[Foreign], mo
             return node
 
         tracer.create_node = create_node
-        results = function(*fakes)
+        with _NoHooks():
+            results = function(*fakes)
         if Mode.now() != mode:
             raise Unsupported(
                 "a change of the gradient mode or of autocast that outlasts the graph"
