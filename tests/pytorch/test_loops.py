@@ -460,7 +460,10 @@ def test_a_part_with_autocast_off_keeps_float32():
     assert_close(exact, x.double() @ w.double(), 1e-5)
 
 
-def test_a_whole_step_with_its_backward_and_optimizer():
+@pytest.mark.parametrize(
+    "make", [functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW]
+)
+def test_a_whole_step_with_its_backward_and_optimizer(make):
     def step(net, optimizer, x):
         optimizer.zero_grad()
         net(x).square().sum().backward()
@@ -469,7 +472,7 @@ def test_a_whole_step_with_its_backward_and_optimizer():
     net = nn.Linear(4, 3)
     twin, xs = widened(net), torch.randn(3, 2, 4)
     for call, module in ((compiled(step, strict=False), net), (step, twin)):
-        optimizer = torch.optim.SGD(module.parameters(), 0.1, momentum=0.9)
+        optimizer = make(module.parameters(), 0.1)
         for x in xs:
             call(module, optimizer, x.to(module.weight.dtype))
     assert_close(net.weight, twin.weight)
@@ -529,6 +532,16 @@ def test_results_that_are_views_get_the_gradients_of_their_readers():
     x = noise(2, 3)
     for pair in zip(scenario(compiled(function), x), scenario(function, widened(x)), strict=True):
         assert_close(*pair)
+
+
+def test_a_tensor_at_a_static_address_is_no_constant():
+    gain, total = torch.ones(3), torch.ones(3)
+    torch._dynamo.mark_static_address(gain, guard=True)
+    torch._dynamo.mark_static_address(total, guard=True)
+    call = compiled(lambda x: total.mul_(2) + x * gain)
+    assert call(torch.ones(3)).tolist() == [3] * 3
+    gain.fill_(5)
+    assert call(torch.ones(3)).tolist() == [9] * 3
 
 
 def test_threads_share_a_compiled_module():

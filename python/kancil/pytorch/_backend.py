@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import logging
 import operator
@@ -79,6 +80,8 @@ class _Compiled(torch.nn.Module):  # type: ignore[misc]
         self._around = around
         self._plans: OrderedDict[object, Callable[..., Any]] = OrderedDict()
         self._lock = threading.Lock()
+        module = torch.fx.GraphModule(module, copy.deepcopy(module.graph))  # Dynamo reads its own
+        self._held = _lift_tensors(module)
         inputs = module.graph.find_nodes(op="placeholder")
         self._weights = {i for i, x in enumerate(inputs) if _is_weight(x)}
         # A float that changes from call to call comes in a tensor.
@@ -146,10 +149,26 @@ class _Compiled(torch.nn.Module):  # type: ignore[misc]
             return self._plans[key]
 
     def forward(self, *given: Any) -> Any:
-        args = list(given)
+        args = [*self._held, *given]
         for i in self._numbers:
             args[i] = args[i].item()
         return self._find(args)(*args)
+
+
+def _lift_tensors(module: Any) -> list[Foreign]:
+    """Makes first inputs of the tensors that it holds, such as an optimizer's states.
+
+    A trace would take them for constants, and really write to them.
+    """
+    graph, held = module.graph, dict[str, tuple[Node, Foreign]]()
+    for node in graph.find_nodes(op="get_attr"):
+        if torch.is_tensor(t := operator.attrgetter(node.target)(module)):
+            if node.target not in held:
+                with graph.inserting_before():
+                    held[node.target] = graph.placeholder(f"held_{len(held)}"), t
+            node.replace_all_uses_with(held[node.target][0])
+            graph.erase_node(node)
+    return [t for _, t in reversed(held.values())]
 
 
 def _is_item(node: Node) -> bool:
