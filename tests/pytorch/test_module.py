@@ -105,6 +105,8 @@ def test_it_exports_for_serving_without_pytorch(tmp_path):
         (lambda x: x.cumsum(0), "cumsum"),
         (Reverse.apply, "autograd.Function Reverse"),
         (hooked, "backward hook"),
+        (lambda x: setattr(x, "data", x * 2) or x, "assignment to `.data`"),
+        (lambda x: types.SimpleNamespace(y=x), "returns a SimpleNamespace"),
         (lambda x: x if x.sum() > 0 else -x, "without values"),
         (lambda x: x * __import__("random").random(), "Python's random"),
         (lambda x: x * np.random.rand(), "Python's random"),
@@ -158,6 +160,14 @@ def test_a_weight_that_was_derived_only_once_raises():
     module.forward = types.MethodType(lambda self, x: x @ self.turned, module)
     with pytest.raises(NotImplementedError, match="from_module"):
         kancil.pytorch.from_module(module, [torch.ones(2)])
+
+
+def test_reads_and_writes_through_data():
+    module = nn.Module().eval()
+    module.register_buffer("gain", torch.ones(2))
+    module.forward = types.MethodType(lambda self, x: self.gain.data.mul_(2) * x.data, module)
+    net = kancil.pytorch.from_module(module, [torch.ones(2)])
+    assert [np.array(net(given(torch.ones(2))))[0] for _ in range(2)] == [2, 4]
 
 
 def test_bad_arguments():

@@ -202,8 +202,8 @@ def _foreign_part(node: Node) -> str | None:
 
 
 def _data(t: Foreign) -> Foreign:
-    """A trace loses track of `.data`."""
-    return t.detach() if isinstance(t, torch._subclasses.FakeTensor) else t.data
+    """In the form that a trace follows."""
+    return t.data
 
 
 def _enter_autocast(*settings: Any) -> Any:

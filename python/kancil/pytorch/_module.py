@@ -100,6 +100,10 @@ class _Source(Sealed):
             if _draws() != draws:
                 raise Unsupported("a forward that draws from Python's random")
             leaves, spec = pytree.tree_flatten(result)
+            for y in leaves:
+                if not isinstance(y, torch.Tensor | int | float | str | None):
+                    kind = type(y).__name__
+                    raise Unsupported(f"a forward that returns a {kind}: use a tuple or a dict")
             if assigned := _assigned(dict(zip(self.states, tensors, strict=False)), states):
                 leaves = [y.clone() if torch.is_tensor(y) else y for y in leaves]
             for old, new in assigned:

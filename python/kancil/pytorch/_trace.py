@@ -30,12 +30,16 @@ class _Composites(dict[Any, Any]):
         return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
 
 
-class _NoHooks(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """A hook on a fake would be lost."""
+class _Untraced(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Catches what a trace would lose."""
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.Tensor.register_hook:
             raise Unsupported("a backward hook")
+        if op == torch.Tensor.data.__set__:
+            raise Unsupported("an assignment to `.data`")
+        if op == torch.Tensor.data.__get__:
+            return args[0].detach()
         return op(*args, **kwargs or {})
 
 
@@ -83,7 +87,7 @@ def trace(function: Callable[..., Sequence[Any]], tensors: Sequence[Foreign], mo
             return node
 
         tracer.create_node = create_node
-        with _NoHooks():
+        with _Untraced():
             results = function(*fakes)
         if Mode.now() != mode:
             raise Unsupported(
