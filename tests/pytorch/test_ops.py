@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytorch.harness import agrees, assert_close, noise, pull, torch, widened
+from pytorch.harness import agrees, assert_close, compiled, noise, pull, torch, widened
 
 F, nn = torch.nn.functional, torch.nn
 INDEX = torch.tensor([[2, 0, 1], [1, 1, 3]])
@@ -18,6 +18,12 @@ softplus softsign hardtanh glu normalize tanhshrink""".split()  # noqa: SIM905
 
 def ties(x):
     return (x * 2).round().detach() + (x - x.detach())
+
+
+def written(x, key, values):
+    x = x.clone()
+    x[key] = values
+    return x
 
 
 # Each takes two tensors of shape (2, 4, 6, 8).
@@ -79,6 +85,14 @@ CASES = {
         x.logsumexp(1),
     ],
     "zero lengths": lambda x, y: [(x * 0).norm(dim=1), F.normalize(x * 0)],
+    "edges": lambda x, y: [
+        (x - x.detach() + y[..., :1].detach())[..., 1:].std(3),
+        (x + torch.where(y > 0, math.inf, 0)).amax(3),
+        (x + torch.where(y > 0, math.inf, 0)).max(),
+        x.detach().log().sign(),
+        (x > 0).masked_fill(y > 0, x[0, 0, 0, 0].detach()).sum(),
+        F.one_hot(x.argmax(1), 5),
+    ],
     "softmax": lambda x, y: [x.softmax(1), (x * 100).log_softmax(-1)],
     "views": lambda x, y: [
         x.flatten(1).t() * 2,
@@ -117,6 +131,37 @@ CASES = {
         x[0, 0].scatter(0, INDEX, 2.0),
         x[0, 0].scatter_add(0, INDEX, y[0, 0, :2, :3]),
     ],
+    "writing at indices": lambda x, y: [
+        x[0, 0].scatter(1, INDEX, y[0, 0, :2, :3]),
+        x[0].index_put((INDEX, -INDEX), y[0, 0, 0], accumulate=True),
+        written(x, (slice(None), INDEX[0], slice(None), INDEX[1]), y[0, 0, :, 0]),
+        written(x, (slice(None), y[0, :, :, 0] > 0), 2.0),
+        written(x, y[:, 0, 0, 0] > 0, y[0, 0, 0, 0]),
+        F.max_unpool2d(*F.max_pool2d(x, 3, 1, return_indices=True), 3, 1),
+        F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2),
+    ],
+    "running sums": lambda x, y: [
+        x.cumsum(2),
+        x[:1].cumsum(0),
+        ties(x).detach().masked_fill(y > 1, math.nan).histc(6, -1, 2),
+        (x > 0).cumsum(-1),
+        x.masked_fill(y > 1, math.inf).cumsum(-1),
+    ],
+    "sorting": lambda x, y: [
+        *ties(x).sort(stable=True),
+        *ties(x).masked_fill(y > 0.5, math.nan).sort(dim=2, descending=True, stable=True),
+        x.masked_fill(y > 0.5, math.nan).argsort(dim=1, stable=True).argsort(1),
+    ],
+    "grids": lambda x, y: [
+        F.grid_sample(image, grid, padding_mode=padding, align_corners=aligned)
+        for padding, aligned in (("zeros", False), ("zeros", True), ("border", True))
+        for image, grid in (
+            (x, y[..., :2]),
+            (x[:, None], y[:, None, ..., :3]),
+            (x[..., :3, :5], ties(y[..., :2])),
+            (x, F.affine_grid(y[:, 0, :2, :3], (2, 4, 3, 5), aligned)),
+        )
+    ],
     "products": lambda x, y: [
         x @ y.mT,
         x @ y[0, 0, 0],
@@ -138,6 +183,8 @@ CASES = {
         F.rms_norm(x, (8,), y[0, 0, 0]),
         F.batch_norm(x, None, None, training=True),
         torch._weight_norm(x, y[:, :1, :1, :1]),
+        torch._weight_norm(x, y[:1, :1, :, :1], -2),
+        torch._weight_norm(x, y[0, 0, 0, 0], -1),
     ],
     "pools": lambda x, y: [
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
@@ -212,6 +259,30 @@ def test_against_float64(name):
 def test_modules(make):
     torch.manual_seed(0)
     agrees(make(), noise(3, 5, 8))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: n > -1,
+        lambda x, n: n == (x.sum() * 0 + 256).long(),
+        lambda x, n: n.scatter(0, INDEX[0], -1).float(),
+        lambda x, n: torch.addmm(x, x.detach().log(), x.detach(), alpha=0),
+        pytest.param(
+            lambda x, n: x.index_put((n.bool().byte(),), x[0]),
+            marks=pytest.mark.filterwarnings("ignore:indexing with dtype"),
+        ),
+    ],
+)
+def test_what_would_differ_stays_in_pytorch(function):
+    torch.manual_seed(0)
+    agrees(function, noise(4, 4), torch.tensor([0, 1, 200, 255], dtype=torch.uint8), strict=False)
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_one_hot_checks_its_labels(label):
+    with pytest.raises(RuntimeError, match="Class values"):
+        compiled(lambda x: F.one_hot(x, 3))(torch.tensor([0, label]))
 
 
 def test_random_draws_have_their_distributions():

@@ -15,8 +15,19 @@ from kancil._ops.create import Random, draw
 from kancil._ops.integers import Exact
 from kancil._ops.pointwise import MASK, Sum
 from kancil._ops.pool import GlobalAverage
-from kancil.pytorch._table import TABLE, Site, axes_of, detached, need, shaped, translates
-from kancil.tensor import Tensor
+from kancil.pytorch._table import (
+    NARROW,
+    TABLE,
+    Site,
+    along,
+    axes_of,
+    detached,
+    need,
+    need_room,
+    shaped,
+    translates,
+)
+from kancil.tensor import Tensor, concatenate
 from kancil.tensor._base import call
 from kancil.tensor._combine import combine
 from kancil.tensor._math import summed, unary
@@ -27,9 +38,10 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{
         name: getattr(autograd, name)
         for name in """acos acosh asin asinh atan atanh ceil cos cosh erf exp floor hardswish log
-        mish reciprocal relu sigmoid sign sin sinh sqrt tan tanh abs""".split()  # noqa: SIM905
+        mish reciprocal relu sigmoid sin sinh sqrt tan tanh abs""".split()  # noqa: SIM905
     },
     "round": autograd.rounde,
+    "sign": lambda x: call(MASK, autograd.sign(x), x == x),
     "silu": autograd.swish,
     "log_sigmoid": autograd.logsigmoid,
     "hardsigmoid": lambda x: autograd.hardsigmoid(x, 1 / 6),
@@ -183,6 +195,10 @@ def _larger(y: Site, x: Tensor, other: Tensor) -> Tensor:
 @translates("eq ne lt le gt ge")
 def _compare(y: Site, x: Tensor, other: Operand) -> Tensor:
     need(torch.bfloat16 not in y.given.values() or y.autocast, "bfloat16")
+    if isinstance(other, int):
+        need_room(y.given["self"], other)
+    elif isinstance(other, Tensor) and len(dtypes := {y.given["self"], y.given["other"]}) > 1:
+        need(not dtypes & NARROW or (x.ndim() and other.ndim()), "a value that may wrap")
     if isinstance(other, float) or (isinstance(other, Tensor) and other.dtype == float32):
         x = x if x.dtype == float32 else x.as_type(float32)
     if isinstance(other, Tensor) and other.dtype != x.dtype:
@@ -227,19 +243,7 @@ def _where(y: Site, condition: Tensor, self: Operand, other: Operand) -> Tensor:
 
 @translates("masked_fill")
 def _masked_fill(y: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    return _select(y, mask, value, x)
-
-
-@translates("index_put")
-def _put_where(
-    y: Site, x: Tensor, indices: list[Tensor], values: Tensor, accumulate: bool
-) -> Tensor:
-    mask = indices[0]
-    need(len(indices) == 1 and mask.dtype == float32 and not accumulate, "indices")
-    need(values.size() == 1 and mask.shape == x.shape[: mask.ndim()], "several values")
-    return _select(
-        y, shaped(mask, mask.shape + (1,) * (x.ndim() - mask.ndim())), shaped(values, ()), x
-    )
+    return _select(y, mask, y.full(value, ()), x)
 
 
 @translates("nan_to_num")
@@ -276,6 +280,25 @@ def _sum(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return shaped(summed("sum", y.cast(x), axes_of(x, dim), True), y.shape)
 
 
+@translates("cumsum")
+def _cumsum(y: Site, x: Tensor, dim: int) -> Tensor:
+    """Each pass doubles the run that an element has summed."""
+    x, length = y.cast(x), x.shape[dim]
+    for step in (2**i for i in range(max(length - 1, 0).bit_length())):
+        done, rest = autograd.split(x, dim, [step, length - step])
+        x = concatenate([done, _arithmetic(y, "add", rest, along(x, dim, slice(-step)))], dim)
+    return x
+
+
+@translates("histc")
+def _histogram(y: Site, x: Tensor, bins: int, min: float, max: float) -> Tensor:
+    need(y.dtype == torch.float32 and -math.inf < min < max < math.inf, "this dtype or range")
+    x = detached(x).reshape(-1)
+    inside = (x >= min) * (x <= max)
+    places = autograd.clip(call(MASK, (x - min) * bins / (max - min), inside), 0, bins - 1)
+    return autograd.scatter_elements(y.full(0), places.as_type(int32), inside, reduction="add")
+
+
 @translates("mean")
 def _mean(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return shaped(average(y.cast(x), dim), y.shape)
@@ -301,7 +324,12 @@ def _variance(
     freedom = _count(x, dim) - (unbiased if correction is None else correction)
     need(freedom > 0, "no degrees of freedom")
     mean = average(x, dim)
-    spread = call(Sum(axes_of(x, dim), 1 / freedom, "square"), x - detached(mean))
+    centred = x - detached(mean)
+    if y.name.startswith("std"):  # the root's slope would magnify the rounding of a constant's mean
+        first = tuple(slice(1 if i in axes_of(x, dim) else None) for i in range(x.ndim()))
+        centred = x - detached(x)[first]
+        centred = centred - detached(average(centred, dim))
+    spread = call(Sum(axes_of(x, dim), 1 / freedom, "square"), centred)
     spread = shaped(unary("root", spread) if y.name.startswith("std") else spread, y.shape)
     return [spread, shaped(mean, y.shape)] if y.name.endswith("mean") else spread
 
@@ -323,6 +351,11 @@ def _peak(x: Tensor, dim: Any, largest: bool = True) -> Tensor:
     return detached(reduce(detached(x), axes_of(x, dim)) if x.ndim() else x)
 
 
+def _finite(peak: Tensor) -> Tensor:
+    """A constant, with 0 for an infinity or NaN."""
+    return detached(call(MASK, peak, abs(peak) < math.inf))
+
+
 @translates("amax amin")
 def _extreme(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Equal values share the gradient."""
@@ -330,8 +363,7 @@ def _extreme(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tens
     if x.requires_grad and x.dtype == float32:
         ties = detached((x == peak) + ((x == x) == 0))
         count = detached(call(Sum(axes_of(x, dim)), ties))
-        # Its value is 0, and it carries the gradient. An infinite peak has none.
-        slope = call(MASK, x - detached(x), detached(ties * (abs(peak) < math.inf)))
+        slope = call(MASK, x - _finite(peak), ties)  # carries the gradient, and changes no peak
         peak = peak + call(Sum(axes_of(x, dim)), slope) / count
     return shaped(peak, y.shape)
 
@@ -371,8 +403,7 @@ def _log_softmax(y: Site, x: Tensor, dim: int, half_to_float: bool = False) -> T
 
 @translates("logsumexp")
 def _logsumexp(y: Site, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
-    peak = _peak(x := y.cast(x), dim)
-    peak = detached(call(MASK, peak, abs(peak) < math.inf))
+    peak = _finite(_peak(x := y.cast(x), dim))
     return shaped(_log_total(x - peak, dim) + peak, y.shape)
 
 

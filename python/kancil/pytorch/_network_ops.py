@@ -43,7 +43,7 @@ def _matmul(y: Site, a: Tensor, **other: Tensor) -> Tensor:
 
 @translates("addmm baddbmm")
 def _addmm(y: Site, x: Tensor, beta: float, alpha: float, **sides: Tensor) -> Tensor:
-    need(beta, "beta=0")
+    need(alpha and beta, "a factor of 0")
     product = call(Matmul(), *sides.values())
     return (product if alpha == 1 else product * alpha) + (x if beta == 1 else x * beta)
 
@@ -170,7 +170,8 @@ def _rms_norm(
 
 @translates("_weight_norm")
 def _weight_norm(y: Site, v: Tensor, g: Tensor, dim: int) -> Tensor:
-    others = [axis for axis in range(v.ndim()) if axis != dim]
+    """A `dim` of -1 means that no axis is kept."""
+    others = [axis for axis in range(v.ndim()) if dim == -1 or axis != dim % v.ndim()]
     return v * (g / autograd.sqrt(autograd.reduce_sum(v**2, others)))
 
 

@@ -4,21 +4,37 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from kancil import autograd
-from kancil._engine.ir import Shape, Spec, int32
+from kancil._engine.ir import Shape, Spec, Value, int32
+from kancil._engine.mode import saves_gradients
 from kancil._ops.create import filled
+from kancil._ops.index import Scatter
 from kancil._ops.integers import Exact
 from kancil._ops.pointwise import MASK
 from kancil._ops.shape import StridedBackward, row_major_strides
 from kancil.autograd._index import constant
 from kancil.pytorch._nodes import inverse
-from kancil.pytorch._table import TABLE, Site, along, need, shaped, spread, translates
+from kancil.pytorch._table import (
+    TABLE,
+    Site,
+    along,
+    detached,
+    need,
+    need_room,
+    shaped,
+    spread,
+    translates,
+)
 from kancil.tensor import Tensor, concatenate
 from kancil.tensor._base import call
+
+_MOST_PAIRS = 1 << 24  # that a sort compares
 
 
 @translates("getitem")
@@ -114,6 +130,7 @@ def _pad(y: Site, x: Tensor, pad: Shape, value: float | None, mode: str = "const
     pads = [*pad, *[0] * (2 * x.ndim() - len(pad))]
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     value = bool(value) if y.dtype == torch.bool else value or 0
+    need_room(y.dtype, value)
     return autograd.pad(x, mode, pads[-2::-2] + pads[::-2], value)
 
 
@@ -166,22 +183,65 @@ def _embedding(
     return autograd.where(fixed, rows, (indices == padding_idx).reshape(*indices.shape, 1))
 
 
+@translates("one_hot")
+def _one_hot(y: Site, x: Tensor, num_classes: int) -> Tensor:
+    """PyTorch's decomposition would not check the labels, as gathering them does."""
+    classes = constant("one_hot", range(num_classes), x)
+    labels = autograd.gather(classes, 0, _from_zero(x, num_classes))
+    return y.cast(labels.reshape(*x.shape, 1) == classes)  # type: ignore[no-any-return]
+
+
 @translates("gather")
 def _gather(y: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return autograd.gather_elements(x, _from_zero(index, x.shape[dim]), dim)
+
+
+@dataclass(frozen=True)
+class _Put(Scatter):
+    """Of several values for one place, PyTorch keeps one, yet gives each the gradient."""
+
+    def _survivors(self, shape: Shape, indices: Value) -> Value:
+        return filled(Spec(()), 1, indices.device)
+
+
+def _put(x: Tensor, axis: int, index: Tensor, values: Tensor, adds: bool = False) -> Tensor:
+    op = _Put if saves_gradients() and values.requires_grad else Scatter  # which ONNX can take
+    return call(op(axis % x.ndim(), True, adds), x, _from_zero(index, x.shape[axis]), values)
 
 
 @translates("scatter scatter_add")
 def _scatter(
     y: Site, x: Tensor, dim: int, index: Tensor, src: Tensor | None = None, value: float = 0
 ) -> Tensor:
-    """Of several values for one place, PyTorch keeps any, yet gives each the gradient."""
     adds = y.name == "scatter_add"
-    need(adds or src is None, "a tensor of values")
     need(not adds or y.dtype.is_floating_point, "integers")
     updates = y.full(value, index.shape) if src is None else src[tuple(map(slice, index.shape))]
-    index = _from_zero(index, x.shape[dim])
-    return autograd.scatter_elements(x, index, updates, dim, reduction="add" if adds else "none")
+    return _put(x, dim, index, updates, adds)
+
+
+@translates("max_unpool2d max_unpool3d")
+def _unpool(y: Site, x: Tensor, indices: Tensor, output_size: Shape, **checked: Shape) -> Tensor:
+    maps = math.prod(x.shape[: -len(output_size)])
+    zeros = y.full(0, (maps, math.prod(output_size)))
+    return _put(zeros, 1, indices.reshape(maps, -1), x.reshape(maps, -1)).reshape(y.shape)
+
+
+@translates("sort")
+def _sort(y: Site, x: Tensor, dim: int, descending: bool, stable: bool = True) -> list[Tensor]:
+    """An element's place is the count of those before it. Ties keep their order; NaN is largest."""
+    length = x.shape[dim]
+    need(x.size() * length <= _MOST_PAIRS, f"a length of {length}")
+    axis, serials = dim % x.ndim(), constant("sort", range(length), x)
+    lead, trailing = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    own, other = (detached(x).reshape(lead, *pair, trailing) for pair in ((-1, 1), (1, -1)))
+    low, high = (own, other) if descending else (other, own)
+    ahead = (low < high) + ((low == low) > (high == high))
+    tied = (low == high) + ((low == low) + (high == high) == 0)
+    earlier = serials.reshape(-1, 1) < serials.reshape(-1, 1, 1)
+    places = autograd.reduce_sum(ahead + tied * earlier, [2]).as_type(int32).reshape(x.shape)
+    serials = spread(serials.reshape(-1, *[1] * (x.ndim() - axis - 1)), x.shape)
+    order = autograd.scatter_elements(serials, places, serials, axis)
+    return [autograd.gather_elements(x, order, axis), order]
 
 
 @translates("index _unsafe_index")
@@ -202,6 +262,22 @@ def _index(y: Site, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     x = x.transpose([*others[:first], *given, *others[first:]])
     x = x.reshape(*x.shape[:first], math.prod(sizes), *x.shape[first + len(given) :])
     return autograd.gather(x, first, autograd.sum(*offsets))
+
+
+@translates("index_put")
+def _index_put(
+    y: Site, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    *skipped, mask = indices
+    if mask is not None and mask.dtype != int32 and all(index is None for index in skipped):
+        need(values.size() == 1 and not accumulate, "several values under a mask")
+        need(mask.shape == x.shape[len(skipped) :][: mask.ndim()], "this mask")
+        mask = shaped(mask, mask.shape + (1,) * (x.ndim() - len(skipped) - mask.ndim()))
+        return autograd.where(shaped(values, ()), x, mask)
+    need(not accumulate or y.dtype.is_floating_point, "integers")
+    places = _index(y, constant("index_put", np.arange(x.size()).reshape(x.shape), x), indices)
+    values = spread(values, places.shape).reshape(-1)
+    return _put(x.reshape(-1), 0, places.reshape(-1), values, accumulate).reshape(y.shape)
 
 
 @translates("replace")
@@ -250,7 +326,7 @@ def _copy(y: Site, x: Tensor, src: Tensor) -> Tensor:
 
 @translates("fill zero")
 def _fill(y: Site, x: Tensor, value: Tensor | float = 0) -> Tensor:
-    return _overwritten(y, x, y.full(value != 0 if y.dtype == torch.bool else value))
+    return _overwritten(y, x, y.full(value))
 
 
 def _overwritten(y: Site, old: Tensor, new: Tensor) -> Tensor:

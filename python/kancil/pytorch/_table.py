@@ -22,6 +22,7 @@ TABLE: dict[str, Callable[..., Any]] = {}
 DTYPES = dict.fromkeys((torch.float32, torch.bfloat16, torch.bool), float32) | dict.fromkeys(
     (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8), int32
 )
+NARROW = {torch.int16, torch.int8, torch.uint8}  # whose arithmetic would have to wrap
 
 
 class Site(NamedTuple):
@@ -43,7 +44,9 @@ class Site(NamedTuple):
 
     def full(self, value: Any, shape: Shape | None = None) -> Tensor:
         if isinstance(value, Tensor):
-            return spread(self.cast(value), self.shape if shape is None else shape)
+            value = value != 0 if self.dtype == torch.bool else self.cast(value)
+            return spread(value, self.shape if shape is None else shape)
+        need_room(self.dtype, value)
         value = bool(value) if self.dtype == torch.bool else value
         value = float(value) if DTYPES[self.dtype] == float32 else int(value)
         spec = Spec(self.shape if shape is None else shape, DTYPES[self.dtype])
@@ -66,6 +69,12 @@ def translates(names: str) -> Callable[[F], F]:
 def need(condition: object, what: str) -> None:
     if not condition:
         raise Unsupported(what)
+
+
+def need_room(dtype: Any, number: float) -> None:
+    """PyTorch wraps a number that an integer dtype cannot hold, or raises."""
+    if DTYPES.get(dtype) == int32:
+        need(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max, f"{number} as {dtype}")
 
 
 def shaped(x: Tensor, shape: Any) -> Tensor:

@@ -23,7 +23,7 @@ from kancil.pytorch._nodes import (
     name_of,
     named_arguments,
 )
-from kancil.pytorch._table import DTYPES, Site, detached, need
+from kancil.pytorch._table import DTYPES, NARROW, Site, detached, need
 from kancil.pytorch._table import TABLE as TABLE
 from kancil.pytorch._transfer import to_kancil
 from kancil.tensor import Tensor
@@ -33,7 +33,6 @@ _IGNORED = frozenset(
     """dtype layout device pin_memory memory_format non_blocking copy cudnn_enabled implicit
     sparse_grad out""".split()  # noqa: SIM905
 )
-_NARROW = (torch.int16, torch.int8, torch.uint8)  # whose arithmetic would have to wrap
 
 
 def spec_of(t: Foreign) -> Spec:
@@ -60,8 +59,10 @@ class Translation:
         named = named_arguments(node) if hasattr(op, "_schema") else {}
         dtypes = {k: example(x).dtype for k, x in named.items() if isinstance(x, torch.fx.Node)}
         first = results[0] if results else torch.empty(0)
-        need(first.dtype not in _NARROW or self._function in _shape_ops.MOVING, f"{first.dtype}")
+        need(first.dtype not in NARROW or self._function in _shape_ops.MOVING, f"{first.dtype}")
         need(not named.get("sparse_grad"), "a sparse gradient")
+        if isinstance(indices := named.get("indices"), list | tuple):
+            need(all(example(x).dtype != torch.uint8 for x in indices if x), "a mask of uint8")
         self._site = Site(
             op,
             name_of(op),
