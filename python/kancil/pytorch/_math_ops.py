@@ -283,7 +283,7 @@ def _sum(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 @translates("cumsum")
 def _cumsum(y: Site, x: Tensor, dim: int) -> Tensor:
     """Each pass doubles the run that an element has summed."""
-    x, length = y.cast(x), x.shape[dim]
+    x, length = y.widened(y.cast(x)), x.shape[dim]
     for step in (2**i for i in range(max(length - 1, 0).bit_length())):
         done, rest = autograd.split(x, dim, [step, length - step])
         x = concatenate([done, _arithmetic(y, "add", rest, along(x, dim, slice(-step)))], dim)
@@ -293,7 +293,7 @@ def _cumsum(y: Site, x: Tensor, dim: int) -> Tensor:
 @translates("histc")
 def _histogram(y: Site, x: Tensor, bins: int, min: float, max: float) -> Tensor:
     need(y.dtype == torch.float32 and -math.inf < min < max < math.inf, "this dtype or range")
-    x = detached(x).reshape(-1)
+    x = y.widened(detached(x).reshape(-1))
     inside = (x >= min) * (x <= max)
     places = autograd.clip(call(MASK, (x - min) * bins / (max - min), inside), 0, bins - 1)
     return autograd.scatter_elements(y.full(0), places.as_type(int32), inside, reduction="add")

@@ -196,7 +196,7 @@ def _grid_sample(
     corners: list[tuple[Any, Any, Any]] = [(samples, 1, 1)]  # a row, if it is inside, its weight
     places = autograd.split(grid.reshape(len(x), -1, len(sides)), 2, [1] * len(sides))
     for side, place in zip(sides, places[::-1], strict=True):
-        at = (place + 1) * ((side - align_corners) / 2) - (0 if align_corners else 0.5)
+        at = (y.widened(place) + 1) * ((side - align_corners) / 2) - (0 if align_corners else 0.5)
         at = unary("clip", at, 0.0, side - 1.0) if padding_mode else at
         low = detached(autograd.floor(detached(at)))
         corners = [

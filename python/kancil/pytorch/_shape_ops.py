@@ -313,7 +313,8 @@ def _convert(y: Site, x: Tensor) -> Tensor:
         return x != 0
     rounds = y.dtype == torch.bfloat16 != source
     need(not rounds or y.autocast, "rounding to bfloat16")
-    return y.cast(x)  # type: ignore[no-any-return]
+    x = y.cast(x)
+    return y.widened(x) if y.dtype == torch.float32 != source else x
 
 
 @translates("copy")

@@ -42,6 +42,12 @@ class Site(NamedTuple):
             return x
         return x.as_type(DTYPES[self.dtype])
 
+    def widened(self, x: Tensor) -> Tensor:
+        """Stored in float32, as is then the arithmetic on it."""
+        if self.device.precision == "float32" or x.dtype != float32:
+            return x
+        return x + Tensor._constant(filled(Spec(x.shape), 0, self.device))
+
     def full(self, value: Any, shape: Shape | None = None) -> Tensor:
         if isinstance(value, Tensor):
             value = value != 0 if self.dtype == torch.bool else self.cast(value)
