@@ -383,7 +383,7 @@ def test_a_custom_backward_is_kept(middle):
 def test_the_rest_runs_here_and_one_line_names_what_stayed(caplog):
     def function(x, w):
         h = Reverse.apply(x @ w)
-        return (h.cumsum(0) @ w).double().exp().to(w.dtype) @ w
+        return (h.cumprod(0) @ w).double().exp().to(w.dtype) @ w
 
     call, x, w = compiled(function, strict=False), noise(3, 4), noise(4, 4)
     for _ in range(2):
@@ -391,10 +391,10 @@ def test_the_rest_runs_here_and_one_line_names_what_stayed(caplog):
             call(x, w)
         assert [step.kernel for step in profile.steps].count("matmul") == 3
     first, second = stayed(caplog)
-    assert "autograd.Function" in first and "cumsum" in second and "float64" in second
+    assert "autograd.Function" in first and "cumprod" in second and "float64" in second
     agrees(function, x, (w / 4).detach().requires_grad_(), strict=False)
-    with pytest.raises(NotImplementedError, match=r"strict.*cumsum"):
-        compiled(lambda x: x.cumsum(0))(x)
+    with pytest.raises(NotImplementedError, match=r"strict.*cumprod"):
+        compiled(lambda x: x.cumprod(0))(x)
 
 
 def test_integers_that_do_not_fit_stay_exact(caplog):

@@ -102,7 +102,7 @@ def test_it_exports_for_serving_without_pytorch(tmp_path):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda x: x.cumsum(0), "cumsum"),
+        (lambda x: x.cumprod(0), "cumprod"),
         (Reverse.apply, "autograd.Function Reverse"),
         (hooked, "backward hook"),
         (lambda x: setattr(x, "data", x * 2) or x, "assignment to `.data`"),
