@@ -32,7 +32,7 @@ Array upload(Device& device, const py::array_t<T, py::array::c_style>& source) {
   const Array array = device.allocate(layout);
 
   const auto copy = [&](auto&&) { copy_bytes(array.buffer.get(), source.data(), layout.bytes()); };
-  // A small copy does not wait for the device, which may be busy with another thread's step.
+  // A small copy runs on this thread alone, and so needs no session.
   if (source.size() > kSerialWork / 2)
     compute(device, copy);
   else

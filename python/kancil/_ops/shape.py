@@ -40,6 +40,11 @@ def alias(x: Value, shape: Shape | None = None) -> Value:
     return run(Reshape(x.shape if shape is None else shape), x)
 
 
+def inverse(order: Shape) -> Shape:
+    """The permutation that undoes it."""
+    return tuple(map(order.index, range(len(order))))
+
+
 @dataclass(frozen=True)
 class Transpose(Op):
     kernel = "transpose"
@@ -49,7 +54,7 @@ class Transpose(Op):
         return (Spec(tuple(xs[0].shape[i] for i in self.order), xs[0].dtype),)
 
     def gradient(self, c: Backward) -> Gradients:
-        return [run(Transpose(tuple(map(self.order.index, range(len(self.order))))), c.dy)]
+        return [run(Transpose(inverse(self.order)), c.dy)]
 
 
 def row_major_strides(shape: Shape) -> Shape:

@@ -467,7 +467,7 @@ def _nll_loss(
     axis, counted = min(1, x.ndim() - 1), detached(target != ignore_index)
     labels = call(MASK, target, counted.as_type(int32))
     index = shaped(labels, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
-    losses = -shaped(TABLE["gather"](y._replace(shape=index.shape), x, axis, index), target.shape)
+    losses = -shaped(TABLE["gather"](y, x, axis, index), target.shape)
     losses = call(MASK, losses, counted)
     if weight is not None:
         counted = detached(call(MASK, autograd.gather(weight, 0, labels), counted))

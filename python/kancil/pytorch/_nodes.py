@@ -82,10 +82,6 @@ def memory_order(t: Foreign) -> tuple[int, ...]:
     return order if not t.is_contiguous() and t.permute(order).is_contiguous() else axes
 
 
-def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(order.index, range(len(order))))
-
-
 def in_pytorch(node: Node, values: Mapping[Node, Any]) -> Any:
     """Runs the node there. One that `writes`, to `out` or its first argument, is given a copy."""
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)

@@ -256,7 +256,6 @@ class _Rewriting:
         pure.outputs = list(torch.fx.map_arg(results, output))
         pure.writes = {new: self.read(old) for old, new in self.first.items() if self.versions[old]}
         ends = self.graph.output([pure.outputs, list(pure.writes.values())])
-        ends.meta["mode"] = None
         dead = set()
         for node in reversed(pure.nodes):
             if not node.users and name_of(node.target) in TABLE:

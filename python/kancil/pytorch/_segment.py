@@ -19,8 +19,9 @@ from kancil._graph import graph as graphs
 from kancil._graph.limit import Budget
 from kancil._graph.program import Operands, Program
 from kancil._graph.record import Recording
+from kancil._ops.shape import inverse
 from kancil.device import Device
-from kancil.pytorch._nodes import Foreign, Node, example, inverse, memory_order
+from kancil.pytorch._nodes import Foreign, Node, example, memory_order
 from kancil.pytorch._transfer import as_array, to_pytorch
 from kancil.pytorch._translate import Translation, constant, spec_of
 from kancil.tensor import Tensor

@@ -17,9 +17,8 @@ from kancil._ops.create import filled
 from kancil._ops.index import Scatter
 from kancil._ops.integers import Exact
 from kancil._ops.pointwise import MASK
-from kancil._ops.shape import StridedBackward, row_major_strides
+from kancil._ops.shape import StridedBackward, inverse, row_major_strides
 from kancil.autograd._index import constant
-from kancil.pytorch._nodes import inverse
 from kancil.pytorch._table import (
     TABLE,
     Site,
@@ -179,8 +178,7 @@ def _embedding(
     rows = _index_select(y, weight, 0, indices)
     if padding_idx < 0:
         return rows
-    fixed = constant("embedding", rows, rows)
-    return autograd.where(fixed, rows, (indices == padding_idx).reshape(*indices.shape, 1))
+    return autograd.where(detached(rows), rows, (indices == padding_idx).reshape(*indices.shape, 1))
 
 
 @translates("one_hot")
@@ -291,7 +289,7 @@ def _replace(
     steps = tuple(strides[i] if n > 1 else 0 for i, n in zip(axes, part.shape, strict=True))
     place = StridedBackward(memory.shape, steps, offset)
     kept = call(place, Tensor._constant(filled(Spec(part.shape), 1, y.device))) == 0
-    result = call(MASK, memory, constant("copy", y.cast(kept), kept)) + call(place, part)
+    result = call(MASK, memory, detached(y.cast(kept))) + call(place, part)
     return result.transpose(inverse(tuple(order)))
 
 
@@ -300,7 +298,7 @@ def _triangle(y: Site, x: Tensor, diagonal: int) -> Tensor:
     rows, columns = (constant("tril", range(n), x) for n in x.shape[-2:])
     offset = columns - rows.reshape(-1, 1)
     kept = offset <= diagonal if y.name == "tril" else offset >= diagonal
-    return call(MASK, x, constant("tril", y.cast(kept), x))
+    return call(MASK, x, detached(y.cast(kept)))
 
 
 MOVING = frozenset(TABLE[name] for name in TABLE if TABLE[name].__module__ == __name__)

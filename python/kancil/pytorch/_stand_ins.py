@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from kancil._engine.ir import Shape
-from kancil.pytorch._nodes import Foreign, inverse
+from kancil._ops.shape import inverse
+from kancil.pytorch._nodes import Foreign
 
 
 def replace(whole: Foreign, part: Foreign, order: Shape, strides: Shape, offset: int) -> Foreign:

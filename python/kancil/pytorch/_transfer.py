@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from kancil import _core
 from kancil._engine.dispatch import upload
 from kancil._engine.ir import Shape, Value
+from kancil._ops.shape import inverse
 from kancil.device import Device
-from kancil.pytorch._nodes import Foreign, inverse
+from kancil.pytorch._nodes import Foreign
 
 
 def as_array(t: Foreign, order: Shape = ()) -> NDArray[Any]:
