@@ -69,7 +69,7 @@ def test_a_penalty_on_a_gradient_raises_before_any_update(net, x, source, penalt
     before = np.array(net[2].W)
     loss = reduce_mean(net(x)) + PENALTIES[penalty](GRADIENTS[source](net, x))
     assert np.isfinite(loss.item())
-    with pytest.raises(RuntimeError, match=r"second derivatives.*\.data"):
+    with pytest.raises(RuntimeError, match=r"create_graph.*\.data"):
         opt.SGD()(loss)
     assert_array_equal(net[2].W, before)
 
@@ -89,13 +89,13 @@ def test_a_penalty_raises_in_a_recorded_step(x):
 
     critic = Critic()
     critic.compile([x], use_graph=True)
-    with pytest.raises(RuntimeError, match="second derivatives"):
+    with pytest.raises(RuntimeError, match="create_graph"):
         critic(x)
 
 
 def test_a_second_derivative_raises(x):
     for finish in (lambda g: g, lambda g: g + x):
-        with pytest.raises(RuntimeError, match="second derivatives"):
+        with pytest.raises(RuntimeError, match="create_graph"):
             grad(finish(grad(x**3, [x])[0]), [x])
 
 
@@ -250,7 +250,7 @@ def test_a_result_of_a_handle_raises_in_a_loss():
         (lambda h: handles.CpuConvForward(x, conv.W, None, conv.handle), "handles"),
         (lambda h: handles.CpuPoolingForward(handles.PoolingHandle(h, 1, 1, 0), h), "handles"),
         (lambda h: handles.CpuBatchNormForwardTraining(norm, h, *stats)[0], "handles"),
-        (lambda h: handles.CpuConvBackwardx(x, conv.W, x, conv.handle), "second derivatives"),
+        (lambda h: handles.CpuConvBackwardx(x, conv.W, x, conv.handle), "create_graph"),
     ]:
         h = conv(x)
         with pytest.raises(RuntimeError, match=cause):

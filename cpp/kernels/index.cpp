@@ -124,6 +124,25 @@ Kernel arg_extreme(const Problem& p) {
   return p.inputs[0].type() == Type::s32 ? arg_extreme_of<int32_t>(p) : arg_extreme_of<float>(p);
 }
 
+// Class indices as int32, with -1 for those to ignore.
+Kernel labels(const Problem& p) {
+  Kernel kernel{"kancil:labels", p.inputs, p.op.outputs};
+  kernel.fallible = true;
+  kernel.run = [x = p.inputs[0], name = p.op.text("loss"), classes = p.op.number("classes"),
+                ignored = p.op.numbers("ignore_index")](const Call& call) {
+    for (int64_t i = 0, count = x.count(); i < count; ++i) {
+      const double label = x.type() == Type::s32 ? call.in<int32_t>(0)[i] : double{call.in(0)[i]};
+      const bool counts = ignored.empty() || label != ignored[0];
+      if (counts && (!(label >= 0 && label < classes) || label != static_cast<int32_t>(label)))
+        fail(name, ": labels must be whole numbers from 0 to ", classes - 1, ", but one is ",
+             std::setprecision(10), label);
+      call.out<int32_t>(0)[i] = counts ? static_cast<int32_t>(label) : -1;
+    }
+  };
+  return kernel;
+}
+
+const Family kLabels("labels", 0, labels);
 const Family kGather("gather", 0, gather, Family::kEmpty),
     kScatter("scatter", 0, scatter, Family::kEmpty);
 const Family kArgExtreme("arg_extreme", 0, arg_extreme);

@@ -61,10 +61,16 @@ Table pooling_table(const Request& op, size_t axis, int64_t in, int64_t out) {
 Table upsampling_table(const Request& op, size_t axis, int64_t in, int64_t out) {
   const double step = op.numbers("step")[axis];
   const bool nearest = op.text("mode") == "nearest", corners = op.flag("align_corners");
-  if (2 * out > kMostTaps)
-    fail("upsample: a size of ", out, " passes the limit of 2^25 on one axis");
+  const bool area = op.text("mode") == "area";
+  if (const int64_t size = area ? std::max(in, out) : out; 2 * size > kMostTaps)
+    fail("upsample: a size of ", size, " passes the limit of 2^25 on one axis");
   Table table{in};
   for (int64_t o = 0; o < out; ++o, table.close()) {
+    if (area) {
+      const int64_t first = o * in / out, end = ceil_div((o + 1) * in, out);
+      for (int64_t i = first; i < end; ++i) table.add(i, 1.0 / (end - first));
+      continue;
+    }
     // The nudge keeps a product that is exactly an integer from rounding to just below it.
     const double at = nearest   ? o * step * (1 + 1e-15)
                       : corners ? o * step

@@ -1,6 +1,7 @@
 #include "simd/elementwise.h"
 
-#include "simd/functions.h"
+#include "simd/powers.h"
+#include "simd/trigonometry.h"
 
 namespace kancil::simd {
 namespace {
@@ -56,13 +57,6 @@ template <auto kValue, auto kGradient>
   finish_stores(span.streams);
 }
 
-// The C library's function, a lane at a time, for those that networks seldom spend time in.
-#define BY_LANE(function, x)                                          \
-  [](Vec v) __attribute__((noinline)) {                               \
-    for (int i = 0; i < W; ++i) v[i] = __builtin_##function##f(v[i]); \
-    return v;                                                         \
-  }(x)
-
 template <class Loop>
 struct Row {
   const char* name;
@@ -101,6 +95,7 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
     UNARY("root", sqrt(x), y == 0 ? Vec{} : dy / (2 * y)),
     UNARY("half", nearest_float16(x), dy),
     UNARY("square", square(x), (2 * x * dy)),
+    UNARY("power", fixed_power(x, a), (dy * a * fixed_power(x, a - 1))),
     UNARY("reciprocal", 1 / x, (-dy * y * y)),
     UNARY("abs", abs(x), (dy * sign(x))),
     UNARY("sign", sign(x), (0 * dy)),
@@ -109,21 +104,21 @@ const Row<ElementwiseLoops::Unary> kUnary[] = {
           (b * (x > 0 ? dy : dy * a * exp<false>(at_most(x, Vec{}))))),
     UNARY("hardsigmoid", clip((a * x + b), Vec{}, splat(1)),
           keep((a * dy), inside((a * x + b), Vec{}, splat(1)))),
-    UNARY("ceil", BY_LANE(ceil, x), Vec{}),
-    UNARY("floor", BY_LANE(floor, x), Vec{}),
-    UNARY("round", BY_LANE(round, x), Vec{}),
-    UNARY("rounde", BY_LANE(nearbyint, x), Vec{}),
-    UNARY("sin", BY_LANE(sin, x), (dy * BY_LANE(cos, x))),
-    UNARY("cos", BY_LANE(cos, x), (-dy * BY_LANE(sin, x))),
-    UNARY("tan", BY_LANE(tan, x), dy / square(BY_LANE(cos, x))),
-    UNARY("asin", BY_LANE(asin, x), dy / sqrt((1 - x) * (1 + x))),
-    UNARY("acos", BY_LANE(acos, x), -dy / sqrt((1 - x) * (1 + x))),
-    UNARY("atan", BY_LANE(atan, x), dy / (1 + square(x))),
-    UNARY("sinh", BY_LANE(sinh, x), (dy * BY_LANE(cosh, x))),
-    UNARY("cosh", BY_LANE(cosh, x), (dy * BY_LANE(sinh, x))),
-    UNARY("asinh", BY_LANE(asinh, x), dy / (abs(x) > 1e9f ? abs(x) : sqrt(1 + square(x)))),
-    UNARY("acosh", BY_LANE(acosh, x), dy / (sqrt(x - 1) * sqrt(x + 1))),
-    UNARY("atanh", BY_LANE(atanh, x), dy / ((1 - x) * (1 + x))),
+    UNARY("ceil", -floor(-x), Vec{}),
+    UNARY("floor", floor(x), Vec{}),
+    UNARY("round", nearest(x), Vec{}),
+    UNARY("rounde", nearest_even(x), Vec{}),
+    UNARY("sin", sin(x), (dy * cos(x))),
+    UNARY("cos", cos(x), (-dy * sin(x))),
+    UNARY("tan", sin(x) / cos(x), dy / square(cos(x))),
+    UNARY("asin", asin(x), dy / sqrt((1 - x) * (1 + x))),
+    UNARY("acos", acos(x), -dy / sqrt((1 - x) * (1 + x))),
+    UNARY("atan", atan(x), dy / (1 + square(x))),
+    UNARY("sinh", sinh(x), (dy * cosh(x))),
+    UNARY("cosh", cosh(x), (dy * sinh(x))),
+    UNARY("asinh", asinh(x), dy / (abs(x) > 1e9f ? abs(x) : sqrt(1 + square(x)))),
+    UNARY("acosh", acosh(x), dy / (sqrt(x - 1) * sqrt(x + 1))),
+    UNARY("atanh", atanh(x), dy / ((1 - x) * (1 + x))),
 };
 
 // Calls body(read), where read(row, offset, lanes) gives the operand's vector there.
@@ -155,41 +150,6 @@ template <auto kValue>
       });
     });
   });
-}
-
-// Whole and half exponents up to 4 take a root and products. The C library takes the other lanes,
-// and those that leave the normal numbers.
-[[gnu::noinline]] Vec power(Vec a, Vec b) {
-  const Vec one = splat(1), twice = 2 * abs(b), counted = twice + 0x1p23f;
-  const auto factor = [&](int bit, Vec x) { return (Ints(counted) & bit) != 0 ? x : one; };
-  const Vec size =
-      sqrt(factor(1, a)) * factor(2, a) * square(factor(4, a)) * square(square(factor(8, a)));
-  Vec y = b < 0 ? 1 / size : size;
-  const Ints normal = (abs(size) > 1e-37f) & (abs(size) < 1e37f);
-  const Ints done = (twice <= 8) & (counted - 0x1p23f == twice) & (normal | (Ints(a) == 0));
-  for (unsigned rest = inside(done ? Vec{} : one, Vec{}, splat(2)); rest; rest &= rest - 1) {
-    const int i = __builtin_ctz(rest);
-    y[i] = __builtin_powf(a[i], b[i]);
-  }
-  return y;
-}
-
-// In double, so that a quotient just under a whole number does not round up to it.
-[[gnu::noinline]] Vec floor_quotient(Vec a, Vec b) {
-  for (int i = 0; i < W; ++i) a[i] = __builtin_floor(double{a[i]} / b[i]);
-  return a;
-}
-
-// It has the sign of a.
-[[gnu::noinline]] Vec truncated_remainder(Vec a, Vec b) {
-  for (int i = 0; i < W; ++i) a[i] = __builtin_fmodf(a[i], b[i]);
-  return a;
-}
-
-// It has the sign of b.
-KANCIL_INLINE Vec floored_remainder(Vec a, Vec b) {
-  const Vec rest = truncated_remainder(a, b);
-  return (rest != 0) & ((rest < 0) != (b < 0)) ? rest + b : rest;
 }
 
 // No two large terms cancel, and an infinite logit costs nothing if the target agrees with it.

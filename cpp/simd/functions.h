@@ -23,6 +23,23 @@ KANCIL_INLINE Vec sign(Vec x) { return x > 0 ? splat(1) : x < 0 ? splat(-1) : x;
 // A bound for `inside`. An infinite one becomes NaN, which shuts out not even infinity.
 KANCIL_INLINE Vec gate_bound(Vec x) { return abs(x) == kInf ? splat(__builtin_nanf("")) : x; }
 
+// y, with lane(i) in each lane that is `left`. Those are seldom any.
+template <class Lane>
+KANCIL_INLINE Vec patched(Vec y, Ints left, Lane lane) {
+  for (unsigned rest = inside(left ? splat(1) : Vec{}, Vec{}, splat(2)); rest; rest &= rest - 1)
+    y[__builtin_ctz(rest)] = lane(__builtin_ctz(rest));
+  return y;
+}
+
+// From 2^23 on, every float is whole.
+KANCIL_INLINE Vec nearest_even(Vec x) {
+  return abs(x) < 0x1p23f ? with_sign_of((abs(x) + 0x1p23f) - 0x1p23f, x) : x;
+}
+KANCIL_INLINE Vec floor(Vec x) {
+  return nearest_even(x) - (nearest_even(x) > x ? splat(1) : Vec{});
+}
+KANCIL_INLINE Vec nearest(Vec x) { return with_sign_of(floor(abs(x) + 0.49999997f), x); }
+
 // Adding 2^13 times the leading power of two leaves float16's 10 bits of fraction.
 KANCIL_INLINE Vec nearest_float16(Vec x) {
   const Vec rounder = 0x1p13f * clip(Vec(Ints(x) & 0x7f800000), splat(0x1p-14f), splat(0x1p16f));
@@ -99,11 +116,19 @@ KANCIL_INLINE Vec log_ratio(Vec s) {
   return s * polynomial(s * s, 2.f, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f, 2 / 13.f);
 }
 
-KANCIL_INLINE Vec log(Vec x) {
-  const Ints tiny = x < 1.17549435e-38f;
+// |x| = 2^n m, with m from sqrt(1/2) to sqrt(2).
+struct LogarithmParts {
+  Vec n, m;
+};
+KANCIL_INLINE LogarithmParts logarithm_parts(Vec x) {
+  const Ints tiny = abs(x) < 1.17549435e-38f;
   const Ints bits = Ints(abs(tiny ? x * 8388608.f : x));
   const Ints power = (bits - Ints(splat(0.70710678f))) >> 23;
-  const Vec m = Vec(bits - (power << 23)), n = __builtin_convertvector(power - (tiny & 23), Vec);
+  return {__builtin_convertvector(power - (tiny & 23), Vec), Vec(bits - (power << 23))};
+}
+
+KANCIL_INLINE Vec log(Vec x) {
+  const auto [n, m] = logarithm_parts(x);
   const Vec result = n * kLn2High + (log_ratio((m - 1) / (m + 1)) + n * kLn2Low);
   return x > 0 ? (x < kInf ? result : x) : x == 0 ? splat(-kInf) : splat(__builtin_nanf(""));
 }

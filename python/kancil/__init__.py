@@ -18,6 +18,7 @@ from kancil import (
     pytorch,
     tensor,
 )
+from kancil._engine import hints as _hints
 from kancil._singa import absent as _absent
 
 if _typing.TYPE_CHECKING:
@@ -48,4 +49,4 @@ def __getattr__(name: str) -> _types.ModuleType:
     """The modules that read files load when first used, which keeps `import kancil` quick."""
     if name in ("data", "sonnx"):
         return _importlib.import_module(f"kancil.{name}")
-    raise AttributeError(f"module 'kancil' has no attribute {name!r}")
+    raise _hints.no_attribute("module 'kancil'", "kancil", name, __all__)

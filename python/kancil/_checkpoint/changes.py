@@ -31,8 +31,8 @@ class Changes:
         self._calls = 0
         self._sample: weakref.WeakKeyDictionary[Slot, tuple[int, str]] = weakref.WeakKeyDictionary()
 
-    def __deepcopy__(self, memo: object) -> Changes:
-        return Changes()
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Changes, ()
 
     def _replaced_in_containers(self, net: Layer) -> list[tuple[Tree, str, Slot]]:
         """A list or dict reports no write, so it is compared across calls 2, 3, 5, 9 and so on."""

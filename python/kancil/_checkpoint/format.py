@@ -17,6 +17,8 @@ VERSION_KEY = "kancil_format"
 AUX = "__aux__/"
 OPTIMIZER = "__optimizer__/"
 RANDOM = "__random__/"
+TEXT = "__text__/"  # aux states that are strings, as the bytes of UTF-8
+RESERVED = AUX, OPTIMIZER, RANDOM, TEXT
 
 PICKLED = (
     "holds pickled objects, as the files of torch.save do. Kancil never unpickles, since that "
@@ -29,7 +31,7 @@ def section(arrays: Arrays, prefix: str) -> Arrays:
 
 
 def model_section(arrays: Arrays) -> Arrays:
-    return {name: a for name, a in arrays.items() if not name.startswith((AUX, OPTIMIZER, RANDOM))}
+    return {name: a for name, a in arrays.items() if not name.startswith(RESERVED)}
 
 
 def check_version(version: str) -> None:

@@ -10,11 +10,11 @@ import numpy as np
 
 from kancil import _core
 from kancil._checkpoint import format
-from kancil._checkpoint.format import OPTIMIZER, Arrays
+from kancil._checkpoint.format import Arrays
 from kancil._engine.mode import setting
 from kancil._engine.tree import Names, Tree, flatten, home
 from kancil.layer import Layer
-from kancil.opt import Optimizer
+from kancil.opt import EMA, Optimizer
 from kancil.opt._saving import REACHED, SUMS, UPDATES
 from kancil.tensor import Tensor
 
@@ -79,6 +79,8 @@ def _check_window(optimizer: Any) -> None:
 
 def to_arrays(net: Layer, states: States, optimizer: Any) -> Arrays:
     """A number goes by its key, and a parameter's state by `kind/parameter`."""
+    if isinstance(optimizer, EMA):
+        return {name: np.asarray(t) for name, t in optimizer._averages().items()}
     _check_listed(inner := getattr(optimizer, "opt", optimizer))
     _check_window(inner)
     with _keyed(optimizer, states):
@@ -99,7 +101,7 @@ def to_arrays(net: Layer, states: States, optimizer: Any) -> Arrays:
         arrays |= {_HELD_AS + place: np.asarray(1) for place in held}
     if (decoupled := _decoupled(optimizer)) is not None:
         arrays[_DECOUPLED] = np.asarray(int(decoupled))
-    return {OPTIMIZER + name: array for name, array in arrays.items()}
+    return arrays
 
 
 def _check_whose(net: Layer, optimizer: Any, numbers: dict[str, Any]) -> None:
@@ -156,6 +158,11 @@ def _by_name(net: Layer, states: States, labels: set[str]) -> tuple[dict[str, st
 
 
 def restore(net: Layer, states: States, optimizer: Any, arrays: Arrays) -> None:
+    if isinstance(optimizer, EMA):
+        averages = optimizer._averages()
+        if odd := sorted(averages.keys() ^ arrays.keys()):
+            raise ValueError(f"is not of this EMA: only one of the two has {odd[:3]}")
+        return optimizer._assign("load_states", averages, arrays)
     own = _own_states("load_states", optimizer)
     if "step_counter" not in arrays:
         raise ValueError("has no optimizer state: it was saved without optimizer=")

@@ -1,4 +1,4 @@
-"""SINGA's zip. Kancil's additions are where SINGA does not look: a comment and a third member."""
+"""SINGA's zip. Kancil's additions are where SINGA does not look: a comment and more members."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from kancil._checkpoint import format
-from kancil._checkpoint.format import AUX, OPTIMIZER, RANDOM, Arrays
+from kancil._checkpoint.format import AUX, OPTIMIZER, RANDOM, TEXT, Arrays
 from kancil._engine.ir import float32, int32
 
-TENSORS, ATTRIBUTES, TRAINING = "tensor_dict.npz", "states_attr.json", "training.npz"
+TENSORS, ATTRIBUTES = "tensor_dict.npz", "states_attr.json"
+_OURS = {"training.npz": (OPTIMIZER, RANDOM), "text.npz": (TEXT,)}  # and the names that each holds
 MODEL_STATE, AUX_STATE = 0, 1
 
 _COMMENT = f"{format.VERSION_KEY}="
@@ -48,15 +49,15 @@ def write(file: BinaryIO, arrays: Arrays) -> None:
         }
         for name, array in (states | aux).items()
     }
-    training = {name: a for name, a in arrays.items() if name.startswith((OPTIMIZER, RANDOM))}
     # Weights hardly shrink, so level 0 keeps SINGA's method without spending the time.
     with _Zip(file, "w", ZIP_DEFLATED, compresslevel=0) as archive:
         archive.comment = f"{_COMMENT}{format.VERSION}".encode()
         _write_npz(archive, TENSORS, states | aux)
         with archive.open(ATTRIBUTES, "w") as member:
             member.write(json.dumps(attributes).encode())
-        if training:
-            _write_npz(archive, TRAINING, training)
+        for member_name, prefixes in _OURS.items():
+            if part := {name: a for name, a in arrays.items() if name.startswith(prefixes)}:
+                _write_npz(archive, member_name, part)
 
 
 def _write_npz(archive: ZipFile, name: str, arrays: Arrays) -> None:
@@ -99,7 +100,9 @@ def _read_archive(archive: ZipFile, limit: int) -> Arrays:
     if odd := sorted(kinds.keys() ^ tensors.keys()):
         raise ValueError(f"damaged: only one of {TENSORS} and {ATTRIBUTES} has {odd[:3]}")
     arrays = {AUX * (kinds[name] == AUX_STATE) + name: array for name, array in tensors.items()}
-    return arrays | (_read_npz(archive, members[TRAINING], limit) if TRAINING in members else {})
+    for name in _OURS.keys() & members.keys():
+        arrays |= _read_npz(archive, members[name], limit)
+    return arrays
 
 
 def _check_size(archive: ZipFile, limit: int) -> None:

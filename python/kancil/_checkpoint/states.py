@@ -10,7 +10,7 @@ import numpy as np
 from kancil._checkpoint import changes, files, format
 from kancil._checkpoint import optimizer as optimizer_state
 from kancil._checkpoint.files import FilePath
-from kancil._checkpoint.format import AUX, OPTIMIZER, RANDOM, Arrays
+from kancil._checkpoint.format import AUX, OPTIMIZER, RANDOM, RESERVED, TEXT, Arrays
 from kancil._engine import checks
 from kancil._engine.dispatch import transaction, upload
 from kancil._engine.ir import int32
@@ -18,7 +18,7 @@ from kancil._engine.mode import current
 from kancil.device import Device, get_default_device
 from kancil.layer import Layer
 from kancil.layer._owner import stepped
-from kancil.layer._states import as_tensors, optional, undeclared
+from kancil.layer._states import as_tensors, matching, optional, undeclared, under_prefix
 from kancil.tensor import Tensor
 from kancil.tensor._convert import by_value
 
@@ -34,26 +34,76 @@ def save(net: Layer, path: FilePath, aux: Mapping[str, Any] | None, optimizer: A
     for name in [*states, *aux]:
         if not isinstance(name, str):
             raise TypeError(f"{op}: names must be strings, not {name!r}")
-        reserved = name.startswith((AUX, OPTIMIZER, RANDOM)) or name == "__metadata__"
+        reserved = name.startswith(RESERVED) or name == "__metadata__"
         if reserved or not name.isprintable():
             raise ValueError(f"{op}: the name {name!r} is reserved, or is not printable")
         if name in states and name in aux:
             raise ValueError(f"{op}: {name} names both a state of the model and an aux state")
-    values = states | {AUX + name: value for name, value in aux.items()}
+    texts = {name: value for name, value in aux.items() if isinstance(value, str)}
+    values = states | {AUX + name: value for name, value in aux.items() if name not in texts}
     arrays = {k: by_value(f"{op}: {k.removeprefix(AUX)}", value) for k, value in values.items()}
-    if optimizer is not None:
-        arrays |= optimizer_state.to_arrays(net, states, optimizer)
-        for i, device in enumerate(_devices(states)):
-            arrays[f"{RANDOM}{i}"] = current.scope.fetch(device._random).view(np.uint64)
-    files.write(path, arrays)
+    for name, text in texts.items():
+        arrays[TEXT + name] = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    files.write(path, arrays | _training_arrays(net, states, optimizer))
 
 
-def load(net: Layer, path: FilePath, optimizer: Any) -> dict[str, Tensor]:
+def _optimizers(optimizer: Any) -> dict[str, Any]:
+    """Each with the start of its arrays' names."""
+    if not isinstance(optimizer, Mapping):
+        return {} if optimizer is None else {OPTIMIZER: optimizer}
+    for key in optimizer:
+        if not (isinstance(key, str) and key.isprintable() and "/" not in key):
+            raise TypeError(f"optimizer: each key must be a name without a slash, not {key!r}")
+    return {f"{OPTIMIZER}@{key}/": each for key, each in optimizer.items()}
+
+
+def _training_arrays(net: Layer, states: Mapping[str, Tensor], optimizer: Any) -> Arrays:
+    arrays: Arrays = {}
+    for start, each in _optimizers(optimizer).items():
+        arrays |= {start + k: a for k, a in optimizer_state.to_arrays(net, states, each).items()}
+    for i, device in enumerate(_devices(states) if arrays else ()):
+        arrays[f"{RANDOM}{i}"] = current.scope.fetch(device._random).view(np.uint64)
+    return arrays
+
+
+def _check_keys(optimizer: Any, arrays: Arrays) -> None:
+    names = format.section(arrays, f"{OPTIMIZER}@")
+    saved = sorted({name.partition("/")[0] for name in names})
+    several = isinstance(optimizer, Mapping)
+    if not {*optimizer} <= {*saved} if several else saved and optimizer is not None:
+        held = f"the optimizers {saved}" if saved else "no dict of optimizers"
+        raise ValueError(f"has {held}, but optimizer= is {[*optimizer] if several else 'just one'}")
+
+
+def load(net: Layer, path: FilePath, optimizer: Any, strict: bool, prefix: str) -> dict[str, Any]:
     op = "load_states"
-    made_states(op, net)
-    with files.naming(op, path), transaction() as scope:
+    states, several = made_states(op, net), len(_optimizers(optimizer)) > 1
+    if optimizer is not None and (prefix or not strict):
+        raise ValueError(f"{op}: optimizer= needs the whole model, so no prefix or strict=False")
+    with files.naming(op, path):
         arrays = files.read(path)
+        _check_keys(optimizer, arrays)
+        texts = format.section(arrays, TEXT)
+        aux = {name: a.tobytes().decode(errors="surrogatepass") for name, a in texts.items()}
         saved = format.model_section(arrays)
+        if prefix or not strict:
+            targets, saved = under_prefix(op, states, saved, prefix)
+            kept = {k: np.asarray(t) for k, t in states.items() if not (strict and k in targets)}
+            saved = kept | (saved if strict else matching(targets, saved))
+        # Each optimizer commits what it has loaded, so a later one's fault needs undoing.
+        before = {k: np.asarray(t) for k, t in states.items()} if several else {}
+        before |= _training_arrays(net, states, optimizer) if several else {}
+        try:
+            return aux | _take(net, saved, arrays, optimizer)
+        except BaseException:
+            if several:
+                _take(net, format.model_section(before), before, optimizer)
+            raise
+
+
+def _take(net: Layer, saved: Arrays, arrays: Arrays, optimizer: Any) -> dict[str, Tensor]:
+    op = "load_states"
+    with transaction() as scope:
         names = set(saved)
         for prefix, layer, _ in list(net._walk_layers()):
             layer._expect(prefix, names)
@@ -86,7 +136,8 @@ def load(net: Layer, path: FilePath, optimizer: Any) -> dict[str, Tensor]:
                         raise ValueError("damaged: a random state is not two uint64")
                     scope.write(device._random, upload(words.view(np.int32), device))
             # Last, because it commits the transaction.
-            optimizer_state.restore(net, states, optimizer, format.section(arrays, OPTIMIZER))
+            for start, each in _optimizers(optimizer).items():
+                optimizer_state.restore(net, states, each, format.section(arrays, start))
     stepped.update(t._slot for t in extra.values())
     return aux
 

@@ -178,8 +178,8 @@ class Scope:
     def claim(self, slots: Collection[Slot]) -> None:
         """Keeps other threads' model calls off these slots until the next commit."""
 
-    def repeat(self) -> None:
-        """Notes an effect on Python's side, which a replay would lack."""
+    def repeat(self, reads: bool = False) -> None:
+        """Notes an effect on Python's side, which a replay would lack. It may need values."""
 
     def assigned(self, holder: object, name: str, old: object) -> None:
         """Notes that an attribute of a layer or optimizer has a new value."""

@@ -102,6 +102,7 @@ class Backward(NamedTuple):
     y: Sequence[Value]
     dys: Sequence[Value | None]
     needs: Sequence[bool]
+    taped: bool = False  # the rule's own ops go on the tape, so each must have a rule too
 
     @property
     def dy(self) -> Value:
@@ -139,3 +140,9 @@ class Op:
     def gradient(self, c: Backward) -> Gradients:
         """A gradient for each leading input, computed with other ops."""
         return ()
+
+
+def no_second_derivative(op: str, advice: str = "") -> NotImplementedError:
+    return NotImplementedError(
+        f"grad: {op} has no second derivative, so create_graph=True cannot pass it{advice}"
+    )

@@ -34,8 +34,8 @@ class Gap(NamedTuple):
 
 Gaps = Mapping[str, Gap]  # by their cause, as the error gives it
 GRADIENT = (
-    "a gradient, and Kancil has no second derivatives, so a penalty on one cannot train. "
-    "If the gradient is meant as a constant, take its `.data`"
+    "a gradient that is not on the tape, so a penalty on it cannot train. Get it from "
+    "autograd.grad with create_graph=True; if it is meant as a constant, take its `.data`"
 )
 
 
@@ -126,7 +126,11 @@ def _nodes_to_visit(root: Node, wanted: Callable[[Edge], bool]) -> dict[Node, li
 
 
 def walk(
-    root: Edge, seed: Value, wanted: Callable[[Edge], bool], retain: bool
+    root: Edge,
+    seed: Value,
+    wanted: Callable[[Edge], bool],
+    retain: bool,
+    pull: Callable[[Node, list[Value | None], list[bool]], Gradients] | None = None,
 ) -> Iterator[tuple[Edge, Value]]:
     """Yields each wanted edge with its gradient, once nothing is left to add to it or read it."""
     needs = _nodes_to_visit(root.node, wanted)
@@ -157,7 +161,7 @@ def walk(
 
     def visit(node: Node) -> None:
         dys = [take((node, i)) for i in range(node._output_count)]
-        dxs = node._pull(dys, needs[node]) if any(dys) else ()
+        dxs = (pull or type(node)._pull)(node, dys, needs[node]) if any(dys) else ()
         if not retain:
             node._release()
         for edge, needed, dx in zip(node._edges, needs[node], dxs, strict=False):

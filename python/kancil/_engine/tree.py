@@ -70,6 +70,7 @@ class Tree(Watched):
 
     sep = "."
     _is_model = False
+    _own_mode: bool | None = None  # from a layer's own `train` or `eval`, in place of its model's
     _keeps_names = False  # an optimizer had it before any holder did, so names start from it
     _holders: tuple[weakref.ref[Self], ...] = ()
     _member_keys: dict[int, str] = {}  # noqa: RUF012  # of its members, by id; replaced before a write

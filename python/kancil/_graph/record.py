@@ -88,14 +88,15 @@ class Recording(Scope):
     """Tensors that existed before stay untouched: their new values live here until a replay.
 
     Without a `reach`, nothing is guarded, and the graph serves only this call. Unless it
-    `evaluates`, reading a value on the host raises. Of what it computes on the way to such a value,
-    or to an Operator's inputs, it keeps the latest `allowance` bytes.
+    `evaluates`, reading a value on the host raises; for None, even after `repeat` has asked. Of
+    what it computes on the way to such a value, or to an Operator's inputs, it keeps the latest
+    `allowance` bytes.
     """
 
     records = True
 
     def __init__(
-        self, reach: Reach | None = None, evaluates: bool = False, allowance: float = math.inf
+        self, reach: Reach | None = None, evaluates: bool | None = None, allowance: float = math.inf
     ) -> None:
         self.graph = Graph()
         self.reach = reach
@@ -316,8 +317,10 @@ class Recording(Scope):
         self._uncommitted.clear()
         self.committed = len(self.graph.nodes)
 
-    def repeat(self) -> None:
+    def repeat(self, reads: bool = False) -> None:
         self.repeats = True
+        if reads and self._evaluates is not None:
+            self._evaluates = True
 
     def assigned(self, holder: object, name: str, old: object) -> None:
         lasting = self.reach is not None and self.reach.knows(holder)

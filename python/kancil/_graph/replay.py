@@ -66,8 +66,8 @@ class Replayer:
         self._lock = threading.RLock()
         _replayers.add(self)
 
-    def __deepcopy__(self, memo: object) -> Replayer:
-        return Replayer()
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Replayer, ()
 
     def call(self, call: Call, eagerly: Callable[[], Any], unmade: Callable[[], int]) -> Any:
         """`unmade` counts the layers that have yet to make their parameters."""

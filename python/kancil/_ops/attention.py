@@ -7,7 +7,17 @@ from dataclasses import dataclass
 
 from kancil._engine import checks
 from kancil._engine.dispatch import apply
-from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, int32
+from kancil._engine.ir import (
+    Backward,
+    Gradients,
+    Kept,
+    Op,
+    Shape,
+    Spec,
+    Specs,
+    int32,
+    no_second_derivative,
+)
 from kancil._ops.create import Random, zeros_like
 from kancil._ops.pointwise import broadcast_shapes, sum_to
 
@@ -90,6 +100,8 @@ class Attention(Op):
         )
 
     def gradient(self, c: Backward) -> Gradients:
+        if c.taped:
+            raise no_second_derivative("attention", ". Write it as products and a softmax")
         needs = [*c.needs[:3], bool(self.masks) and c.needs[MASKS]]
         # Softmax ignores what is added to a whole row.
         learns = needs[3] and c.x[MASKS].shape[-1:] == c.x[1].shape[-2:-1]

@@ -79,6 +79,13 @@ class ConvBackwardWeights(_Convolution):
 
     kernel = "conv_backward_weights"
 
+    def gradient(self, c: Backward) -> Gradients:
+        x, dy = c.x
+        return [
+            run(self.turned(ConvBackwardData, x.shape), dy, c.dy) if c.needs[0] else None,
+            run(self.turned(Conv, dy.shape), x, c.dy) if c.needs[1] else None,
+        ]
+
 
 @dataclass(frozen=True)
 class PointwiseBackwardParameters(_Convolution):

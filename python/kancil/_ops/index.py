@@ -11,6 +11,7 @@ from kancil._engine.dispatch import run, upload
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value, int32
 from kancil._ops.create import filled
 from kancil._ops.pointwise import MASK, Binary, Expand
+from kancil._ops.shape import with_extent
 
 
 @dataclass(frozen=True)
@@ -96,3 +97,32 @@ class ArgExtreme(Op):
         shape, name = xs[0].shape, "argmax" if self.largest else "argmin"
         checks.integer(name, f"the length of axis {self.axis} of {shape}", shape[self.axis])
         return (Spec((*shape[: self.axis], 1, *shape[self.axis + 1 :]), int32),)
+
+
+@dataclass(frozen=True)
+class Ranking(Op):
+    """The indices of the first `count` elements along `axis`, in order. NaN is the largest."""
+
+    kernel = "ranking"
+
+    axis: int
+    count: int
+    descending: bool
+
+    def infer(self, xs: Specs) -> Specs:
+        checks.integer("sort", f"the length of axis {self.axis}", xs[0].shape[self.axis], 0)
+        return (with_extent(Spec(xs[0].shape, int32), self.axis, self.count),)
+
+
+@dataclass(frozen=True)
+class Labels(Op):
+    """Checks class indices of either dtype, and gives them as int32, with -1 for ignored ones."""
+
+    kernel = "labels"
+
+    loss: str
+    classes: int
+    ignore_index: tuple[int, ...]
+
+    def infer(self, xs: Specs) -> Specs:
+        return (Spec(xs[0].shape, int32),)

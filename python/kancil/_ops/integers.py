@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kancil._engine.ir import Op, Shape, Spec, Specs, int32
 from kancil._ops.matmul import Matmul
-from kancil._ops.pointwise import Binary, Sum
+from kancil._ops.pointwise import Binary, RunningSum, Sum
 
 DIVISIONS = frozenset(["floor_div", "trunc_div", "mod", "fmod"])
 
@@ -53,4 +53,6 @@ def can_fail(op: object, xs: Specs) -> bool:
     """Whether it is an op on integers that checks their values."""
     if isinstance(op, Binary):
         return op.function in DIVISIONS and xs[0].dtype == int32
+    if isinstance(op, RunningSum):
+        return xs[0].dtype == int32
     return isinstance(op, Exact | IntegerSum | IntegerMatmul)

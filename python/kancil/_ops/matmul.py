@@ -6,9 +6,8 @@ import math
 from dataclasses import dataclass, replace
 
 from kancil._engine import checks
-from kancil._engine.dispatch import run
+from kancil._engine.dispatch import apply, run
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, Value
-from kancil._engine.mode import current
 from kancil._ops.pointwise import broadcast_shapes, sum_to
 from kancil._ops.shape import reshape
 
@@ -54,10 +53,10 @@ class Matmul(Op):
             da = _summed_to(a.shape, op, *xs)
         biased = any(c.needs[2:])
         # In bfloat16 the product reads dy rounded, and oneDNN's takes no sums.
-        own = (dy.device.precision, dy.device.kernels) == ("float32", "auto")
+        own = (dy.device.precision, dy.device.kernels) == ("float32", "auto") and not c.taped
         if biased and c.needs[1] and own and not tb and len(b.shape) == 2 and a.spec.size:
             op = Matmul(not ta, folds=True, sums=True)
-            return [da, *current.scope.apply(op, (a, dy), dy.device)]
+            return [da, *apply(op, a, dy)]
         if c.needs[1]:
             op, xs = (Matmul(True, ta), (dy, a)) if tb else (Matmul(not ta, False), (a, dy))
             db = _summed_to(b.shape, op, *xs)

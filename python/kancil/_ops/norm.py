@@ -2,11 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from kancil._engine.dispatch import apply
-from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Specs
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs
+from kancil._ops.formula import Formula
+from kancil._ops.pointwise import sum_to
+from kancil._ops.shape import reshape
 from kancil.device import Device
+
+
+def _spelled_out(c: Backward, shape: Shape, vector: Shape, axes: Shape, eps: float) -> Gradients:
+    """A norm's gradients by ops that have gradients of their own. Its statistics are over `axes`
+    of x as `shape`, or else are its last two inputs.
+    """
+
+    def mean(v: Formula) -> Formula:
+        return v.sum(axes, 1 / max(math.prod(shape[i] for i in axes), 1))
+
+    x, dy = (Formula(v).reshape(shape) for v in (c.x[0], c.dy))
+    scale, *frozen = (Formula(v).reshape(vector) for v in (c.x[1], *c.x[3:]))
+    centred = x - (frozen[0] if frozen else mean(x))
+    gain = ((frozen[1] if frozen else mean(centred**2)) + eps) ** -0.5
+    normal, dx = centred * gain, dy * scale
+    if not frozen:
+        dx = dx - mean(dx) - normal * mean(dx * normal)
+    terms = zip((dx * gain, dy * normal, dy), (shape, vector, vector), c.x, strict=False)
+    return [reshape(sum_to(term.value, to), given.shape) for term, to, given in terms]
 
 
 @dataclass(frozen=True)
@@ -40,6 +63,12 @@ class Norm(Op):
         return ((0, 1, 3, 4), ()) if self.frozen else ((0, 1), (1, 2))
 
     def gradient(self, c: Backward) -> Gradients:
+        if c.taped:
+            batch, channels, *spatial = c.x[0].shape
+            groups = self.groups or channels
+            shape = (batch, groups, channels // max(groups, 1), math.prod(spatial))
+            axes = (2, 3) if self.groups else (0, 3)
+            return _spelled_out(c, shape, (1, *shape[1:3], 1), axes, self.eps)
         op = NormBackward(self.groups, self.eps, self.frozen, self.onednn)
         return apply(op, c.x[0], c.dy, c.x[1], *(c.x[3:] if self.frozen else c.y[1:]))
 
@@ -122,6 +151,9 @@ class LayerNorm(Op):
         return (0, 1), (1, 2)
 
     def gradient(self, c: Backward) -> Gradients:
+        if c.taped:
+            width = c.x[1].spec.size
+            return _spelled_out(c, (c.y[1].spec.size, width), (1, width), (1,), self.eps)
         return apply(LayerNormBackward(self.eps), c.x[0], c.dy, c.x[1], *c.y[1:])
 
 

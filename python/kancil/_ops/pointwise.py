@@ -22,6 +22,7 @@ from kancil._engine.ir import (
     Value,
     float32,
     int32,
+    no_second_derivative,
 )
 from kancil._ops.create import scalar
 from kancil._ops.shape import reshape
@@ -43,9 +44,11 @@ class Row:
     # takes (writer, node, the inputs' names) to the result's name.
     onnx: str | Callable[..., str] | None = None
     # For a function of two: each takes (a, b, y, dy) to that input's gradient, still broadcast.
-    slopes: tuple[Callable[[Value, Value, Value, Value], Value], ...] = ()
+    slopes: tuple[Callable[[Value, Value, Value, Value], Value] | None, ...] = ()
+    # For a function of one: from (the Value that its gradient reads, a, b), the slope's derivative
+    # by that value, or None where that is 0.
+    curve: Callable[[Value, float, float], Value | None] | None = None
     stepwise: bool = False  # whether its slope is 0 wherever it has one
-    slow: bool = False  # whether it goes a lane at a time, and so is not worth computing again
     on_integers: bool = False  # whether two int32 give an int32
 
     def __call__(self, function: F) -> F:
@@ -60,7 +63,6 @@ _NO_ROW = Row()
 
 
 def row_of(function: str) -> Row:
-    """A formula that only gradients use needs no row."""
     return ROWS.get(function, _NO_ROW)
 
 
@@ -102,12 +104,25 @@ class Unary(Op):
     def gradient(self, c: Backward) -> Gradients:
         if self.function == "affine":
             return [scaled(c.dy, self.a)]
+        if c.taped and not (row_of(self.function).curve or row_of(self.function).stepwise):
+            raise no_second_derivative(self.function)
         return [run(self.backward(), c.y[0] if self.keeps()[1] else c.x[0], c.dy)]
 
 
 @dataclass(frozen=True)
 class UnaryBackward(Unary):
     kernel = "unary_backward"
+
+    def keeps(self) -> Kept:
+        return (0, 1), ()
+
+    def gradient(self, c: Backward) -> Gradients:
+        (kept, dy), curve = c.x, row_of(self.function).curve
+        bend = curve(kept, self.a, self.b) if curve and c.needs[0] else None
+        return [
+            bend and run(MUL, run(MUL, c.dy, dy), bend),
+            run(self, kept, c.dy) if c.needs[1] else None,
+        ]
 
 
 def broadcast_shapes(op: str, a: Shape, b: Shape, end: int | None = None) -> Shape:
@@ -147,7 +162,7 @@ class Binary(Op):
 
     def gradient(self, c: Backward) -> Gradients:
         return [
-            sum_to(slope(c.x[0], c.x[1], c.y[0], c.dy), x.shape) if needed else None
+            sum_to(slope(c.x[0], c.x[1], c.y[0], c.dy), x.shape) if needed and slope else None
             for slope, x, needed in zip(row_of(self.function).slopes, c.x, c.needs, strict=False)
         ]
 
@@ -207,6 +222,22 @@ class Sum(Op):
         if self.term == "identity":
             return [run(Expand(c.x[0].shape), dy, dy)]
         return [run(MUL if self.term == "square" else Binary("sign_times"), c.x[0], dy)]
+
+
+@dataclass(frozen=True)
+class RunningSum(Op):
+    """Each element plus those before it along `axis`, or with `reverse`, those after it."""
+
+    kernel = "running_sum"
+
+    axis: int
+    reverse: bool = False
+
+    def infer(self, xs: Specs) -> Specs:
+        return xs
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [run(RunningSum(self.axis, not self.reverse), c.dy)]
 
 
 @dataclass(frozen=True)
@@ -286,16 +317,35 @@ def _write_mod(w: Any, node: Any, a: str, b: str) -> Any:
     return w("Where", opposed, w("Add", rest, b), rest)
 
 
+def straight(kept: Value, a: float, b: float) -> None:
+    """The `curve` of a function whose slope is constant between its kinks."""
+
+
+def _power_curve(x: Value, n: float, _: float) -> Value:
+    return scaled(run(Unary("power", n - 2), x), n * (n - 1))
+
+
+def _root_curve(y: Value, a: float, b: float) -> Value:
+    zero = run(Binary("equal"), y, scalar(0, y.device))
+    return run(DIV, run(Unary("affine", 0.5, -0.5), zero), run(Unary("square"), run(ADD, y, zero)))
+
+
 _REMAINDER = (lambda a, b, y, dy: dy, lambda a, b, y, dy: run(MUL, dy, run(DIV, run(SUB, y, a), b)))
 
 # What operators and gradient rules are made of. The functions that users call by name have their
 # rows in autograd/_functions.py.
 ROWS: dict[str, Row] = {
-    "clip": Row("output", _write_clip),
+    "clip": Row("output", _write_clip, curve=straight),
     "affine": Row("nothing", _write_affine),
-    "square": Row("input", lambda w, node, x: w("Mul", x, x)),
-    "root": Row("output", lambda w, node, x: w("Sqrt", x)),  # with a gradient of 0 at 0
-    "half": Row("input", lambda w, node, x: w.cast(w.cast(x, np.float16), np.float32)),
+    "square": Row(
+        "input", lambda w, node, x: w("Mul", x, x), curve=lambda x, a, b: scalar(2, x.device)
+    ),
+    "power": Row("input", lambda w, node, x: w("Pow", x, w.floats(node.op.a)), curve=_power_curve),
+    # A square root whose gradient is 0 at 0.
+    "root": Row("output", lambda w, node, x: w("Sqrt", x), curve=_root_curve),
+    "half": Row(
+        "input", lambda w, node, x: w.cast(w.cast(x, np.float16), np.float32), curve=straight
+    ),
     "add": Row("nothing", "Add", (lambda a, b, y, dy: dy,) * 2, on_integers=True),
     "sub": Row(
         "nothing",
@@ -318,12 +368,11 @@ ROWS: dict[str, Row] = {
         ),
     ),
     "pow": Row("both", "Pow", (_pow_by_base, _pow_by_exponent)),
-    "mod": Row("both", _write_mod, _REMAINDER, slow=True),
-    "fmod": Row("both", lambda w, node, a, b: w("Mod", a, b, fmod=1), _REMAINDER, slow=True),
+    "mod": Row("both", _write_mod, _REMAINDER),
+    "fmod": Row("both", lambda w, node, a, b: w("Mod", a, b, fmod=1), _REMAINDER),
     "floor_div": Row(
         "nothing",
         lambda w, node, a, b: w("Floor", w("Div", a, b)),
-        slow=True,
         stepwise=True,
         on_integers=True,
     ),
@@ -346,7 +395,16 @@ ROWS: dict[str, Row] = {
         ),
         on_integers=True,
     ),
-    "mul_or_zero": Row(onnx=_write_mask, on_integers=True),
+    "mul_or_zero": Row(
+        "input",
+        _write_mask,
+        (
+            lambda a, b, y, dy: run(Binary("mul_or_zero"), dy, b),
+            lambda a, b, y, dy: run(MUL, dy, a),
+        ),
+        on_integers=True,
+    ),
+    "sign_times": Row(slopes=(None, lambda a, b, y, dy: run(Binary("sign_times"), a, dy))),
     "less": Row("nothing", "Less", stepwise=True),
     "less_equal": Row("nothing", "LessOrEqual", stepwise=True),
     "equal": Row("nothing", "Equal", stepwise=True),

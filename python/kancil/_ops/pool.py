@@ -9,7 +9,10 @@ from typing import Any
 from kancil._engine import checks
 from kancil._engine.dispatch import run
 from kancil._engine.ir import Backward, Gradients, Kept, Op, Shape, Spec, Specs, int32
-from kancil._ops.pointwise import Sum
+from kancil._ops.create import scalar
+from kancil._ops.index import Gather
+from kancil._ops.pointwise import MASK, Binary, Sum
+from kancil._ops.shape import reshape
 from kancil._ops.window import slide
 
 
@@ -25,7 +28,8 @@ class _Resampling(Op):
         return (Spec(self.shape),)
 
     def gradient(self, c: Backward) -> Gradients:
-        return [run(type(self)(**{**vars(self), "shape": c.x[0].shape, "backward": True}), c.dy)]
+        turned: dict[str, Any] = {"shape": c.x[0].shape, "backward": not vars(self)["backward"]}
+        return [run(type(self)(**vars(self) | turned), c.dy)]
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,20 @@ class MaxPool(AveragePool):
 class MaxPoolBackward(AveragePool):
     kernel = "max_pool_backward"
 
+    def keeps(self) -> Kept:
+        return (1,), ()
+
+    def gradient(self, c: Backward) -> Gradients:
+        """A window that lies wholly in the padding has the position -1."""
+        dy, places = (reshape(v, (*v.shape[:2], math.prod(v.shape[2:]))) for v in (c.dy, c.x[1]))
+        inside = run(Binary("less_equal"), scalar(0, dy.device), places)
+        return [reshape(run(MASK, run(Gather(2, True), dy, places), inside), c.x[0].shape)]
+
 
 @dataclass(frozen=True)
 class Upsample(_Resampling):
     kernel = "upsample"
-    mode: str
+    mode: str  # "nearest", "linear", or "area": the mean of the cells that an output touches
     step: tuple[float, ...]  # in the input, between neighbouring outputs
     align_corners: bool
     backward: bool = False

@@ -85,7 +85,25 @@ class StridedBackward(Strided):
         return [run(Strided(c.x[0].shape, self.strides, self.offset), c.dy)]
 
 
-def _with_extent(spec: Spec, axis: int, extent: int) -> Spec:
+@dataclass(frozen=True)
+class Pad(Op):
+    """Extends each axis with the input's own elements. Its `backward` form is its transpose."""
+
+    kernel = "pad"
+
+    shape: Shape  # of the result
+    before: Shape
+    mode: str  # "edge", "reflect" or "wrap"
+    backward: bool = False
+
+    def infer(self, xs: Specs) -> Specs:
+        return (Spec(self.shape, xs[0].dtype),)
+
+    def gradient(self, c: Backward) -> Gradients:
+        return [run(Pad(c.x[0].shape, self.before, self.mode, not self.backward), c.dy)]
+
+
+def with_extent(spec: Spec, axis: int, extent: int) -> Spec:
     return Spec((*spec.shape[:axis], extent, *spec.shape[axis + 1 :]), spec.dtype)
 
 
@@ -97,10 +115,10 @@ class Concat(Op):
     def infer(self, xs: Specs) -> Specs:
         if len({x.dtype for x in xs}) > 1:
             raise TypeError("cat: the tensors mix the dtypes float32 and int32")
-        if len({(len(x.shape), _with_extent(x, self.axis, 0)) for x in xs}) > 1:
+        if len({(len(x.shape), with_extent(x, self.axis, 0)) for x in xs}) > 1:
             shapes = ", ".join(str(x.shape) for x in xs)
             raise ValueError(f"cat: shapes {shapes} may differ only along axis {self.axis}")
-        return (_with_extent(xs[0], self.axis, sum(x.shape[self.axis] for x in xs)),)
+        return (with_extent(xs[0], self.axis, sum(x.shape[self.axis] for x in xs)),)
 
     def gradient(self, c: Backward) -> Gradients:
         return apply(Split(self.axis, tuple(x.shape[self.axis] for x in c.x)), c.dy)
@@ -117,7 +135,7 @@ class Split(Op):
             raise ValueError(
                 f"split: parts {self.parts} do not add up to axis {self.axis} of {xs[0].shape}"
             )
-        return tuple(_with_extent(xs[0], self.axis, part) for part in self.parts)
+        return tuple(with_extent(xs[0], self.axis, part) for part in self.parts)
 
     def gradient(self, c: Backward) -> Gradients:
         dys = [dy or filled(y.spec, 0, y.device) for dy, y in zip(c.dys, c.y, strict=True)]

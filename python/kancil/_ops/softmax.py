@@ -6,7 +6,17 @@ from dataclasses import dataclass
 
 from kancil._engine import checks
 from kancil._engine.dispatch import run
-from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Specs, Value
+from kancil._engine.ir import (
+    Backward,
+    Gradients,
+    Kept,
+    Op,
+    Spec,
+    Specs,
+    Value,
+    no_second_derivative,
+)
+from kancil._ops.formula import Formula
 from kancil._ops.index import ArgExtreme, Gather
 from kancil._ops.pointwise import MASK, MUL, Binary, Sum, Unary, scaled
 from kancil._ops.shape import reshape
@@ -28,6 +38,9 @@ class Softmax(Op):
         return (), (0,)
 
     def gradient(self, c: Backward) -> Gradients:
+        if c.taped:
+            y, dy = Formula(c.y[0]), Formula(c.dy)
+            return [(y * (dy - (y * dy).sum(tuple(range(self.begin, self.end))))).value]
         return [run(SoftmaxBackward(self.begin, self.end), c.y[0], c.dy)]
 
 
@@ -65,6 +78,8 @@ class CrossEntropy(Op):
         return (0, 1) * self.soft, (1,)
 
     def gradient(self, c: Backward) -> Gradients:
+        if c.taped:
+            raise no_second_derivative("softmax_cross_entropy", '. With reduction="none" it has')
         dx = run(MUL, c.y[1], c.dy)
         return [dx, run(MUL, self._target_slope(*c.x), c.dy)] if self.soft and c.needs[1] else [dx]
 

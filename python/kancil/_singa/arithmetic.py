@@ -11,8 +11,10 @@ from kancil._engine import checks
 from kancil._ops.softmax import Softmax
 from kancil.tensor._base import call, check_tensors
 from kancil.tensor._combine import combine
-from kancil.tensor._math import Axes, compared, summed, unary
+from kancil.tensor._math import compared, unary
 from kancil.tensor._measure import measured
+from kancil.tensor._rearrange import Axes
+from kancil.tensor._reduce import summed
 from kancil.tensor._tensor import Tensor
 
 __all__ = [

@@ -12,7 +12,7 @@ from kancil._engine.tape import Node
 from kancil._ops.pointwise import broadcast_shapes
 from kancil.autograd._elementwise import across
 from kancil.tensor import Tensor, to_numpy
-from kancil.tensor._math import summed
+from kancil.tensor._reduce import summed
 
 
 def infer_dependency(op: Node) -> tuple[Counter[Node], Counter[int]]:

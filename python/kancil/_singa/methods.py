@@ -16,7 +16,7 @@ from kancil.tensor._tensor import Tensor
 
 __all__ = [
     "CTensor", "PlaceHolder", "bernoulli", "contiguous", "copy_data_to_from", "copy_from_numpy",
-    "einsum", "from_raw_tensor", "from_raw_tensors", "gaussian", "product", "repeat", "reshape",
+    "from_raw_tensor", "from_raw_tensors", "gaussian", "product", "repeat", "reshape",
     "sizeof", "tensordot", "to_host", "transpose", "uniform",
 ]  # fmt: skip
 
@@ -113,11 +113,6 @@ def copy_data_to_from(
     dst.copy_data(concatenate([old[:to], run.as_type(dst.dtype), old[to + size :]], 0))
 
 
-def einsum(ops: str, *args: Tensor) -> NoReturn:
-    """Raises, and says what to use instead."""
-    raise NotImplementedError("einsum: not in Kancil; use transpose, reshape and autograd.matmul")
-
-
 def tensordot(A: Tensor, B: Tensor, axes: object = 2) -> NoReturn:
     """Raises, and says what to use instead."""
-    raise NotImplementedError("tensordot: not in Kancil; reshape to matrices for autograd.matmul")
+    raise NotImplementedError("tensordot: not in Kancil; use tensor.einsum")

@@ -11,7 +11,7 @@ from kancil.autograd import _elementwise as _each
 from kancil.autograd import _functions, _index, _loss, _math, _pool, _shape
 from kancil.autograd._engine import enable_grad
 from kancil.autograd._operator import Operator
-from kancil.tensor import Tensor
+from kancil.tensor import Tensor, _rearrange
 from kancil.tensor._base import check_tensors
 
 __all__ = [
@@ -177,8 +177,8 @@ ReduceMean = _class("ReduceMean", _math.reduce_mean)
 Reshape = _class("Reshape", _shape.reshape)
 Flatten = _class("Flatten", _shape.flatten)
 Transpose = _class("Transpose", _shape.transpose)
-Squeeze = _class("Squeeze", _shape.squeeze)
-Unsqueeze = _class("Unsqueeze", _shape.unsqueeze)
+Squeeze = _class("Squeeze", _rearrange.squeeze)
+Unsqueeze = _class("Unsqueeze", _rearrange.unsqueeze)
 Split = _class("Split", _shape.split)
 Expand = _class("Expand", _shape.expand)
 Tile = _class("Tile", _shape.tile)

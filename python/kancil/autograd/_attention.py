@@ -9,10 +9,11 @@ from kancil._engine.ir import float32, int32
 from kancil._engine.mode import is_training, saves_gradients
 from kancil._ops.attention import Attention, RandomKey, scores_shape, worth_keeping
 from kancil._ops.create import draw, scalar
-from kancil.autograd._index import TensorLike, constant
+from kancil.autograd._index import TensorLike
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._convert import by_value
+from kancil.tensor._indexing import constant
 
 _LARGEST = float(np.finfo(np.float32).max)
 

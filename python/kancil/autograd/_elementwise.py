@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
-
-import numpy as np
 
 from kancil._engine import checks
-from kancil._engine.dispatch import upload
-from kancil._engine.ir import float32
-from kancil._engine.mode import is_training, saves_gradients
+from kancil._engine.ir import Shape, float32
+from kancil._engine.mode import is_training
 from kancil._ops.create import Random, draw
-from kancil._ops.pointwise import Scale, Unary
+from kancil._ops.pointwise import Scale
 from kancil.tensor import Tensor
-from kancil.tensor._base import as_one_op, call, check_tensors, mark
+from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._combine import combine
+from kancil.tensor._math import clip as clip
 from kancil.tensor._math import compared, unary
-from kancil.tensor._measure import gaps_of
 
 
 def _binary(function: str, a: Tensor, b: Tensor) -> Tensor:
@@ -35,33 +31,6 @@ def relu(x: Tensor) -> Tensor:
 def relu6(x: Tensor) -> Tensor:
     """Unlike clip(x, 0, 6), it has no gradient at 0 and 6."""
     return unary("clip", x, 0.0, 6.0)
-
-
-def _bound(name: str, value: Tensor | float, x: Tensor) -> Tensor | float:
-    if isinstance(value, Tensor):
-        return value
-    if not isinstance(value, numbers.Real | np.ndarray) or np.size(value) != 1:
-        raise TypeError(f"clip: {name} must be a number or a Tensor, not {value!r}")
-    number = value if isinstance(value, float) else float(np.asarray(value).item())
-    if x.dtype == float32 or not (number.is_integer() or math.isinf(number)):
-        return number
-    return Tensor._constant(
-        upload(np.array(np.clip(number, -(2**31), 2**31 - 1), np.int32), x.device)
-    )
-
-
-def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    """x limited to [min, max]. The gradient passes at the bounds, and is 0 beyond them."""
-    check_tensors("clip", x)
-    given = -math.inf if min is None else min, math.inf if max is None else max
-    low, high = _bound("min", given[0], x), _bound("max", given[1], x)
-    if not any(isinstance(bound, Tensor) for bound in given) and not given[0] <= given[1]:
-        raise ValueError(f"clip: min {min} must not be above max {max}")
-    if x.dtype == float32 and isinstance(low, float) and isinstance(high, float):
-        y = call(Unary("clip", float(low), float(high), closed=True), x)
-        return mark(y, gaps_of(low, high)) if saves_gradients() else y
-    y = combine("min", combine("max", x, low), high)
-    return as_one_op(y, x, *(bound for bound in given if isinstance(bound, Tensor)))
 
 
 def negative(x: Tensor) -> Tensor:
@@ -124,7 +93,12 @@ def dropout(x: Tensor, *args: float, seed: int | None = None, ratio: float | Non
     ratio = dropout_ratio(*args, seed=seed, ratio=ratio)
     if not is_training() or ratio == 0:
         return x.clone()
-    survivors = Random(x.shape, "bernoulli", 1 - ratio, 1 / (1 - ratio) if ratio < 1 else 0)
+    return dropped(x, ratio, x.shape)
+
+
+def dropped(x: Tensor, ratio: float, shape: Shape) -> Tensor:
+    """One draw for each element of `shape`, which broadcasts to that of x."""
+    survivors = Random(shape, "bernoulli", 1 - ratio, 1 / (1 - ratio) if ratio < 1 else 0)
     mask = Tensor._of(draw(survivors, x.device, per_sample=True))
     return call(Scale("mul"), x, Tensor(data=mask, requires_grad=False))
 
@@ -174,24 +148,22 @@ def equal(x: Tensor, y: Tensor) -> Tensor:
     return compared("eq", x, y)
 
 
-def _logical(op: str, function: str, a: Tensor, b: Tensor) -> Tensor:
-    check_tensors(op, a, b)
-    return combine(function, a != 0, b != 0) != 0
-
-
 def _and(a: Tensor, b: Tensor) -> Tensor:
     """1 where neither is 0, and else 0."""
-    return _logical("_and", "mul", a, b)
+    check_tensors("_and", a, b)
+    return a & b
 
 
 def _or(a: Tensor, b: Tensor) -> Tensor:
     """1 where either is not 0, and else 0."""
-    return _logical("_or", "add", a, b)
+    check_tensors("_or", a, b)
+    return a | b
 
 
 def _xor(a: Tensor, b: Tensor) -> Tensor:
     """1 where exactly one is 0, and else 0."""
-    return _logical("_xor", "sub", a, b)
+    check_tensors("_xor", a, b)
+    return a ^ b
 
 
 def _not(x: Tensor) -> Tensor:

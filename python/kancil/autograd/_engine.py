@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
+from kancil._engine import checks
 from kancil._engine.ir import Value
 from kancil._engine.mode import setting
 from kancil._engine.tape import GRADIENT, Edge, Gaps, Node, walk
 from kancil._ops.create import filled
-from kancil._ops.shape import alias
+from kancil._ops.shape import alias, reshape
+from kancil.autograd._taping import Taping
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors, gradient_seed, mark
 from kancil.tensor._gaps import check_gaps, gaps_from
@@ -80,9 +82,17 @@ def gradients(y: Tensor, dy: Tensor | float | None = None) -> dict[int, Tensor]:
 
 
 def grad(
-    y: Tensor, inputs: Sequence[Tensor], dy: Tensor | float | None = None, *, retain: bool = False
+    y: Tensor,
+    inputs: Sequence[Tensor],
+    dy: Tensor | float | None = None,
+    *,
+    retain: bool = False,
+    create_graph: bool = False,
 ) -> list[Tensor]:
-    """The gradient of sum(y * dy) for each of `inputs`; zeros for one that `y` does not use."""
+    """The gradient of sum(y * dy) for each of `inputs`; zeros for one that `y` does not use.
+
+    With `create_graph` the gradients can be differentiated in turn, and nothing is freed.
+    """
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     check_tensors("grad", *inputs)
     keys = []
@@ -94,11 +104,24 @@ def grad(
         keys.append(edge[:2])
     root, seed = _start("grad", y, dy, [node for node, _ in keys])
     wanted = set(keys)
-    found = {edge[:2]: dx for edge, dx in walk(root, seed, lambda e: e[:2] in wanted, retain)}
-    gaps = _gradient_gaps(y, dy)
+    if checks.flag("grad", "create_graph", create_graph):
+        taping = Taping()
+        with setting("scope", taping):
+            if isinstance(dy, Tensor):
+                seed = reshape(taping.own(dy), y.shape)
+            found = list(walk(root, seed, lambda e: e[:2] in wanted, True, taping.pull))
+        made: Callable[[Value], Tensor] = taping.tensor
+    else:
+        found, gaps = (
+            list(walk(root, seed, lambda e: e[:2] in wanted, retain)),
+            _gradient_gaps(y, dy),
+        )
+
+        def made(dx: Value) -> Tensor:
+            return mark(Tensor._of(alias(dx)), gaps)
+
+    by_key = {edge[:2]: dx for edge, dx in found}
     return [
-        mark(Tensor._of(alias(found[key])), gaps)
-        if key in found
-        else Tensor._of(filled(x._value.spec, 0, x.device))
+        made(by_key[key]) if key in by_key else Tensor._of(filled(x._value.spec, 0, x.device))
         for key, x in zip(keys, inputs, strict=True)
     ]

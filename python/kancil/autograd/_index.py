@@ -9,32 +9,31 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kancil._engine import checks
-from kancil._engine.dispatch import check_size, upload
-from kancil._engine.ir import Spec, float32, int32
+from kancil._engine.dispatch import check_size
+from kancil._engine.ir import Spec, int32
 from kancil._ops.create import filled
-from kancil._ops.index import ArgExtreme, Gather, Scatter
-from kancil._ops.pointwise import MASK, broadcast_shapes
+from kancil._ops.index import Gather, Ranking, Scatter
+from kancil._ops.pointwise import broadcast_shapes
+from kancil._ops.shape import Pad, with_extent
 from kancil.tensor import Tensor, concatenate, from_numpy
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._convert import by_value
-from kancil.tensor._math import Axes, chosen_axes, without_axes
+from kancil.tensor._indexing import chosen, constant
+from kancil.tensor._rearrange import Axes, chosen_axes
+from kancil.tensor._reduce import arg_extreme, extreme
 
 TensorLike: TypeAlias = Tensor | ArrayLike
 
 
-def constant(op: str, values: TensorLike, beside: Tensor) -> Tensor:
-    """`values` as a Tensor that gets no gradient."""
-    if isinstance(values, Tensor):
-        t = Tensor(device=beside.device, data=values, requires_grad=False)
-        t._is_literal = values._is_literal
-        return t
-    return Tensor._constant(upload(by_value(op, values), beside.device))
+class Ranked(NamedTuple):
+    values: Tensor
+    indices: Tensor
 
 
 def slice(
@@ -104,35 +103,20 @@ def scatter_elements(
     )
 
 
-def _masked(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    mask = mask if x.dtype == float32 else mask.as_type(int32)
-    mask._is_literal = source._is_literal
-    return call(MASK, x, mask)
-
-
 def where(x: Tensor, y: Tensor, condition: TensorLike) -> Tensor:
     """`x` where `condition` is not 0, and `y` elsewhere. All three broadcast."""
     check_tensors("where", x, y)
     test = constant("where", condition, x)
     broadcast_shapes("where", broadcast_shapes("where", x.shape, y.shape), test.shape)
-    return as_one_op(_masked(x, test != 0, test) + _masked(y, test == 0, test), x, y)
+    return as_one_op(chosen(x, y, test), x, y)
 
 
-def _pad_axis(x: Tensor, axis: int, mode: Any, begin: int, end: int, value: float) -> Tensor:
-    def spec(extent: int) -> Spec:
-        return Spec((*x.shape[:axis], extent, *x.shape[axis + 1 :]), x.dtype)
-
-    n = x.shape[axis]
-    if mode == "constant":
-        before, after = (
-            [x._constant(filled(spec(k), value, x.device))] if k else [] for k in (begin, end)
-        )
-        return concatenate([*before, x, *after], axis)
-    if n == 0:
-        raise ValueError(f"pad: mode {mode} cannot extend the empty axis {axis} of {x.shape}")
-    check_size("pad", spec(begin + n + end))
-    checks.integer("pad", f"the length of axis {axis}", begin + n + end)
-    return gather(x, axis, np.pad(np.arange(n, dtype=np.int32), (begin, end), mode))
+def _framed(x: Tensor, axis: int, ends: tuple[int, int], value: float) -> Tensor:
+    specs = [with_extent(x._value.spec, axis, k) for k in ends]
+    before, after = (
+        [x._constant(filled(spec, value, x.device))] if spec.shape[axis] else [] for spec in specs
+    )
+    return concatenate([*before, x, *after], axis)
 
 
 def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Tensor:
@@ -150,48 +134,57 @@ def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Ten
             "and crop no more than there is"
         )
     y = x[tuple(builtins.slice(*ends) for ends in kept)] if min(pads, default=0) < 0 else x
-    for axis, (begin, end) in enumerate(sides):
-        if begin > 0 or end > 0:
-            y = _pad_axis(y, axis, mode, max(begin, 0), max(end, 0), float(constant))
+    added = [(max(begin, 0), max(end, 0)) for begin, end in sides]
+    grown = [axis for axis, ends in enumerate(added) if any(ends)]
+    if mode == "constant":
+        for axis in grown:
+            y = _framed(y, axis, added[axis], float(constant))
+    elif empty := [axis for axis in grown if not y.shape[axis]]:
+        raise ValueError(f"pad: mode {mode} cannot extend the empty axis {empty[0]} of {y.shape}")
+    elif grown:
+        wide = tuple(n + sum(ends) for n, ends in zip(y.shape, added, strict=True))
+        y = call(Pad(wide, tuple(begin for begin, _ in added), mode), y)
     return as_one_op(x.clone() if y is x else y, x)
-
-
-def _arg_extreme(op: str, x: Tensor, axis: int, keepdims: int) -> Tensor:
-    check_tensors(op, x)
-    axis = checks.axis(op, axis, x.shape)
-    y = call(ArgExtreme(axis, op == "argmax"), constant(op, x, x))
-    return y if checks.flag(op, "keepdims", keepdims) else without_axes(y, (axis,))
 
 
 def argmax(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
     """The int32 index of the first NaN along `axis`, or else of the first maximum."""
-    return _arg_extreme("argmax", x, axis, keepdims)
+    return arg_extreme("argmax", x, axis, keepdims)
 
 
 def argmin(x: Tensor, axis: int = 0, keepdims: int = 1) -> Tensor:
     """As `argmax`, for the minimum."""
-    return _arg_extreme("argmin", x, axis, keepdims)
-
-
-def _reduce_extreme(kind: str, x: Tensor, axes: Axes, keepdims: int) -> Tensor:
-    chosen, y = chosen_axes(f"reduce_{kind}", x, axes), x
-    keepdims = checks.flag(f"reduce_{kind}", "keepdims", keepdims)
-    for axis in reversed(chosen):
-        if y.shape[axis] == 0:
-            limits = (-math.inf, math.inf) if x.dtype == float32 else (-(2**31), 2**31 - 1)
-            y = _pad_axis(y, axis, "constant", 1, 0, limits[kind == "min"])
-        y = gather_elements(y, _arg_extreme(f"arg{kind}", y, axis, True), axis)
-    return as_one_op(y if keepdims and chosen else without_axes(y, chosen), x)
+    return arg_extreme("argmin", x, axis, keepdims)
 
 
 def reduce_max(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
     """The maximum over `axes`, or over all. The first maximum gets the gradient."""
-    return _reduce_extreme("max", x, axes, keepdims)
+    return extreme("reduce_max", x, axes, keepdims)
 
 
 def reduce_min(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
     """As `reduce_max`, for the minimum."""
-    return _reduce_extreme("min", x, axes, keepdims)
+    return extreme("reduce_min", x, axes, keepdims)
+
+
+def _ranked(op: str, x: Tensor, count: int | None, axis: int, descending: bool) -> Ranked:
+    check_tensors(op, x)
+    axis = checks.axis(op, axis, x.shape)
+    length = x.shape[axis]
+    count = length if count is None else checks.integer(op, f"k, for {x.shape},", count, 0, length)
+    indices = call(Ranking(axis, count, descending), constant(op, x, x))
+    return Ranked(gather_elements(x, indices, axis), indices)
+
+
+def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Ranked:
+    """(values, int32 indices) in order along `axis`. Equals keep theirs, and NaN is largest."""
+    return _ranked("sort", x, None, axis, checks.flag("sort", "descending", descending))
+
+
+def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> Ranked:
+    """The first k of `sort`, from the largest or from the smallest."""
+    k = checks.integer("topk", "k", k, 0)
+    return _ranked("topk", x, k, axis, checks.flag("topk", "largest", largest))
 
 
 def onehot(axis: int, indices: Tensor, depth: int, values: ArrayLike) -> Tensor:

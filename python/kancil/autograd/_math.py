@@ -1,15 +1,17 @@
-"""Softmax, sums and matrix products."""
+"""Softmax, sums, lengths and matrix products."""
 
 from __future__ import annotations
 
 from kancil._engine import checks
 from kancil._ops.matmul import Matmul
-from kancil._ops.pointwise import ADD, Scale, Sum, broadcast_shapes
+from kancil._ops.pointwise import ADD, RunningSum, Scale, Sum, broadcast_shapes
 from kancil._ops.softmax import Softmax
 from kancil.autograd._functions import sqrt
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors
-from kancil.tensor._math import Axes, summed
+from kancil.tensor._math import clip, unary
+from kancil.tensor._rearrange import Axes, chosen_axes
+from kancil.tensor._reduce import summed
 
 
 def softmax(x: Tensor, axis: int = 1, *, flatten: bool = True) -> Tensor:
@@ -29,6 +31,23 @@ def reduce_sum(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
 def reduce_mean(x: Tensor, axes: Axes = None, keepdims: int = 1) -> Tensor:
     """The mean over `axes`, or over all. The mean of nothing is 0."""
     return summed("reduce_mean", x, axes, keepdims, mean=True)
+
+
+def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
+    """The running sum along `axis`, or of the flattened tensor. It adds in double."""
+    check_tensors("cumsum", x)
+    if axis is None:
+        return as_one_op(cumsum(x.flatten(), 0), x)
+    return call(RunningSum(checks.axis("cumsum", axis, x.shape)), x)
+
+
+def normalize(x: Tensor, axis: Axes = 1, *, p: int = 2, eps: float = 1e-12) -> Tensor:
+    """x over its L2 or L1 length along `axis`, or over `eps` where that is more."""
+    axes, p = chosen_axes("normalize", x, axis), checks.integer("normalize", "p", p, 1, 2)
+    checks.floats("normalize", (x._value.spec,))
+    total = call(Sum(axes, term="square" if p == 2 else "abs"), x)
+    length = unary("root", total) if p == 2 else total
+    return as_one_op(x / clip(length, checks.real("normalize", "eps", eps, 0)), x)
 
 
 def matmul(x: Tensor, w: Tensor) -> Tensor:

@@ -55,6 +55,21 @@ def globalaveragepool(x: Tensor, data_format: str = "channels_first") -> Tensor:
     return call(Sum(tuple(range(1, x.ndim() - 1)), 1 / max(math.prod(x.shape[1:-1]), 1)), x)
 
 
+def adaptive_avg_pool(x: Tensor, size: Sizes | Sequence[int | None]) -> Tensor:
+    """The means of `size` windows along each spatial axis, as in PyTorch. None keeps a size."""
+    op = "adaptive_avg_pool"
+    check_tensors(op, x)
+    rank, old = checks.spatial_rank(op, x.shape), x.shape[2:]
+    if isinstance(size, list | tuple) and len(size) == rank:
+        size = [m if n is None else n for m, n in zip(old, size, strict=True)]
+    new = checks.per_axis(op, "size", size, rank)
+    if 0 in old:
+        raise ValueError(f"{op}: an input of shape {x.shape} has nothing to average")
+    if math.prod(new) == 1:
+        return globalaveragepool(x)
+    return call(Upsample((*x.shape[:2], *new), "area", (0,) * rank, False), x)
+
+
 def resize(
     x: Tensor,
     scale: float | Sequence[float] | None,

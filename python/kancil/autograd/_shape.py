@@ -11,8 +11,7 @@ from kancil._ops.pointwise import Expand
 from kancil._ops.shape import Split
 from kancil.tensor import Tensor, concatenate
 from kancil.tensor._base import as_one_op, call, call_all, check_tensors
-from kancil.tensor._math import chosen_axes, without_axes
-from kancil.tensor._rearrange import duplicated, reshaping
+from kancil.tensor._rearrange import Axes, duplicated, reshaping, shaped, unsqueeze
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -39,6 +38,32 @@ def cat(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
     return concatenate(xs, axis)
 
 
+def stack(xs: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis, numbered as in the result."""
+    if not isinstance(xs, list | tuple):
+        raise TypeError(f"stack: needs a list of Tensors, not {type(xs).__name__}")
+    check_tensors("stack", *xs)
+    if len({x.shape for x in xs}) != 1:
+        raise ValueError(f"stack: needs tensors of one shape, not {[x.shape for x in xs]}")
+    axis = checks.integer("stack", "axis", axis, -xs[0].ndim() - 1, xs[0].ndim())
+    return as_one_op(concatenate([unsqueeze(x, axis) for x in xs], axis), *xs)
+
+
+def roll(x: Tensor, shift: Sequence[int] | int, axis: Axes = None) -> Tensor:
+    """NumPy's `roll`: elements move by `shift` along each `axis`, or in row-major order."""
+    check_tensors("roll", x)
+    y = x.flatten() if axis is None else x
+    shifts = checks.integers("roll", "shift", shift, -math.inf)
+    axes = checks.integers("roll", "axis", 0 if axis is None else axis, -math.inf)
+    if len(shifts) not in (1, len(axes)):
+        raise ValueError(f"roll: needs one shift, or one for each of axis={axis}, not {shift}")
+    for steps, given in zip(shifts * len(axes), axes, strict=False):
+        length = y.shape[at := checks.axis("roll", given, y.shape)]
+        if length and (moved := steps % length):
+            y = concatenate(split(y, at, [length - moved, moved])[::-1], at)
+    return as_one_op(x.clone() if y is x else shaped(y, x.shape), x)
+
+
 def split(
     x: Tensor, axis: int, parts: Sequence[int] | None, num_output: int | None = None
 ) -> tuple[Tensor, ...]:
@@ -58,26 +83,6 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x` broadcast against `shape`."""
     check_tensors("expand", x)
     return call(Expand(checks.integers("expand", "each extent", shape)), x, x)
-
-
-def squeeze(x: Tensor, axis: Sequence[int] | int | None = ()) -> Tensor:
-    """Drops the given axes of length 1, or all such axes if none is given."""
-    chosen = chosen_axes("squeeze", x, () if axis is None else axis)
-    if any(x.shape[i] != 1 for i in chosen):
-        raise ValueError(f"squeeze: axis {axis} of shape {x.shape} must have length 1")
-    return without_axes(x, chosen or tuple(i for i, n in enumerate(x.shape) if n == 1))
-
-
-def unsqueeze(x: Tensor, axis: Sequence[int] | int = -1) -> Tensor:
-    """Adds axes of length 1, numbered as in the result."""
-    check_tensors("unsqueeze", x)
-    given = checks.integers("unsqueeze", "axis", axis, -math.inf)
-    rank = x.ndim() + len(given)
-    added = {i % rank for i in checks.integers("unsqueeze", "axis", given, -rank, rank - 1)}
-    if len(added) < len(given):
-        raise ValueError(f"unsqueeze: axis {axis} names an axis twice, for shape {x.shape}")
-    extents = iter(x.shape)
-    return x.reshape([1 if i in added else next(extents) for i in range(rank)])
 
 
 def tile(x: Tensor, repeats: Sequence[int] | int) -> Tensor:

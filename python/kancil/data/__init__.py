@@ -1,5 +1,6 @@
 """Labelled images, and batches of them as NumPy arrays."""
 
+from kancil._engine import hints as _hints
 from kancil.data._batches import Batches
 from kancil.data._dataset import ArrayDataset, Dataset
 from kancil.data._digits import load_digits
@@ -18,3 +19,5 @@ __all__ = [
     "read_idx",
     "read_image",
 ]
+
+_hints.module_hints(globals())

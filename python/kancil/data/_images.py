@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kancil.data._dataset import Dataset, Indices
 from kancil.data._decode import Decoded, FilePath, decode, pillow
+from kancil.data._deep import check_size
 from kancil.data._window import CENTRE, Shape, Window, checked_shape
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
@@ -25,6 +26,20 @@ def read_image(path: FilePath, image_shape: Sequence[int]) -> NDArray[Any]:
     """
     shape = checked_shape("read_image", image_shape)
     return fitted(decode(path), shape)
+
+
+def centre_cropped(
+    path: FilePath, shape: Shape, share: float, interpolation: str, squashes: bool
+) -> NDArray[Any]:
+    """As ImageNet's classifiers are scored: resized until the square is that `share` of it."""
+    image, side = decode(path), shape[1]
+    size, short = image.layers[0].size, math.floor(side / share)
+    wide, high = (short if squashes else int(short * n / min(size)) for n in size)
+    left, top = (round((n - side) / 2) for n in (wide, high))
+    method, box = pillow().Resampling[interpolation.upper()], (left, top, left + side, top + side)
+    check_size(wide * high)
+    layers = [layer.resize((wide, high), method).crop(box) for layer in image.layers]
+    return fitted(image._replace(layers=layers), shape)
 
 
 class ImageDataset(Dataset):

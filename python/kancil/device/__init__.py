@@ -3,6 +3,7 @@
 `default_device` is `get_default_device()`.
 """
 
+from kancil._engine import hints as _hints
 from kancil._singa.absent import (
     create_cuda_gpu,
     create_cuda_gpu_on,
@@ -48,3 +49,6 @@ def __getattr__(name: str) -> Device:
     if name == "default_device":
         return get_default_device()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_hints.module_hints(globals())

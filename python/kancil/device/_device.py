@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Device:
         self._kernels = checks.choice(op, "kernels", kernels, ("auto", "onednn"))
         if self._precision == "bfloat16" and not _core.has_native_bf16():
             message = "this CPU has no bfloat16 instructions, so the device computes in float32"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
             self._precision = "float32"
         placement.make_room(choice, threads)
         _core.set_memory_limits("/proc", memory_limits(Path("/")))
@@ -148,6 +148,13 @@ class Device:
     def __deepcopy__(self, memo: object) -> Device:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process has one default device. Another is made anew, with its random state."""
+        if self is get_default_device():
+            return get_default_device, ()
+        settings = self.threads, self.precision, self.kernels, self.cache_info().capacity
+        return _restored, (*settings, current.scope.fetch(self._random))
+
     def _random_state(self, seed: int) -> Value:
         words = np.array([seed, 0], np.uint64).view(np.int32)
         return Value(Spec(words.shape, int32), self, _core.upload(self._native, words))
@@ -162,6 +169,12 @@ class Device:
 def get_default_device() -> Device:
     """The device of tensors made without one."""
     return Device()
+
+
+def _restored(threads: int, precision: str, kernels: str, capacity: int, words: Any) -> Device:
+    device = Device(threads=threads, precision=precision, kernels=kernels, cache_capacity=capacity)
+    device._random.value.array = _core.upload(device._native, words)
+    return device
 
 
 def create_cpu_device(

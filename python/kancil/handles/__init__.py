@@ -5,6 +5,7 @@ prepared primitives from the device's cache. Every backward function takes `accu
 Tensor to which the gradient is added and which is then returned.
 """
 
+from kancil._engine import hints as _hints
 from kancil.handles._handles import (
     BatchNormHandle,
     ConvHandle,
@@ -34,3 +35,5 @@ __all__ = [
     "CpuPoolingForward",
     "PoolingHandle",
 ]
+
+_hints.module_hints(globals())

@@ -3,6 +3,7 @@
 A matrix is (fan_in, fan_out). A convolution's weight is (out, in, kernel...).
 """
 
+from kancil._engine import hints as _hints
 from kancil.initializer._fills import (
     eye,
     gaussian,
@@ -32,3 +33,5 @@ __all__ = [
     "orthogonal",
     "xavier",
 ]
+
+_hints.module_hints(globals())

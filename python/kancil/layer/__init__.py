@@ -1,22 +1,10 @@
 """Layers: functions with parameters, which they make at their first call."""
 
+from kancil._engine import hints as _hints
 from kancil._singa.recurrent import LSTM, RNN, CudnnRNN
+from kancil.layer._attention import MultiHeadAttention
 from kancil.layer._base import Layer
-from kancil.layer._basic import (
-    Add,
-    BinaryCrossEntropy,
-    Cat,
-    CrossEntropy,
-    Dropout,
-    Flatten,
-    MeanSquareError,
-    ReLU,
-    Reshape,
-    Sequential,
-    Sigmoid,
-    SoftMax,
-    SoftMaxCrossEntropy,
-)
+from kancil.layer._basic import Add, Cat, Flatten, Identity, Reshape, Sequential
 from kancil.layer._conv import (
     Conv1d,
     Conv2d,
@@ -28,6 +16,12 @@ from kancil.layer._conv import (
     TiedConv2d,
 )
 from kancil.layer._dense import Embedding, Gemm, Linear
+from kancil.layer._loss import (
+    BinaryCrossEntropy,
+    CrossEntropy,
+    MeanSquareError,
+    SoftMaxCrossEntropy,
+)
 from kancil.layer._norm import (
     BatchNorm1d,
     BatchNorm2d,
@@ -38,7 +32,28 @@ from kancil.layer._norm import (
     InstanceNorm3d,
     LayerNorm,
 )
+from kancil.layer._pointwise import (
+    GELU,
+    Dropout,
+    Dropout1d,
+    Dropout2d,
+    Dropout3d,
+    DropPath,
+    Hardswish,
+    LeakyReLU,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    SoftMax,
+    Tanh,
+)
 from kancil.layer._pool import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
@@ -52,8 +67,12 @@ from kancil.layer._pool import (
 from kancil.layer._sync_norm import SyncBatchNorm
 
 __all__ = [
+    "GELU",
     "LSTM",
     "RNN",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "Add",
     "AvgPool1d",
     "AvgPool2d",
@@ -71,31 +90,46 @@ __all__ = [
     "ConvTranspose3d",
     "CrossEntropy",
     "CudnnRNN",
+    "DropPath",
     "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
     "Embedding",
     "Flatten",
     "Gemm",
     "GlobalAvgPool",
     "GroupNorm",
+    "Hardswish",
+    "Identity",
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
     "Layer",
     "LayerNorm",
+    "LeakyReLU",
     "Linear",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
     "MeanSquareError",
+    "Mish",
+    "MultiHeadAttention",
+    "PReLU",
     "Pooling2d",
     "ReLU",
+    "ReLU6",
     "Reshape",
     "SeparableConv2d",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "SoftMax",
     "SoftMaxCrossEntropy",
     "SyncBatchNorm",
+    "Tanh",
     "TiedConv2d",
     "Upsample",
-]
+]  # fmt: skip
+
+_hints.module_hints(globals())

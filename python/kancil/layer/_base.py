@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike
 
-from kancil._engine import checks
+from kancil._engine import checks, hints
 from kancil._engine.dispatch import immediately, transaction
 from kancil._engine.ir import Shape, Slot, Spec, Value
-from kancil._engine.mode import current, setting
+from kancil._engine.mode import Mode, current, setting
 from kancil._engine.tree import Tree, flatten
 from kancil.device import get_default_device
-from kancil.layer import _states
-from kancil.layer._owner import Method, Written, in_owners_mode, stepped
+from kancil.layer import _states, _text
+from kancil.layer._hooks import Hook, run_hooks
+from kancil.layer._owner import Method, Training, Written, in_owners_mode, stepped, switches
 from kancil.layer._states import naming
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
@@ -35,7 +35,9 @@ def _lazy(forward: Method) -> Method:
         try:
             self.initialize(*args, **kwargs)
             current.scope.watch(self)
-            return forward(self, *args, **kwargs)
+            result = forward(self, *args, **kwargs)
+            vars(self)["_first_result"] = _text.shapes_of(result)
+            return result
         except BaseException:
             # A first call that fails must not leave parameters that are sized for its input.
             for layer, attributes in unsized:
@@ -93,8 +95,17 @@ class Layer(Tree):
     _buffers: tuple[str, ...] = ()  # attributes that are state, but not parameters
     _first_tensors: Mapping[str, tuple[weakref.ref[Slot], Spec]] = {}  # as made outside any call
 
+    _first_result = ""  # its shapes
+    _forward_hooks: tuple[Hook, ...] = ()
+
+    training = Training()
+
+    @hints.with_hints
     def __init__(self) -> None:
         pass
+
+    if not TYPE_CHECKING:
+        __getattr__ = hints.attribute_hints("Layer")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -102,6 +113,7 @@ class Layer(Tree):
         wrap_method(cls, "initialize", _initializing, Layer)
         for name in ("get_params", "get_states", "set_params", "set_states"):
             wrap_method(cls, name, naming, Layer)
+        wrap_method(cls, "set_states", _states.selecting, Layer)
         for name in _users_methods(cls):
             wrap_method(cls, name, in_owners_mode, Layer)
 
@@ -122,18 +134,75 @@ class Layer(Tree):
             noted = {k: (weakref.ref(t._slot), t._slot.value.spec) for k, t in plain.items()}
             vars(self)["_first_tensors"] = {**self._first_tensors, **noted}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo), _holders=(), _member_keys={})
-        members = twin._adopt()
-        twin._note_tensors({k: members.get(k) for k in self._first_tensors})
-        for key, t in self._adopt().items():
-            if isinstance(t, Tensor) and _states.has_changed(self, key, t):
-                stepped.add(members[key]._slot)
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy` and `pickle`. The links to its holders are made anew."""
+        members = self._adopt()
+        tensors = {key: t for key, t in members.items() if isinstance(t, Tensor)}
+        changed = [key for key, t in tensors.items() if _states.has_changed(self, key, t)]
+        own = {k: v for k, v in vars(self).items() if k not in ("_holders", "_member_keys")}
+        return own | {"_first_tensors": ([*self._first_tensors], changed)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _first_tensors={})
+        noted, changed = state.get("_first_tensors", ((), ()))
+        members = self._adopt()
+        self._note_tensors({key: members.get(key) for key in noted})
+        stepped.update(members[key]._slot for key in changed if key in members)
+        switches.pass_beyond(state.get("_switched", 0))
+
+    def __repr__(self) -> str:
+        return _text.tree(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        result = self.forward(*args, **kwargs)
+        return run_hooks(self, args, result) if self._forward_hooks else result
+
+    def register_forward_hook(self, function: Callable[[Any, Any, Any], Any]) -> Hook:
+        """Calls `function(layer, inputs, output)` after each call, until the handle's `remove()`.
+
+        A result other than None replaces the output. A recorded step that meets a hook is traced
+        at each call.
+        """
+        if not callable(function):
+            raise TypeError(f"register_forward_hook: needs a function, not {function!r}")
+        return Hook(self, function)
+
+    def named_layers(self) -> Iterator[tuple[str, Any]]:
+        """Itself, as "", and then each layer below it once, with its dotted path."""
+        return ((path.removesuffix(self.sep), layer) for path, layer, _ in self._walk_layers())
+
+    def summary(self) -> str:
+        """A table of the layers, the shapes that their first calls gave, and their parameters."""
+        return _text.table(self)
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets the mode of this layer and of all inside it, and returns it.
+
+        A layer keeps that mode within a model, until the model's own is set. A Model, or a layer
+        that none holds, sets `autograd.training` too.
+        """
+        mode, switch = bool(mode), switches.next()
+        below = list(self._descendants())
+        for layer in below:
+            if layer._is_model:
+                layer._training, layer._switched = mode, switch
+        inside = {id(x) for net in below if net._is_model for x in net._descendants()}
+        for layer in below:
+            layer._take_mode(None if id(layer) in inside else mode)
+        if current.training is None and (self._is_model or not self._nearest_models()):
+            Mode.default_training = mode
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`."""
+        self.train(False)
+        return self
+
+    def _take_mode(self, mode: bool | None) -> None:
+        if mode != self._own_mode:
+            self._own_mode = mode
+            self._changed("mode")
+            current.scope.repeat()
 
     def _initialize(self, *args: Any, **kwargs: Any) -> None:
         """Makes the parameters. It is given the arguments of the first call."""
@@ -203,12 +272,16 @@ class Layer(Tree):
         """As `set_states`, for the parameters alone."""
         _states.assign(self, "set_params", parameters)
 
+    @_states.selecting
     @naming
-    def set_states(self, states: Mapping[str, Tensor | ArrayLike]) -> None:
+    def set_states(
+        self, states: Mapping[str, Tensor | ArrayLike], *, strict: bool = True, prefix: str = ""
+    ) -> None:
         """Copies values in by name: all of them or, on an error, none.
 
         A layer gets either all its tensors or none of them, by its own `set_states` if it has one.
-        A name that matches nothing raises KeyError.
+        A name that matches nothing raises KeyError. Without `strict`, it takes only those whose
+        names and shapes match. With `prefix`, a side that has names under it gives or takes those.
         """
         _states.assign(self, "set_states", states)
 

@@ -8,17 +8,21 @@ from typing import Any, ClassVar
 
 from kancil import autograd
 from kancil._engine import checks
+from kancil._engine.hints import with_hints
 from kancil._engine.ir import Shape, Spec
 from kancil._ops.conv import convolution
-from kancil._ops.window import explicit_padding
+from kancil._ops.window import explicit_padding, slide
 from kancil.autograd._conv import Padding, Sizes
 from kancil.handles import ConvHandle
 from kancil.layer._activation import activation_function
-from kancil.layer._arguments import as_read, check_once, check_width, with_hints
+from kancil.layer._arguments import as_read, check_once, check_width
 from kancil.layer._base import Layer, check_rank, first_input, parameter
 from kancil.tensor import Tensor
 
 _BY_KEYWORD = ". For (out_channels, kernel_size), give the rest by keyword, as in stride=2"
+
+
+_PADDING_MODES = {"zeros": "", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def layer_padding(op: str, padding: Any, pad_mode: str, rank: int) -> Padding:
@@ -44,11 +48,12 @@ class _Convolution(Layer):
     @with_hints
     def __init__(
         self,
-        nb_kernels: int,
-        kernel_size: Sizes,
         *args: Any,
+        nb_kernels: int | None = None,
+        kernel_size: Sizes | None = None,
         stride: Sizes = 1,
         padding: Padding = 0,
+        padding_mode: str = "zeros",
         dilation: Sizes = 1,
         group: int = 1,
         bias: bool = True,
@@ -58,26 +63,33 @@ class _Convolution(Layer):
         workspace_MB_limit: object = None,
     ) -> None:
         op, rank = type(self).__name__, self._rank
-        if len(args) > 3:
-            raise TypeError(f"{op}: takes at most (in, out, kernel, stride, padding) by position")
-        if args:
+        named = [size for size in (nb_kernels, kernel_size) if size is not None]
+        sizes: list[Any] = [*args, *named]
+        if not 2 <= len(sizes) <= (3 if named else 5) or (args and nb_kernels and not kernel_size):
+            raise TypeError(
+                f"{op}: takes (out, kernel) or at most (in, out, kernel, stride, padding) by "
+                f"position, of which the last may be kernel_size=, but was given {tuple(sizes)}"
+            )
+        out, kernel, *more = sizes
+        if more:
             names = ("in_channels", "out_channels", "kernel_size", "stride", "padding")
-            given = dict(zip(names, (nb_kernels, kernel_size, *args), strict=False))
+            given = dict(zip(names, sizes, strict=False))
             op = self._reading = as_read(op, **given)
             check_once(
                 op,
                 stride="stride" in given and stride != 1,
                 padding="padding" in given and padding != 0,
             )
-            if nb_kernels is not None:
-                self._stated_channels = checks.integer(op, "in_channels", nb_kernels)
-            nb_kernels, kernel_size = checks.integer(op, "out_channels", kernel_size), args[0]
+            if sizes[0] is not None:
+                self._stated_channels = checks.integer(op, "in_channels", sizes[0])
+            out, kernel = checks.integer(op, "out_channels", sizes[1]), sizes[2]
             stride, padding = given.get("stride", stride), given.get("padding", padding)
-        self.nb_kernels = checks.integer(op, "nb_kernels", nb_kernels)
-        self.kernel_size = checks.per_axis(op, "kernel_size", kernel_size, rank)
+        self.nb_kernels = checks.integer(op, "nb_kernels", out)
+        self.kernel_size = checks.per_axis(op, "kernel_size", kernel, rank)
         self.stride = checks.per_axis(op, "stride", stride, rank)
         self.dilation = checks.per_axis(op, "dilation", dilation, rank)
         self.padding = layer_padding(op, padding, pad_mode, rank)
+        self.padding_mode = checks.choice(op, "padding_mode", padding_mode, _PADDING_MODES)
         self.group = checks.integer(op, "group", group)
         self.bias, self.activation = checks.flag(op, "bias", bias), activation
         activation_function(op, activation)
@@ -107,6 +119,8 @@ class _Convolution(Layer):
     @functools.cached_property
     def handle(self) -> ConvHandle:
         """The layer's settings for `handles`. The layer itself does not read it."""
+        if self.padding_mode != "zeros":
+            raise AttributeError(f"{type(self).__name__}: a handle cannot hold a padding_mode")
         return ConvHandle(
             first_input(self),
             self.kernel_size,
@@ -128,6 +142,12 @@ class _Convolution(Layer):
             "dilation": self.dilation,
             "group": self.group,
         }
+        if self.padding_mode != "zeros":
+            check_rank(self, x, self._rank + 2)
+            geometry = self.kernel_size, self.stride, self.padding, self.dilation
+            window = slide(type(self).__name__, x.shape[2:], *geometry)
+            pads = [0, 0, *window.pad_begin, 0, 0, *window.pad_end]
+            x, settings["padding"] = autograd.pad(x, _PADDING_MODES[self.padding_mode], pads), 0
         if self.output_padding is None:
             y = autograd.conv(x, self.W, self.b, **settings)
         else:
@@ -151,7 +171,7 @@ class Conv2d(_Convolution):
 
     Stride and padding may follow by position. `in`, if given, must be the input's channels.
     `W` is (out, in / group, kh, kw), and `b` is (out,) or None. `padding` may also be
-    (top, bottom, left, right).
+    (top, bottom, left, right). `padding_mode` may be "reflect", "replicate" or "circular".
     """
 
     _rank = 2
@@ -167,6 +187,7 @@ class _Transposed(_Convolution):
     def __init__(self, *args: Any, output_padding: Sizes = 0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         op = type(self).__name__
+        checks.choice(op, "padding_mode", self.padding_mode, ["zeros"])
         self.output_padding = checks.per_axis(op, "output_padding", output_padding, self._rank, 0)
 
 

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from kancil import autograd, initializer
 from kancil._engine import checks
+from kancil._engine.hints import with_hints
 from kancil._ops.matmul import Matmul
-from kancil.layer._arguments import as_read, check_once, check_width, with_hints
+from kancil.layer._arguments import as_read, check_once, check_width
 from kancil.layer._base import Layer, check_rank, parameter
 from kancil.tensor import Tensor
 from kancil.tensor._base import call, check_tensors

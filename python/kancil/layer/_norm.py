@@ -7,10 +7,11 @@ from typing import ClassVar
 
 from kancil import autograd
 from kancil._engine import checks
+from kancil._engine.hints import with_hints
 from kancil._engine.ir import Shape
 from kancil.handles import BatchNormHandle
 from kancil.layer._activation import activation_function
-from kancil.layer._arguments import as_read, check_once, check_width, with_hints
+from kancil.layer._arguments import as_read, check_once, check_width
 from kancil.layer._base import Layer, check_rank, first_input, parameter
 from kancil.tensor import Tensor
 

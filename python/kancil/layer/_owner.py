@@ -9,7 +9,7 @@ from typing import Any
 
 from kancil._engine.claims import serve
 from kancil._engine.ir import Slot
-from kancil._engine.mode import current, is_training, setting
+from kancil._engine.mode import current, is_training, saves_gradients, setting
 from kancil._engine.tree import Tree, slots_within
 
 Method = Callable[..., Any]
@@ -26,6 +26,35 @@ class Written(set[Slot]):
     def __init__(self) -> None:
         self.replaced: list[tuple[Tree, str, Slot]] = []  # attributes given another tensor
         self.visitors: list[Tree] = []  # the layers that it calls and that no model holds
+
+
+class _Switches:
+    """Numbers the times at which modes are set."""
+
+    _latest = 0
+
+    def next(self) -> int:
+        self._latest += 1
+        return self._latest
+
+    def pass_beyond(self, number: int) -> None:
+        """That of a model from another process."""
+        self._latest = max(self._latest, number)
+
+
+switches = _Switches()
+
+
+class Training:
+    """Whether it runs in training mode."""
+
+    def __get__(self, layer: Any, owner: type) -> Any:
+        if layer is None:
+            return self
+        if layer._own_mode is not None:
+            return layer._own_mode and not current.dry_run
+        models = [] if current.owner is not None else layer._nearest_models()
+        return _deciding(models, None)._training if models else is_training()
 
 
 def _deciding(models: list[Any], caller: Any) -> Any:
@@ -68,11 +97,20 @@ def _outside_a_step(method: Method, layer: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def in_owners_mode(method: Method) -> Method:
-    @functools.wraps(method)
+def in_owners_mode(plain: Method) -> Method:
+    @functools.wraps(plain)
+    def in_own_mode(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with (
+            setting("caller_trains", current.gradients is None and saves_gradients()),
+            setting("training", self._own_mode and not current.dry_run),
+        ):
+            return plain(self, *args, **kwargs)
+
+    @functools.wraps(plain)
     def wrapper(self: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, Tree):  # a plain function, called through the class
-            return method(**kwargs) if self is _NOTHING else method(self, *args, **kwargs)
+            return plain(**kwargs) if self is _NOTHING else plain(self, *args, **kwargs)
+        method = plain if self._own_mode is None else in_own_mode
         models = self._nearest_models()
         if not models and current.owner is None and _needs_claim():
             return served(method, self, args, kwargs)

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 from kancil import autograd
 from kancil._engine import checks
+from kancil._engine.hints import with_hints
 from kancil.autograd._conv import Padding, Sizes
 from kancil.autograd._pool import resize
 from kancil.handles import PoolingHandle
-from kancil.layer._arguments import with_hints
 from kancil.layer._base import Layer, check_rank, first_input
 from kancil.layer._conv import layer_padding
 from kancil.tensor import Tensor
@@ -116,6 +116,36 @@ class GlobalAvgPool(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return as_one_op(autograd.globalaveragepool(x).reshape(x.shape[:2]), x)
+
+
+class _AdaptivePooling(Layer):
+    _rank: ClassVar[int]
+
+    @with_hints
+    def __init__(self, output_size: Sizes | Sequence[int | None]) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_rank(self, x, self._rank + 2)
+        return autograd.adaptive_avg_pool(x, self.output_size)
+
+
+class AdaptiveAvgPool1d(_AdaptivePooling):
+    """`autograd.adaptive_avg_pool` of (N, C, L)."""
+
+    _rank = 1
+
+
+class AdaptiveAvgPool2d(_AdaptivePooling):
+    """`autograd.adaptive_avg_pool` of (N, C, H, W)."""
+
+    _rank = 2
+
+
+class AdaptiveAvgPool3d(_AdaptivePooling):
+    """`autograd.adaptive_avg_pool` of (N, C, D, H, W)."""
+
+    _rank = 3
 
 
 class Upsample(Layer):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from kancil._engine import checks
 from kancil._engine.dispatch import transaction
+from kancil._engine.hints import F, keywords_of
 from kancil._engine.mode import current, setting
 from kancil._engine.tree import Names, Tree
 from kancil.layer._owner import Method, stepped
@@ -132,6 +133,61 @@ def prepared(op: str, targets: Mapping[str, Tensor], given: Mapping[str, Any]) -
                 raise ValueError(f"{op}: {name} has shape {target.shape}, not {shape}")
             copies[name] = Tensor._of(target._prepared_copy(f"{op}: {name}", given[name]))
     return copies
+
+
+def under_prefix(
+    op: str, targets: Mapping[str, Any], given: Mapping[str, Any], prefix: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The targets that `prefix` leaves, and the values that it leaves, under those names."""
+    if not isinstance(prefix, str):
+        raise TypeError(f"{op}: prefix must be a string such as 'backbone.', not {prefix!r}")
+    start = prefix.removesuffix(".") + "." if prefix else ""
+    inner = {name: t for name, t in targets.items() if name.startswith(start)}
+    part = {name.removeprefix(start): x for name, x in given.items() if name.startswith(start)}
+    if not (inner or part):
+        raise ValueError(
+            f"the prefix {prefix!r} starts none of the model's names, such as {list(targets)[:3]}, "
+            f"nor of those given, such as {list(given)[:3]}"
+        )
+    return inner or {**targets}, {start * bool(inner) + k: x for k, x in (part or given).items()}
+
+
+def matching(targets: Mapping[str, Tensor], given: Mapping[str, Any]) -> dict[str, Any]:
+    found = {
+        name: given[name]
+        for name, t in targets.items()
+        if name in given and checks.alike(np.shape(given[name]), t.shape)
+    }
+    if not found:
+        raise ValueError(
+            f"nothing given, such as {list(given)[:3]}, has the name and shape of one of the "
+            f"model's, such as {list(targets)[:3]}"
+        )
+    return found
+
+
+def selecting(method: F) -> F:
+    """Gives any class's `set_states` the keywords `strict` and `prefix`."""
+    own = method.__module__.startswith("kancil.") or {"strict", "prefix"}.isdisjoint(
+        keywords_of(method)
+    )
+
+    @functools.wraps(method)
+    def wrapper(
+        self: Layer, /, *args: Any, strict: bool = True, prefix: str = "", **kwargs: Any
+    ) -> Any:
+        if checks.flag("set_states", "strict", strict) and prefix == "":
+            return method(self, *args, **kwargs)
+        (given,), states = (*args, *kwargs.values()), as_tensors(self.get_states())
+        try:
+            targets, given = under_prefix("set_states", states, given, prefix)
+            if strict:
+                return method(self, {k: t for k, t in states.items() if k not in targets} | given)
+            return method(self, states | matching(targets, given))
+        except ValueError as error:
+            raise ValueError(f"set_states: {str(error).removeprefix('set_states: ')}") from None
+
+    return cast("F", wrapper) if own else method
 
 
 def _self_setting(layer: Layer, op: str) -> Iterator[Layer]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kancil._engine.dispatch import apply, download, run, upload
-from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Value
+from kancil._engine.ir import Backward, Gradients, Kept, Op, Spec, Value, no_second_derivative
 from kancil._engine.mode import current, is_training
 from kancil._ops.norm import Norm, NormBackward
 from kancil._ops.pointwise import ADD, MUL
@@ -60,6 +60,8 @@ class _Synchronized(Op):
         return [upload(row, xs[0].device) for row in sums]
 
     def gradient(self, c: Backward) -> Gradients:
+        if c.taped:
+            raise no_second_derivative("SyncBatchNorm")
         x, scale, _, mean, variance, factor = c.x
         dx, *own = apply(NormBackward(0, self.eps, frozen=True), x, c.dy, scale, mean, variance)
         if c.needs[0]:
@@ -100,7 +102,7 @@ class SyncBatchNorm(_BatchNorm):
         )
         rule = _Synchronized(eps, what)
         inputs = [x, scale, bias, *[constant] * 3]
-        track(lambda: OpNode(rule, saved, [y._value], inputs), inputs, [y])
+        track(lambda: OpNode(rule, saved, [y._value], Tensor, inputs), inputs, [y])
         for t, value in zip(running, blended, strict=True):
             t._overwrite(value)
         return activation_function(name, self.activation)(y)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from kancil._checkpoint.changes import Changes
 from kancil._checkpoint.files import FilePath
 from kancil._engine import checks
 from kancil._engine.dispatch import transaction
-from kancil._engine.mode import Mode, current, saves_gradients, setting
+from kancil._engine.mode import current, saves_gradients, setting
 from kancil._engine.tree import Names
 from kancil._graph.dry_run import DryRun
 from kancil._graph.explain import explain
@@ -21,12 +20,10 @@ from kancil._graph.replay import Replayer
 from kancil._graph.step import Call
 from kancil.layer import Layer
 from kancil.layer._base import wrap_method
-from kancil.layer._owner import Method, Written, served
+from kancil.layer._owner import Method, Written, served, switches
 from kancil.layer._states import optional
 from kancil.opt import DistOpt
 from kancil.tensor import Tensor
-
-_switches = itertools.count(1)
 
 
 def _is_frozen(net: Model) -> bool:
@@ -107,11 +104,13 @@ class Model(Layer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.training is not None or current.scope.records:
-            return self.forward(*args, **kwargs)
+            return super().__call__(*args, **kwargs)
         if self._training:
             for optimizer in [value for value in vars(self).values() if isinstance(value, DistOpt)]:
                 optimizer._begin(self)
         body = self.train_one_batch if self._training else self.forward
+        if self._forward_hooks and not self._training:
+            body = super().__call__
 
         def eagerly() -> Any:
             with transaction():
@@ -157,7 +156,7 @@ class Model(Layer):
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training, self._switched = bool(mode), next(_switches)
+        self._training, self._switched = bool(mode), switches.next()
 
     @property
     def graph_mode(self) -> bool:
@@ -171,19 +170,6 @@ class Model(Layer):
     def _changed(self, name: str) -> None:
         if name not in ("training", "graph_mode"):
             super()._changed(name)
-
-    def train(self, mode: bool = True) -> None:
-        """Sets the mode of this model and of those inside it, and `autograd.training`."""
-        switch = next(_switches)
-        for layer in self._descendants():
-            if isinstance(layer, Model):
-                layer._training, layer._switched = bool(mode), switch
-        if current.training is None:
-            Mode.default_training = bool(mode)
-
-    def eval(self) -> None:
-        """`train(False)`."""
-        self.train(False)
 
     def graph(self, mode: bool = True, sequential: bool = False) -> None:
         """Switches between recorded steps and eager ones. Steps always run in program order."""
@@ -222,14 +208,17 @@ class Model(Layer):
         self.graph(use_graph, sequential)
 
     def _start_in(self, mode: bool) -> None:
-        """`train(mode)`, but sparing borrowed layers and frozen models that are in eval mode."""
+        """`train(mode)`, but sparing borrowed layers, and layers and frozen models in eval mode."""
         models = [layer for layer in self._descendants() if isinstance(layer, Model)]
         frozen = [
             (net, net._switched)
             for net in models[1:]
             if net._switched and not net._training and _is_frozen(net)
         ]
+        resting = [layer for layer in self._descendants() if layer._own_mode is False]
         self.train(mode)
+        for layer in resting:
+            layer._take_mode(False)
         for net in models:
             net._switched = 0
         for net, switched in frozen:
@@ -249,15 +238,20 @@ class Model(Layer):
     ) -> None:
         """Writes SINGA's zip, or safetensors for a path with that suffix, whole or not at all.
 
-        `aux_states` are further Tensors, arrays or numbers, by name. With `optimizer`, its state
-        and the device's random state are saved too.
+        `aux_states` are further Tensors, arrays, numbers or strings, by name. With `optimizer`, or
+        a dict of several, its state and the device's random state are saved too.
         """
         states.save(self, fpath, aux_states, optimizer)
 
-    def load_states(self, fpath: FilePath, *, optimizer: Any = None) -> dict[str, Tensor]:
+    def load_states(
+        self, fpath: FilePath, *, optimizer: Any = None, strict: bool = True, prefix: str = ""
+    ) -> dict[str, Any]:
         """Loads what `save_states` wrote into a compiled model, and returns the aux states.
 
         With `optimizer`, its state and the device's random state are loaded too. A file that is
-        damaged or does not match raises ValueError, and nothing changes.
+        damaged or does not match raises ValueError, and nothing changes. `strict` and `prefix` are
+        as for `set_states`.
         """
-        return states.load(self, fpath, optimizer)
+        return states.load(
+            self, fpath, optimizer, checks.flag("load_states", "strict", strict), prefix
+        )

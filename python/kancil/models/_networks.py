@@ -1,94 +1,35 @@
-"""LeNet, ResNet, MobileNetV2 and U-Net."""
+"""The networks that have functions of their own. MobileNetV2 has torchvision's names here."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from kancil import autograd, layer
 from kancil._engine import checks
 from kancil.model import Model
+from kancil.models._base import Classifier, Form, Network, conv, head, norm, pooled
+from kancil.models._resnet import ResNet
 from kancil.tensor import Tensor
 
 
-class _Classifier(Model):
-    def train_one_batch(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        if self.optimizer is None:
-            raise RuntimeError("training needs an optimizer: call set_optimizer() first")
-        out = self.forward(x)
-        loss = autograd.softmax_cross_entropy(out, y)
-        self.optimizer(loss)
-        return out, loss
-
-
-def _conv(channels: int, kernel: int, stride: int = 1, group: int = 1) -> layer.Conv2d:
-    return layer.Conv2d(
-        channels, kernel, stride=stride, padding=kernel // 2, group=group, bias=False
-    )
-
-
-def _norm(activation: str | None = None) -> layer.BatchNorm2d:
-    return layer.BatchNorm2d(momentum=0.1, activation=activation)
-
-
-def _pooled(x: Tensor) -> Tensor:
-    return autograd.flatten(autograd.globalaveragepool(x))
-
-
-class _LeNet(_Classifier):
+class _LeNet(Classifier):
     def __init__(self, num_classes: int) -> None:
+        super().__init__(Form("", num_classes))
         self.conv1 = layer.Conv2d(20, 5, activation="relu")
         self.conv2 = layer.Conv2d(50, 5, activation="relu")
-        self.fc1, self.fc2 = layer.Linear(500), layer.Linear(num_classes)
+        self.fc1, self.fc2 = layer.Linear(500), head(num_classes)
 
-    def forward(self, x: Tensor) -> Any:
-        x = autograd.max_pool(self.conv1(x), 2)
-        x = autograd.max_pool(self.conv2(x), 2)
+    def _maps(self, x: Tensor) -> Iterator[Tensor]:
+        for stage in self.conv1, self.conv2:
+            yield (x := autograd.max_pool(stage(x), 2))
+
+    def forward_head(self, x: Tensor) -> Any:
         return self.fc2(autograd.relu(self.fc1(autograd.flatten(x))))
 
 
-class _Residual(layer.Layer):
-    """Two 3x3 convolutions, or as a bottleneck, one between two 1x1 convolutions."""
-
-    def __init__(self, width: int, stride: int, bottleneck: bool, projects: bool) -> None:
-        plan = [(width, 3, stride), (width, 3, 1)]
-        if bottleneck:
-            plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-        self._depth = len(plan)
-        for i, settings in enumerate(plan, 1):
-            setattr(self, f"conv{i}", _conv(*settings))
-            setattr(self, f"bn{i}", _norm("relu" if i < len(plan) else None))
-        self.downsample = None
-        if projects:
-            self.downsample = layer.Sequential(_conv(plan[-1][0], 1, stride), _norm())
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = x
-        for i in range(1, self._depth + 1):
-            y = getattr(self, f"bn{i}")(getattr(self, f"conv{i}")(y))
-        return autograd.relu(y + (self.downsample(x) if self.downsample else x))
-
-
-class _ResNet(_Classifier):
-    def __init__(self, classes: int, depths: list[int], bottleneck: bool, small: bool) -> None:
-        self._small, self._architecture = small, "resnet50" if bottleneck else "resnet18"
-        self.conv1, self.bn1 = _conv(64, 3) if small else _conv(64, 7, 2), _norm("relu")
-        for i, depth in enumerate(depths):
-            blocks = [_Residual(64 << i, 2 if i else 1, bottleneck, bottleneck or i > 0)]
-            blocks += [_Residual(64 << i, 1, bottleneck, False) for _ in range(depth - 1)]
-            setattr(self, f"layer{i + 1}", layer.Sequential(*blocks))
-        self.fc = layer.Linear(classes)
-
-    def forward(self, x: Tensor) -> Any:
-        x = self.bn1(self.conv1(x))
-        if not self._small:
-            x = autograd.max_pool(x, 3, stride=2, padding=1)
-        for i in range(1, 5):
-            x = getattr(self, f"layer{i}")(x)
-        return self.fc(_pooled(x))
-
-
 def _conv_relu6(channels: int, kernel: int, stride: int = 1, group: int = 1) -> layer.Sequential:
-    return layer.Sequential(_conv(channels, kernel, stride, group), _norm("relu6"))
+    return layer.Sequential(conv(channels, kernel, stride, group), norm("relu6"))
 
 
 class _InvertedResidual(layer.Layer):
@@ -97,17 +38,16 @@ class _InvertedResidual(layer.Layer):
         widen = [_conv_relu6(wide, 1)] if expansion > 1 else []
         self._adds = stride == 1 and before == after
         self.conv = layer.Sequential(
-            *widen, _conv_relu6(wide, 3, stride, wide), _conv(after, 1), _norm()
+            *widen, _conv_relu6(wide, 3, stride, wide), conv(after, 1), norm()
         )
 
     def forward(self, x: Tensor) -> Any:
         return x + self.conv(x) if self._adds else self.conv(x)
 
 
-class _MobileNetV2(_Classifier):
-    _architecture = "mobilenet_v2"
-
+class _MobileNetV2(Classifier):
     def __init__(self, num_classes: int) -> None:
+        super().__init__(Form("mobilenet_v2", num_classes))
         blocks: list[layer.Layer] = [_conv_relu6(32, 3, 2), _InvertedResidual(32, 16, 1, 1)]
         before = 16
         for after, count, stride in [
@@ -123,19 +63,23 @@ class _MobileNetV2(_Classifier):
                 before = after
         self.features = layer.Sequential(*blocks, _conv_relu6(1280, 1))
         # The dropout is off until its ratio is assigned.
-        self.classifier = layer.Sequential(layer.Dropout(0), layer.Linear(num_classes))
+        self.classifier = layer.Sequential(layer.Dropout(0), head(num_classes))
 
-    def forward(self, x: Tensor) -> Any:
-        return self.classifier(_pooled(self.features(x)))
+    def _maps(self, x: Tensor) -> Iterator[Tensor]:
+        for i, block in enumerate(self.features):
+            x = block(x)
+            if i in (1, 3, 6, 13, 18):
+                yield x
+
+    def forward_head(self, x: Tensor) -> Any:
+        return self.classifier(pooled(x))
 
 
 def _double_conv(width: int) -> layer.Sequential:
-    return layer.Sequential(
-        *(x for _ in range(2) for x in (_conv(width, 3), _norm(), layer.ReLU()))
-    )
+    return layer.Sequential(*(x for _ in range(2) for x in (conv(width, 3), norm(), layer.ReLU())))
 
 
-class _UNet(_Classifier):
+class _UNet(Network):
     def __init__(self, num_classes: int) -> None:
         self.down = [_double_conv(width) for width in (32, 64, 128, 256)]
         self.up = [layer.ConvTranspose2d(width, 2, stride=2) for width in (128, 64, 32)]
@@ -154,26 +98,26 @@ class _UNet(_Classifier):
         return self.head(x)
 
 
-def lenet(num_classes: int = 10) -> Model:
+def lenet(num_classes: int = 10) -> Classifier:
     """Two 5x5 convolutions of 20 and 50 channels, and a hidden layer of 500, for 28x28 images."""
-    return _LeNet(checks.integer("lenet", "num_classes", num_classes))
+    return _LeNet(checks.integer("lenet", "num_classes", num_classes, 0))
 
 
-def resnet18(num_classes: int = 1000, small_input: bool = False) -> Model:
+def resnet18(num_classes: int = 1000, small_input: bool = False) -> Classifier:
     """ResNet-18. `small_input`, for images of about 32x32, has a 3x3 stem and no max pool."""
-    classes = checks.integer("resnet18", "num_classes", num_classes)
-    return _ResNet(classes, [2, 2, 2, 2], False, small_input)
+    classes = checks.integer("resnet18", "num_classes", num_classes, 0)
+    return ResNet(Form("resnet18", classes), (2, 2, 2, 2), 0, small=small_input)
 
 
-def resnet50(num_classes: int = 1000) -> Model:
+def resnet50(num_classes: int = 1000) -> Classifier:
     """ResNet-50, with the stride on each bottleneck's 3x3 convolution."""
-    classes = checks.integer("resnet50", "num_classes", num_classes)
-    return _ResNet(classes, [3, 4, 6, 3], True, False)
+    classes = checks.integer("resnet50", "num_classes", num_classes, 0)
+    return ResNet(Form("resnet50", classes), (3, 4, 6, 3))
 
 
-def mobilenet_v2(num_classes: int = 1000) -> Model:
+def mobilenet_v2(num_classes: int = 1000) -> Classifier:
     """MobileNetV2 at width 1."""
-    return _MobileNetV2(checks.integer("mobilenet_v2", "num_classes", num_classes))
+    return _MobileNetV2(checks.integer("mobilenet_v2", "num_classes", num_classes, 0))
 
 
 def unet(num_classes: int) -> Model:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import warnings
 
+import numpy as np
+
 from kancil._checkpoint import files
 from kancil._checkpoint.format import Arrays
 from kancil._checkpoint.states import check_match, made_states
-from kancil.layer import Layer, Linear
-from kancil.models._config import check_network
+from kancil.layer import Identity, Layer, Linear
+from kancil.models._base import Classifier
+from kancil.models._config import check_network, inputs_of
 from kancil.models._weight_files import read_config, read_weights
 
 _OP = "load_pretrained"
@@ -28,32 +31,47 @@ def load_pretrained(net: Layer, source: str | os.PathLike[str]) -> None:
     """
     if not isinstance(net, Layer):
         raise TypeError(f"{_OP}: needs a model, then a source, not {type(net).__name__} first")
+    made_states(_OP, net)
+    with files.naming(_OP, source):
+        if not (isinstance(net, Classifier) and net._form.name):
+            return assign(net, read_weights(source), source)
+        check_network(config := read_config(source), net._form.name, net._pooling)
+        inputs = inputs_of(config, net.preprocessing)
+        assign(net, read_weights(source), source)
+        net.preprocessing = inputs
+
+
+def assign(net: Layer, arrays: Arrays, source: object = None) -> None:
+    """With a `source`, it warns of a fresh head."""
     states = made_states(_OP, net)
     linears = [x for x in net._descendants() if isinstance(x, Linear) and x._initialized]
     names = {id(t): _pytorch_name(name) for name, t in states.items()}
     wanted = {names[id(t)]: t for t in states.values()}
+    saved = plain_names(arrays, set(wanted))
+    if isinstance(net, Classifier):  # the parts that it was made without
+        absent = tuple(f"{path}." for path, x in net.named_layers() if isinstance(x, Identity))
+        saved = {name: array for name, array in saved.items() if not name.startswith(absent)}
+    for name in {names[id(linear.W)] for linear in linears} & saved.keys():
+        saved[name] = saved[name].T
     notice = None
-    with files.naming(_OP, source):
-        if network := getattr(net, "_architecture", None):
-            check_network(read_config(source), network)
-        saved = _with_torchvision_names(read_weights(source), set(wanted))
-        for name in {names[id(linear.W)] for linear in linears} & saved.keys():
-            saved[name] = saved[name].T
-        if linears and (weight := saved.get(names[id(linears[-1].W)])) is not None:
-            head = linears[-1]
-            features, classes = head.W.shape
-            if weight.ndim == 2 and weight.shape[0] == features and weight.shape[1] != classes:
-                notice = (
-                    f"{_OP}: {source} has {weight.shape[1]} classes and the model {classes}, "
-                    f"so {head.name} is a fresh head, which needs training"
-                )
-                for t in head.get_states().values():
-                    del wanted[names[id(t)]]
-                    saved.pop(names[id(t)], None)
-        check_match(wanted, saved)
-        if notice:
-            warnings.warn(notice, stacklevel=2)
-        net.set_states({k: saved[names[id(t)]] for k, t in states.items() if names[id(t)] in saved})
+    if linears and not (isinstance(net, Classifier) and not net.num_classes):
+        head = linears[-1]
+        features, classes = head.W.shape
+        weight = saved.get(names[id(head.W)])
+        headless = weight is None and isinstance(net, Classifier)
+        shape = (features, 0) if headless else np.shape(weight)  # type: ignore[arg-type]
+        if shape[:-1] == (features,) and shape[1] != classes:
+            notice = (
+                f"{_OP}: {source} has {shape[1]} classes and the model {classes}, "
+                f"so {head.name} is a fresh head, which needs training"
+            )
+            for t in head.get_states().values():
+                del wanted[names[id(t)]]
+                saved.pop(names[id(t)], None)
+    check_match(wanted, saved)
+    if notice and source is not None:
+        warnings.warn(notice, stacklevel=4)
+    net.set_states({k: saved[names[id(t)]] for k, t in states.items() if names[id(t)] in saved})
 
 
 def _pytorch_name(name: str) -> str:
@@ -61,7 +79,7 @@ def _pytorch_name(name: str) -> str:
     return path + dot + _LEAVES.get(leaf, leaf)
 
 
-def _with_torchvision_names(arrays: Arrays, wanted: set[str]) -> Arrays:
+def plain_names(arrays: Arrays, wanted: set[str]) -> Arrays:
     renamed: Arrays = {}
     names = {name: _unwrapped(name, wanted) for name in arrays}
     is_timms = "conv_stem.weight" in names.values() and "features.0.0.weight" in wanted

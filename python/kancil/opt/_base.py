@@ -8,10 +8,10 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kancil import _core, autograd, tensor
-from kancil._engine import checks
+from kancil._engine import checks, hints
 from kancil._engine.dispatch import apply, immediately, run, transaction
 from kancil._engine.ir import Changes, Op, Value, float32
 from kancil._engine.mode import current, setting
@@ -105,7 +105,7 @@ class Optimizer(Watched):
     _guarded: tuple[object, object] = None, None
     _baked = False  # whether a recorded body has ever assigned a setting
     _applied: dict[Entry, None] = {}  # noqa: RUF012  # by hand since the last step; replaced first
-    lr: Any
+    _window = 0  # the calls whose mean is being flushed
 
     def __init__(
         self,
@@ -117,6 +117,11 @@ class Optimizer(Watched):
         groups: Groups | None = None,
         params: Params | None = None,
     ) -> None:
+        if isinstance(lr, Tree | Mapping | list | Iterator):
+            raise TypeError(
+                f"{type(self).__name__}: lr comes first, and cannot be a {type(lr).__name__}. "
+                "It updates whatever the loss reaches, or with params=, only those"
+            )
         if dtype_code(type(self).__name__, dtype) != float32:
             raise TypeError(f"{type(self).__name__}: dtype must be float32")
         self._selection: Selection | None = None
@@ -127,6 +132,7 @@ class Optimizer(Watched):
         self._flags: tuple[Callable[[], object], dict[Entry, bool]] = (type(None), {})
         with immediately():
             self.step_counter, self._step_rest = tensor.zeros((1,)), tensor.zeros((1,))
+            self._grad_norm = tensor.zeros((1,))
             self._calls = Tensor((1,), dtype=tensor.int32)
         self.lr, self.accumulate, self.clip_norm = lr, accumulate, clip_norm
         self.groups, self.params = groups, params
@@ -136,6 +142,26 @@ class Optimizer(Watched):
         source = next(c for c in cls.__mro__ if "apply" in vars(c))
         if source is cls or not issubclass(source, Optimizer):
             cls.apply = _by_hand(vars(source)["apply"])  # type: ignore[method-assign]
+
+    if not TYPE_CHECKING:
+        __getattr__ = hints.attribute_hints("Optimizer")
+
+    @property
+    def lr(self) -> Any:
+        """The schedule of the rate. A number or a schedule can be assigned, as by `lr *= 0.5`."""
+        if "lr" not in vars(self):
+            raise AttributeError(f"{type(self).__name__} has no lr: call Optimizer.__init__")
+        vars(schedule := vars(self)["lr"])["_reader"] = weakref.ref(self)
+        return schedule
+
+    @lr.setter
+    def lr(self, schedule: Any) -> None:
+        vars(self)["lr"] = schedule
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """With `clip_norm`, the joint L2 norm of the last update's gradients, before clipping."""
+        return None if self.clip_norm is None else self._grad_norm.deepcopy()
 
     @property
     def params(self) -> list[Any] | None:
@@ -202,7 +228,9 @@ class Optimizer(Watched):
             current.scope.repeat()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_flags": (type(None), {}), "_applied": {}, "_guarded": (None, None)}
+        nobody = type(None)
+        fresh: dict[str, Any] = {"_flags": (nobody, {}), "_applied": {}, "_guarded": (None, None)}
+        return vars(self) | fresh | {"_holder": nobody}
 
     def _held_by(self, holder: Tree) -> None:
         vars(self)["_holder"] = weakref.ref(holder)
@@ -259,7 +287,7 @@ class Optimizer(Watched):
         current.scope.refresh(self._send)
         self._setting_tensors.move(device)
         with immediately():
-            for counter in (self.step_counter, self._step_rest, self._calls):
+            for counter in (self.step_counter, self._step_rest, self._calls, self._grad_norm):
                 counter.to_device(device)
 
     def _number(self, key: Key) -> Tensor:
@@ -267,14 +295,17 @@ class Optimizer(Watched):
             return tensor.from_numpy([float(self._plain_settings()[key])], self.step_counter.device)
         return self._setting_tensors[key]
 
+    def _step(self) -> Step:
+        step = Step._of(alias(self.step_counter._value))
+        step._rest = self._step_rest
+        return step
+
     def _setting(self, name: str) -> Tensor:
         schedule = getattr(self, name)
         if type(schedule) is Constant:
             return self._number(name)
-        step = Step._of(alias(self.step_counter._value))
-        step._rest = self._step_rest
         with autograd.no_grad():
-            value = schedule(step)
+            value = schedule(self._step())
             check_tensors(f"the schedule of {name}", value)
             check = Within(f"{type(self).__name__}: {name}", self._limits[name])
             return Tensor._of(run(check, value.reshape(1).as_type(float32)._value))
@@ -386,14 +417,30 @@ class Optimizer(Watched):
         with transaction(commit_nested=False):
             if self._gathers:
                 self._descend([])
-            with autograd.no_grad(), setting("written", None):
-                if self._updates_now():
-                    counter = self.step_counter, self._step_rest
-                    news = apply(Count(1), *(t._value for t in counter))
-                    for t, new in zip(counter, news, strict=True):
-                        t._overwrite(new)
-                if self.accumulate > 1:
-                    self._calls += tensor.from_numpy([1], self._calls.device)
+            self._count_call(self._updates_now())
+
+    def _count_call(self, updates: bool) -> None:
+        with autograd.no_grad(), setting("written", None):
+            if updates:
+                counter = self.step_counter, self._step_rest
+                news = apply(Count(1), *(t._value for t in counter))
+                for t, new in zip(counter, news, strict=True):
+                    t._overwrite(new)
+            if self.accumulate > 1:
+                self._calls += tensor.from_numpy([1], self._calls.device)
+
+    def flush(self) -> None:
+        """With `accumulate`, updates now with the mean of the calls so far, if there are any."""
+        self._watch()
+        period = self.accumulate
+        if not (calls := current.scope.decide(self._calls._slot, lambda n: n % period)):
+            return
+        with transaction(commit_nested=False):
+            with _core.Setting(self, "_window", calls, None, None):
+                self._descend([])
+            # The count rises one at a time, as `decide` expects.
+            for call in range(calls, period):
+                self._count_call(updates=call == calls)
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
         """The op that updates a parameter, and the kinds of its state."""
@@ -444,16 +491,19 @@ class Optimizer(Watched):
 
     def _updates_now(self) -> bool:
         period = self.accumulate
-        return period == 1 or current.scope.decide(
-            self._calls._slot, lambda n: (n + 1) % period == 0
+        return (
+            period == 1
+            or self._window > 0
+            or current.scope.decide(self._calls._slot, lambda n: (n + 1) % period == 0)
         )
 
     def _gradient_scale(self, due: Due) -> Tensor:
-        mean = 1 / self.accumulate
+        mean = 1 / (self._window or self.accumulate)
         if self.clip_norm is None:
             return tensor.from_numpy([mean], self.step_counter.device)
         lengths = run(Concat(0), *(run(Length(), g._value) for _, g in due))
         norm = Tensor._of(run(Length(), lengths)) * mean
+        self._grad_norm.copy_from(norm)
         return autograd.clip(self._number("clip_norm") / norm, None, 1) * mean
 
     def get_states(self) -> dict[str, Any]:

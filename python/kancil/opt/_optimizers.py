@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
+from kancil._engine.hints import with_hints
 from kancil._engine.ir import Op, float32
 from kancil._ops.update import AdaGradStep, AdamStep, RmsPropStep, SgdStep
 from kancil.opt._base import Optimizer
@@ -33,6 +34,7 @@ class SGD(Optimizer):
         "dampening": 1,
     }
 
+    @with_hints
     def __init__(
         self,
         lr: Setting = 0.1,
@@ -72,6 +74,7 @@ class RMSProp(Optimizer):
 
     _limits: ClassVar = {"lr": math.inf, "weight_decay": math.inf, "rho": 1, "epsilon": math.inf}
 
+    @with_hints
     def __init__(
         self,
         lr: Setting = 0.1,
@@ -98,6 +101,7 @@ class AdaGrad(Optimizer):
 
     _limits: ClassVar = {"lr": math.inf, "weight_decay": math.inf, "epsilon": math.inf}
 
+    @with_hints
     def __init__(
         self,
         lr: Setting = 0.1,
@@ -131,6 +135,7 @@ class Adam(Optimizer):
         "epsilon": math.inf,
     }
 
+    @with_hints
     def __init__(
         self,
         lr: Setting = 0.1,
@@ -157,6 +162,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam whose weight decay stays out of the gradient: p -= lr * weight_decay * p."""
 
+    @with_hints
     def __init__(
         self,
         lr: Setting = 1e-3,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kancil import autograd, tensor
@@ -30,7 +31,12 @@ def counted(step: Tensor, count: Count) -> Step:
 
 
 class DecayScheduler(Watched):
-    """Subclasses define `call`, from the step count to the value, both Tensors of shape (1,)."""
+    """Subclasses define `call`, from the step count to the value, both Tensors of shape (1,).
+
+    Times a number, it is a schedule again. `float(optimizer.lr)` is the rate of the next update.
+    """
+
+    _reader: Callable[[], Any] = type(None)
 
     def __init__(self, init_value: float) -> None:
         self.init_value = checks.real(type(self).__name__, "init_value", init_value)
@@ -43,12 +49,66 @@ class DecayScheduler(Watched):
         """The value at that step."""
         raise NotImplementedError(f"{type(self).__name__} has no call method")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reader"}
+
+    def __float__(self) -> float:
+        """Its value at the next update of the optimizer that it was last taken from."""
+        optimizer = self._reader()
+        with autograd.no_grad():
+            return float(self(tensor.zeros((1,)) if optimizer is None else optimizer._step()))
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else str(self)
+
+    def __mul__(self, factor: float) -> DecayScheduler:
+        if not isinstance(factor, numbers.Real):
+            return NotImplemented
+        return _Scaled(self, factor)
+
+    def __rmul__(self, factor: float) -> DecayScheduler:
+        return self * factor
+
+    def __truediv__(self, divisor: float) -> DecayScheduler:
+        return self * (1 / divisor)
+
+    def __lt__(self, other: float) -> bool:
+        return float(self) < float(other)
+
+    def __gt__(self, other: float) -> bool:
+        return float(self) > float(other)
+
+
+class _Scaled(DecayScheduler):
+    def __init__(self, schedule: DecayScheduler, factor: float) -> None:
+        self.schedule, self.factor = schedule, checks.real("lr", "the factor", factor, 0)
+
+    @property
+    def init_value(self) -> float:  # type: ignore[override]
+        return self.schedule.init_value * self.factor
+
+    def call(self, step: Tensor) -> Any:
+        return self.schedule(step) * self.factor
+
+    def __mul__(self, factor: float) -> DecayScheduler:
+        return self.schedule * (self.factor * factor)
+
 
 class Constant(DecayScheduler):
     """`init_value` at every step."""
 
     def call(self, step: Tensor) -> Tensor:
         return tensor.from_numpy([float(self.init_value)], step.device)
+
+    def __float__(self) -> float:
+        return float(self.init_value) if type(self) is Constant else super().__float__()
+
+    def __mul__(self, factor: float) -> DecayScheduler:
+        plain = type(self) is Constant and isinstance(factor, int | float)
+        return Constant(self.init_value * factor) if plain else super().__mul__(factor)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.init_value})"
 
 
 class ExponentialDecay(DecayScheduler):
@@ -102,6 +162,22 @@ class CosineDecay(DecayScheduler):
         left = counted(step, Count(self.decay_steps, sign=-1)) / self.decay_steps
         # This is (1 + cos) / 2, without the cancellation near the end.
         share = autograd.sin(left * (math.pi / 2)) ** 2
+        return share * self.init_value + (1 - share) * self.final_value
+
+
+class PolynomialDecay(DecayScheduler):
+    """From `init_value` to `final_value` as (1 - step / decay_steps) ** power; then it stays."""
+
+    def __init__(
+        self, init_value: float, decay_steps: float, final_value: float = 0, power: float = 1.0
+    ) -> None:
+        super().__init__(init_value)
+        self.decay_steps = checks.real("PolynomialDecay", "decay_steps", decay_steps, 1)
+        self.final_value = checks.real("PolynomialDecay", "final_value", final_value, 0)
+        self.power = checks.real("PolynomialDecay", "power", power, 0)
+
+    def call(self, step: Tensor) -> Tensor:
+        share = (counted(step, Count(self.decay_steps, sign=-1)) / self.decay_steps) ** self.power
         return share * self.init_value + (1 - share) * self.final_value
 
 

@@ -14,23 +14,13 @@ from kancil._engine.ir import float32, int32
 from kancil._ops.create import Random, draw
 from kancil._ops.integers import Exact
 from kancil._ops.pointwise import MASK, Sum
-from kancil._ops.pool import GlobalAverage
-from kancil.pytorch._table import (
-    NARROW,
-    TABLE,
-    Site,
-    along,
-    axes_of,
-    detached,
-    need,
-    need_room,
-    shaped,
-    translates,
-)
-from kancil.tensor import Tensor, concatenate
-from kancil.tensor._base import call
+from kancil.pytorch._table import NARROW, TABLE, Site, axes_of, need, need_room, translates
+from kancil.tensor import Tensor
+from kancil.tensor._base import call, detached, widened
 from kancil.tensor._combine import combine
-from kancil.tensor._math import summed, unary
+from kancil.tensor._math import unary
+from kancil.tensor._rearrange import shaped
+from kancil.tensor._reduce import averaged, finite, spread, summed
 
 Operand = Tensor | float
 
@@ -45,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": autograd.swish,
     "log_sigmoid": autograd.logsigmoid,
     "hardsigmoid": lambda x: autograd.hardsigmoid(x, 1 / 6),
-    "rsqrt": lambda x: autograd.reciprocal(autograd.sqrt(x)),
+    "rsqrt": lambda x: x**-0.5,
     "log2": lambda x: autograd.log(x) / math.log(2),
     "log10": lambda x: autograd.log(x) / math.log(10),
     "square": lambda x: x**2,
@@ -160,16 +150,6 @@ def _remainder(y: Site, x: Operand, other: Operand) -> Tensor:
 @translates("pow")
 def _pow(y: Site, x: Operand, exponent: Operand) -> Tensor:
     need(y.dtype.is_floating_point, "integers")
-    if isinstance(x, Tensor) and not isinstance(exponent, Tensor):
-        x = y.cast(x)
-        short = {
-            1: lambda t: t,
-            3: lambda t: t**2 * t,
-            0.5: autograd.sqrt,
-            -0.5: _FUNCTIONS["rsqrt"],
-        }
-        if form := short.get(exponent):
-            return form(x)  # type: ignore[no-any-return]
     return _arithmetic(y, "pow", x, exponent)
 
 
@@ -269,9 +249,8 @@ def _count(x: Tensor, dim: Any) -> int:
 
 def average(x: Tensor, dim: Any) -> Tensor:
     """The axes stay, with length 1."""
-    axes, count = axes_of(x, dim), _count(x, dim)
-    spatial = x.ndim() > 3 and axes == tuple(range(2, x.ndim()))
-    return call(GlobalAverage.of(x.shape) if spatial else Sum(axes, 1 / count), x)
+    _count(x, dim)
+    return averaged(x, axes_of(x, dim))
 
 
 @translates("sum")
@@ -282,18 +261,13 @@ def _sum(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 @translates("cumsum")
 def _cumsum(y: Site, x: Tensor, dim: int) -> Tensor:
-    """Each pass doubles the run that an element has summed."""
-    x, length = y.widened(y.cast(x)), x.shape[dim]
-    for step in (2**i for i in range(max(length - 1, 0).bit_length())):
-        done, rest = autograd.split(x, dim, [step, length - step])
-        x = concatenate([done, _arithmetic(y, "add", rest, along(x, dim, slice(-step)))], dim)
-    return x
+    return autograd.cumsum(y.cast(x), dim)
 
 
 @translates("histc")
 def _histogram(y: Site, x: Tensor, bins: int, min: float, max: float) -> Tensor:
     need(y.dtype == torch.float32 and -math.inf < min < max < math.inf, "this dtype or range")
-    x = y.widened(detached(x).reshape(-1))
+    x = widened(detached(x).reshape(-1))
     inside = (x >= min) * (x <= max)
     places = autograd.clip(call(MASK, (x - min) * bins / (max - min), inside), 0, bins - 1)
     return autograd.scatter_elements(y.full(0), places.as_type(int32), inside, reduction="add")
@@ -323,15 +297,8 @@ def _variance(
 ) -> Tensor | list[Tensor]:
     freedom = _count(x, dim) - (unbiased if correction is None else correction)
     need(freedom > 0, "no degrees of freedom")
-    mean = average(x, dim)
-    centred = x - detached(mean)
-    if y.name.startswith("std"):  # the root's slope would magnify the rounding of a constant's mean
-        first = tuple(slice(1 if i in axes_of(x, dim) else None) for i in range(x.ndim()))
-        centred = x - detached(x)[first]
-        centred = centred - detached(average(centred, dim))
-    spread = call(Sum(axes_of(x, dim), 1 / freedom, "square"), centred)
-    spread = shaped(unary("root", spread) if y.name.startswith("std") else spread, y.shape)
-    return [spread, shaped(mean, y.shape)] if y.name.endswith("mean") else spread
+    result = shaped(spread(x, axes_of(x, dim), freedom, y.name.startswith("std")), y.shape)
+    return [result, shaped(average(x, dim), y.shape)] if y.name.endswith("mean") else result
 
 
 @translates("linalg_vector_norm norm")
@@ -351,11 +318,6 @@ def _peak(x: Tensor, dim: Any, largest: bool = True) -> Tensor:
     return detached(reduce(detached(x), axes_of(x, dim)) if x.ndim() else x)
 
 
-def _finite(peak: Tensor) -> Tensor:
-    """A constant, with 0 for an infinity or NaN."""
-    return detached(call(MASK, peak, abs(peak) < math.inf))
-
-
 @translates("amax amin")
 def _extreme(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Equal values share the gradient."""
@@ -363,7 +325,7 @@ def _extreme(y: Site, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tens
     if x.requires_grad and x.dtype == float32:
         ties = detached((x == peak) + ((x == x) == 0))
         count = detached(call(Sum(axes_of(x, dim)), ties))
-        slope = call(MASK, x - _finite(peak), ties)  # carries the gradient, and changes no peak
+        slope = call(MASK, x - finite(peak), ties)  # carries the gradient, and changes no peak
         peak = peak + call(Sum(axes_of(x, dim)), slope) / count
     return shaped(peak, y.shape)
 
@@ -391,20 +353,14 @@ def _softmax(y: Site, x: Tensor, dim: int, half_to_float: bool = False) -> Tenso
     return autograd.softmax(y.cast(x), dim, flatten=False)
 
 
-def _log_total(x: Tensor, dim: Any) -> Tensor:
-    return autograd.log(call(Sum(axes_of(x, dim)), autograd.exp(x)))
-
-
 @translates("log_softmax _log_softmax")
 def _log_softmax(y: Site, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
-    shifted = y.cast(x) - _peak(x, dim)
-    return shifted - _log_total(shifted, dim)  # type: ignore[no-any-return]
+    return autograd.log_softmax(y.cast(x), axes_of(x, dim))
 
 
 @translates("logsumexp")
 def _logsumexp(y: Site, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
-    peak = _finite(_peak(x := y.cast(x), dim))
-    return shaped(_log_total(x - peak, dim) + peak, y.shape)
+    return shaped(autograd.logsumexp(x, axes_of(x, dim)), y.shape)
 
 
 def _drawn(y: Site, distribution: str, a: float, b: float, generator: Any = None) -> Tensor:

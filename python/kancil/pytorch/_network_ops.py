@@ -14,9 +14,10 @@ from kancil._ops.matmul import Matmul
 from kancil._ops.norm import Norm, RunningStatistics
 from kancil.autograd._norm import check_input
 from kancil.autograd._norm import shaped as vector
-from kancil.pytorch._table import Site, detached, need, shaped, spread, translates
+from kancil.pytorch._table import Site, need, translates
 from kancil.tensor import Tensor
-from kancil.tensor._base import call, call_all
+from kancil.tensor._base import call, call_all, detached
+from kancil.tensor._rearrange import expanded, shaped
 
 # Autocast chooses their precision.
 PRODUCTS = frozenset(
@@ -195,7 +196,7 @@ def _attention(
         if enable_gqa and not broadcasts and 1 < x.shape[-3] < whole[-1]:
             x = x.repeat(whole[-1] // x.shape[-3], -3)
         if not broadcasts or (len(lead) > 2 and math.prod(x.shape[:-3]) > 1):
-            x = spread(x, (*whole[:-1], x.shape[-3] if broadcasts else whole[-1], *x.shape[-2:]))
+            x = expanded(x, (*whole[:-1], x.shape[-3] if broadcasts else whole[-1], *x.shape[-2:]))
         return shaped(x, (math.prod(x.shape[:-3]), *x.shape[-3:]))
 
     if attn_mask is not None:

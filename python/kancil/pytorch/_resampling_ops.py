@@ -12,18 +12,17 @@ from numpy.typing import NDArray
 
 from kancil import autograd
 from kancil._engine.dispatch import immediately
-from kancil._engine.ir import Shape, int32
+from kancil._engine.ir import Shape
 from kancil._ops.matmul import Matmul
-from kancil._ops.pointwise import MASK
-from kancil.autograd._index import constant
 from kancil.autograd._pool import resize
 from kancil.pytorch._math_ops import average
 from kancil.pytorch._network_ops import batched, per_axis
 from kancil.pytorch._nodes import Mode
-from kancil.pytorch._table import Site, detached, need, shaped, translates
+from kancil.pytorch._table import Site, need, translates
 from kancil.tensor import Tensor
 from kancil.tensor._base import call
-from kancil.tensor._math import unary
+from kancil.tensor._indexing import constant
+from kancil.tensor._rearrange import shaped
 
 _MOST_WEIGHTS = 1 << 22  # of the matrix that resizes one axis
 
@@ -93,14 +92,6 @@ def _by_axes(y: Site, x: Tensor, rank: int, given: dict[str, Any], picks: bool =
     return x
 
 
-def _windows(y: Site, x: Tensor) -> Shape | None:
-    """Those of an adaptive pooling, if they tile the input."""
-    pairs = list(zip(x.shape, y.shape, strict=True))[-_rank(y) :]
-    return (
-        tuple(m // n for m, n in pairs) if all(m and n and m % n == 0 for m, n in pairs) else None
-    )
-
-
 @translates("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 def _adaptive_average(y: Site, x: Tensor, output_size: Shape) -> Tensor:
     rank = _rank(y)
@@ -108,9 +99,7 @@ def _adaptive_average(y: Site, x: Tensor, output_size: Shape) -> Tensor:
         return x
     if math.prod(y.shape[-rank:]) == 1:
         return average(x, range(-rank, 0))
-    if window := _windows(y, x):
-        return shaped(autograd.avg_pool(batched(x, rank + 2), window), y.shape)
-    return _by_axes(y, x, rank, {"output_size": list(y.shape[-rank:])})
+    return shaped(autograd.adaptive_avg_pool(batched(x, rank + 2), y.shape[-rank:]), y.shape)
 
 
 def _peaks(y: Site, x: Tensor, windows: list[list[range]]) -> list[Tensor]:
@@ -187,36 +176,14 @@ def _grid_sample(
     padding_mode: int,
     align_corners: bool,
 ) -> Tensor:
-    """PyTorch numbers linear interpolation 0, and the paddings: zeros, border, reflection."""
-    need(interpolation_mode == 0 and padding_mode < 2, "this mode")
-    sides, channels = x.shape[2:], x.shape[1]
-    need(x.size() and len(x) * math.prod(sides) < 2**24, f"an input of {x.shape}")
-    rows = x.reshape(len(x), channels, -1).transpose((0, 2, 1)).reshape(-1, channels)
-    samples = constant("grid_sample", np.arange(len(x), dtype=np.float32).reshape(-1, 1, 1), x)
-    corners: list[tuple[Any, Any, Any]] = [(samples, 1, 1)]  # a row, if it is inside, its weight
-    places = autograd.split(grid.reshape(len(x), -1, len(sides)), 2, [1] * len(sides))
-    for side, place in zip(sides, places[::-1], strict=True):
-        at = (y.widened(place) + 1) * ((side - align_corners) / 2) - (0 if align_corners else 0.5)
-        at = unary("clip", at, 0.0, side - 1.0) if padding_mode else at
-        low = detached(autograd.floor(detached(at)))
-        corners = [
-            (row * side + cell, inside * (cell >= 0) * (cell < side), weight * share)
-            for row, inside, weight in corners
-            for cell, share in ((low, low + 1 - at), (low + 1, at - low))
-        ]
-    terms = []
-    for row, inside, weight in corners:
-        index = call(MASK, row, inside).as_type(int32).reshape(len(x), -1)
-        terms.append(call(MASK, autograd.gather(rows, 0, index), detached(inside)) * weight)
-    return autograd.sum(*terms).transpose((0, 2, 1)).reshape(y.shape)
+    mode = ("linear", "nearest", "cubic")[interpolation_mode]
+    padding = ("zeros", "border", "reflection")[padding_mode]
+    return autograd.grid_sample(x, grid, mode, padding, align_corners)
 
 
 @translates("affine_grid_generator")
 def _affine_grid(y: Site, theta: Tensor, size: Shape, align_corners: bool) -> Tensor:
-    lines = [np.linspace(-1, 1, n) * (n > 1 if align_corners else 1 - 1 / n) for n in size[2:]]
-    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(size[2:])], -1)
-    rows = constant("affine_grid", points.reshape(-1, len(size) - 1), theta)
-    return call(Matmul(), rows, theta.transpose((0, 2, 1))).reshape(y.shape)
+    return autograd.affine_grid(theta, size, align_corners)
 
 
 @translates("im2col")

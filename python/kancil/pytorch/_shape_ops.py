@@ -17,23 +17,12 @@ from kancil._ops.create import filled
 from kancil._ops.index import Scatter
 from kancil._ops.integers import Exact
 from kancil._ops.pointwise import MASK
-from kancil._ops.shape import StridedBackward, inverse, row_major_strides
-from kancil.autograd._index import constant
-from kancil.pytorch._table import (
-    TABLE,
-    Site,
-    along,
-    detached,
-    need,
-    need_room,
-    shaped,
-    spread,
-    translates,
-)
+from kancil._ops.shape import StridedBackward, inverse
+from kancil.pytorch._table import TABLE, Site, need, need_room, translates
 from kancil.tensor import Tensor, concatenate
-from kancil.tensor._base import call
-
-_MOST_PAIRS = 1 << 24  # that a sort compares
+from kancil.tensor._base import call, detached, widened
+from kancil.tensor._indexing import constant, picked
+from kancil.tensor._rearrange import along, expanded, shaped
 
 
 @translates("getitem")
@@ -65,7 +54,7 @@ def _transpose(y: Site, x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
 
 @translates("expand")
 def _expand(y: Site, x: Tensor, size: Shape) -> Tensor:
-    return spread(x, y.shape)
+    return expanded(x, y.shape)
 
 
 @translates("slice")
@@ -98,8 +87,7 @@ def _cat(y: Site, xs: list[Tensor], dim: int) -> Tensor:
 
 @translates("stack")
 def _stack(y: Site, xs: list[Tensor], dim: int) -> Tensor:
-    single = [1 if i == dim % len(y.shape) else n for i, n in enumerate(y.shape)]
-    return _cat(y, [shaped(x, single) for x in xs], dim)
+    return autograd.stack([*map(y.cast, xs)], dim)
 
 
 @translates("repeat")
@@ -109,11 +97,7 @@ def _repeat(y: Site, x: Tensor, repeats: Shape) -> Tensor:
 
 @translates("roll")
 def _roll(y: Site, x: Tensor, shifts: Shape, dims: Shape) -> Tensor:
-    x = x if dims else x.reshape(-1)
-    for shift, axis in zip(shifts, dims or [0], strict=True):
-        if x.size() and (moved := shift % x.shape[axis]):
-            x = concatenate(autograd.split(x, axis, [x.shape[axis] - moved, moved])[::-1], axis)
-    return shaped(x, y.shape)
+    return autograd.roll(x, shifts, dims or None)
 
 
 @translates("flip")
@@ -226,40 +210,19 @@ def _unpool(y: Site, x: Tensor, indices: Tensor, output_size: Shape, **checked: 
 
 @translates("sort")
 def _sort(y: Site, x: Tensor, dim: int, descending: bool, stable: bool = True) -> list[Tensor]:
-    """An element's place is the count of those before it. Ties keep their order; NaN is largest."""
-    length = x.shape[dim]
-    need(x.size() * length <= _MOST_PAIRS, f"a length of {length}")
-    axis, serials = dim % x.ndim(), constant("sort", range(length), x)
-    lead, trailing = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    own, other = (detached(x).reshape(lead, *pair, trailing) for pair in ((-1, 1), (1, -1)))
-    low, high = (own, other) if descending else (other, own)
-    ahead = (low < high) + ((low == low) > (high == high))
-    tied = (low == high) + ((low == low) + (high == high) == 0)
-    earlier = serials.reshape(-1, 1) < serials.reshape(-1, 1, 1)
-    places = autograd.reduce_sum(ahead + tied * earlier, [2]).as_type(int32).reshape(x.shape)
-    serials = spread(serials.reshape(-1, *[1] * (x.ndim() - axis - 1)), x.shape)
-    order = autograd.scatter_elements(serials, places, serials, axis)
-    return [autograd.gather_elements(x, order, axis), order]
+    return list(autograd.sort(x, dim, descending))
+
+
+@translates("topk")
+def _topk(y: Site, x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> list[Tensor]:
+    return list(autograd.topk(x, k, dim, largest))
 
 
 @translates("index _unsafe_index")
 def _index(y: Site, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     need(all(index.dtype == int32 for index in given.values()), "a mask")
-    if len(given) == 1:
-        ((axis, index),) = given.items()
-        return autograd.gather(x, axis, index)
-    # Gathering each axis's offsets checks its index, and counts a negative one from the end.
-    sizes = tuple(x.shape[axis] for axis in given)
-    offsets = [
-        autograd.gather(constant("index", range(0, n * step, step), x), 0, index)
-        for index, n, step in zip(given.values(), sizes, row_major_strides(sizes), strict=True)
-    ]
-    others = [axis for axis in range(x.ndim()) if axis not in given]
-    first = min(given) if max(given) - min(given) < len(given) else 0
-    x = x.transpose([*others[:first], *given, *others[first:]])
-    x = x.reshape(*x.shape[:first], math.prod(sizes), *x.shape[first + len(given) :])
-    return autograd.gather(x, first, autograd.sum(*offsets))
+    return picked(x, given)
 
 
 @translates("index_put")
@@ -274,7 +237,7 @@ def _index_put(
         return autograd.where(shaped(values, ()), x, mask)
     need(not accumulate or y.dtype.is_floating_point, "integers")
     places = _index(y, constant("index_put", np.arange(x.size()).reshape(x.shape), x), indices)
-    values = spread(values, places.shape).reshape(-1)
+    values = expanded(values, places.shape).reshape(-1)
     return _put(x.reshape(-1), 0, places.reshape(-1), values, accumulate).reshape(y.shape)
 
 
@@ -312,14 +275,14 @@ def _convert(y: Site, x: Tensor) -> Tensor:
     rounds = y.dtype == torch.bfloat16 != source
     need(not rounds or y.autocast, "rounding to bfloat16")
     x = y.cast(x)
-    return y.widened(x) if y.dtype == torch.float32 != source else x
+    return widened(x) if y.dtype == torch.float32 != source else x
 
 
 @translates("copy")
 def _copy(y: Site, x: Tensor, src: Tensor) -> Tensor:
     src = _convert(y._replace(given={"src": y.given["src"]}), src)
     return _overwritten(
-        y, x, spread(shaped(src, src.shape[max(src.ndim() - x.ndim(), 0) :]), y.shape)
+        y, x, expanded(shaped(src, src.shape[max(src.ndim() - x.ndim(), 0) :]), y.shape)
     )
 
 

@@ -9,11 +9,10 @@ import torch
 
 from kancil._engine.ir import Shape, Spec, float32, int32
 from kancil._ops.create import filled
-from kancil._ops.pointwise import Expand
 from kancil.device import Device
 from kancil.pytorch._nodes import Unsupported
 from kancil.tensor import Tensor
-from kancil.tensor._base import call
+from kancil.tensor._rearrange import expanded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,16 +41,10 @@ class Site(NamedTuple):
             return x
         return x.as_type(DTYPES[self.dtype])
 
-    def widened(self, x: Tensor) -> Tensor:
-        """Stored in float32, as is then the arithmetic on it."""
-        if self.device.precision == "float32" or x.dtype != float32:
-            return x
-        return x + Tensor._constant(filled(Spec(x.shape), 0, self.device))
-
     def full(self, value: Any, shape: Shape | None = None) -> Tensor:
         if isinstance(value, Tensor):
             value = value != 0 if self.dtype == torch.bool else self.cast(value)
-            return spread(value, self.shape if shape is None else shape)
+            return expanded(value, self.shape if shape is None else shape)
         need_room(self.dtype, value)
         value = bool(value) if self.dtype == torch.bool else value
         value = float(value) if DTYPES[self.dtype] == float32 else int(value)
@@ -81,24 +74,6 @@ def need_room(dtype: Any, number: float) -> None:
     """PyTorch wraps a number that an integer dtype cannot hold, or raises."""
     if DTYPES.get(dtype) == int32:
         need(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max, f"{number} as {dtype}")
-
-
-def shaped(x: Tensor, shape: Any) -> Tensor:
-    return x if x.shape == tuple(shape) else x.reshape(tuple(shape))
-
-
-def spread(x: Tensor, shape: Shape) -> Tensor:
-    return x if x.shape == shape else call(Expand(shape), x, x)
-
-
-def detached(x: Tensor) -> Tensor:
-    return Tensor(device=x.device, data=x, requires_grad=False)
-
-
-def along(x: Tensor, axis: int, part: slice) -> Tensor:
-    if range(x.shape[axis])[part] == range(x.shape[axis]):
-        return x
-    return x[(slice(None),) * (axis % x.ndim()) + (part,)]
 
 
 def axes_of(x: Tensor, dim: Any) -> Shape:

@@ -23,10 +23,11 @@ from kancil.pytorch._nodes import (
     name_of,
     named_arguments,
 )
-from kancil.pytorch._table import DTYPES, NARROW, Site, detached, need
+from kancil.pytorch._table import DTYPES, NARROW, Site, need
 from kancil.pytorch._table import TABLE as TABLE
 from kancil.pytorch._transfer import to_kancil
 from kancil.tensor import Tensor
+from kancil.tensor._base import detached
 
 # The result tells what they ask for, or they ask for nothing that changes it.
 _IGNORED = frozenset(

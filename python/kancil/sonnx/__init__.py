@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from kancil._engine import hints as _hints
 from kancil._extras import require as _require
 
 if _typing.TYPE_CHECKING:
@@ -38,7 +39,7 @@ __all__ = [
 
 def __getattr__(name: str) -> _typing.Any:
     if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise _hints.no_attribute(f"module {__name__!r}", __name__, name, __all__)
     _require("onnx", "onnx")
     from kancil.sonnx import _api
 

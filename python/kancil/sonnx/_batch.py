@@ -18,7 +18,7 @@ from kancil._graph.record import Recording
 from kancil.device import Device
 from kancil.sonnx import _math_ops, _network_ops
 from kancil.sonnx._node import Call, Pieces
-from kancil.sonnx._shape_ops import pads_of
+from kancil.sonnx._shape_ops import pads_of, running_axis
 from kancil.sonnx._steps import Body, Run, Step
 from kancil.tensor import Tensor
 
@@ -29,6 +29,7 @@ _ALONG_AN_AXIS = {
     **dict.fromkeys(["Concat", "Split", "SplitToSequence", "ConcatFromSequence"], 0),
     **dict.fromkeys(["Gather", "GatherElements", "ScatterElements"], 0),
     **dict.fromkeys(["Softmax", "LogSoftmax", "LpNormalization", "LayerNormalization"], -1),
+    "TopK": -1,
 }
 _ON_IMAGES = _network_ops.OPS.keys() - {"Gemm", "MatMul", "Dropout"}
 # These do not count axes from the front, or are checked for it.
@@ -59,6 +60,8 @@ def _across(n: Call) -> Container[int]:
         steps, rank = n.setting(4, "", ()), len(n.operand(0).shape)
         axes = n.setting(3, "axes", range(len(steps)))
         return [axis % rank for axis, step in zip(axes, steps, strict=False) if step != 1]
+    if n.op == "CumSum":
+        return (running_axis(n),)
     if n.op == "Pad":
         return [i % len(n.operand(0).shape) for i, pad in enumerate(pads_of(n)) if pad]
     return ()

@@ -1,4 +1,4 @@
-"""Exporting a model: its forward is recorded, as for a replay, at several batch sizes."""
+"""Exporting a model: its forward is recorded, as for a replay, at several sizes."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ import numpy as np
 from onnx import ModelProto, helper
 
 from kancil._checkpoint.atomic import replacing
-from kancil._engine.ir import Spec, Value
+from kancil._engine.ir import Shape, Spec, Value
 from kancil._engine.mode import setting
 from kancil._graph.graph import Graph
 from kancil._graph.record import Recording
 from kancil._graph.structure import map_leaves, put_tensors, take_tensors
 from kancil.layer import Layer
+from kancil.sonnx._free_axes import FreeAxes
+from kancil.sonnx._merge import Sizes, merge
 from kancil.sonnx._origins import BUFFER
 from kancil.sonnx._write_ops import write
-from kancil.sonnx._writer import DependsOnBatch, Writer, merge
+from kancil.sonnx._writer import Writer
 from kancil.tensor import Tensor, from_numpy
 
 
@@ -35,8 +37,8 @@ def _outputs(result: object) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _record(net: Layer, call: Any, tensors: list[Tensor], batch: int | None) -> Graph:
-    """Computes nothing. `batch` replaces the first input's first extent, in all that share it."""
+def _record(net: Layer, call: Any, tensors: list[Tensor], shapes: Sequence[Shape]) -> Graph:
+    """Computes nothing. The inputs' stand-ins have these shapes."""
     scope = Recording()
     try:
         with (
@@ -46,10 +48,10 @@ def _record(net: Layer, call: Any, tensors: list[Tensor], batch: int | None) -> 
             setting("gradients", False),
         ):
             stand_ins = []
-            for t in tensors:
-                follows = batch is not None and t.shape[:1] == tensors[0].shape[:1]
-                spec = Spec((batch, *t.shape[1:]) if batch and follows else t.shape, t.dtype)
-                actual = Value(spec, t.device) if follows else t._slot.value
+            for t, shape in zip(tensors, shapes, strict=True):
+                actual = (
+                    t._slot.value if shape == t.shape else Value(Spec(shape, t.dtype), t.device)
+                )
                 stand_ins.append(Tensor._of(scope.argument(actual)))
             outputs = _outputs(net.forward(*put_tensors(call, stand_ins)))
             scope.graph.results = [t._value for t in outputs]
@@ -84,12 +86,14 @@ def export(
     path: str | os.PathLike[str] | None = None,
     *,
     dynamic_batch: bool = True,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> ModelProto:
     """Writes `net.forward(*inputs)`, in eval mode, to `path`, and returns the model.
 
     Only the shapes and dtypes of the inputs matter. With `dynamic_batch`, the file takes any first
     extent for the first input and for those that share it; a forward that cannot is refused.
+    `dynamic_axes` frees and names other axes, as {"input": {2: "length"}} does.
     `metadata` goes into the file's `metadata_props`.
     """
     if not isinstance(net, Layer):
@@ -116,24 +120,16 @@ def export(
     call, tensors, _ = take_tensors(map_leaves(list(inputs), own))
     if not tensors:
         raise ValueError("export: inputs must hold at least one Tensor")
-    graph = _record(net, call, tensors, None)
+    graph = _record(net, call, tensors, [t.shape for t in tensors])
     states = net.get_states()
     names = {t._slot.value: name for name, t in states.items()}
-    writers: dict[int, Writer] = {}
-    given = tensors[0].shape[0] if tensors[0].shape else 0
-    if not (dynamic_batch and tensors[0].shape):
-        writers[given] = write(graph, names)
-    else:
-        write(graph, names)  # refuses what has no ONNX form, before the batch is blamed
-        for batch in sorted({1, 2, 3, max(given, 1), 2 * given + 1025}, reverse=True):
-            try:
-                graph = _record(net, call, tensors, batch)
-            except MemoryError:
-                continue
-            except Exception as error:
-                raise DependsOnBatch(f"forward fails for a batch of {batch}: {error}") from error
-            writers[batch] = write(graph, names, next(iter(writers.values()), Writer()).nodes)
-    model = merge(writers, type(net).__name__.lstrip("_") or "model")
+    example = write(graph, names)  # refuses what has no ONNX form, before a size is blamed
+    free = FreeAxes(example, dynamic_batch, dynamic_axes or {})
+    writers: dict[Sizes, Writer] = {}
+    for sizes, each in free.graphs(lambda shapes: _record(net, call, tensors, shapes)).items():
+        writers[sizes] = write(each, names, next(iter(writers.values()), Writer()).nodes)
+    title = type(net).__name__.lstrip("_") or "model"
+    model = merge(writers or {(): example}, title, free.labels)
     buffers = {name for name, t in states.items() if not t._is_parameter}
     for stored in model.graph.initializer:
         if stored.name in buffers:

@@ -11,8 +11,8 @@ from kancil._engine.ir import Value
 from kancil._engine.tape import Edge
 from kancil._graph.graph import Graph, Node
 from kancil._ops.norm import Norm
+from kancil.sonnx._merge import merge
 from kancil.sonnx._write_ops import write
-from kancil.sonnx._writer import merge
 from kancil.tensor import Tensor
 from kancil.tensor._base import Dummy, OpNode, check_tensors
 
@@ -96,7 +96,7 @@ def to_onnx(inputs: Sequence[Any], y: Sequence[Tensor], model_name: str = "sonnx
         raise TypeError("to_onnx: needs a list of inputs and a list of outputs")
     check_tensors("to_onnx", *y)
     rebuilder = _Rebuilder([t for t in inputs if isinstance(t, Tensor)])
-    return merge({0: write(rebuilder.build(y), rebuilder.names)}, model_name)
+    return merge({(): write(rebuilder.build(y), rebuilder.names)}, model_name)
 
 
 class SingaFrontend:

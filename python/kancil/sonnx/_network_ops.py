@@ -12,6 +12,7 @@ from kancil import autograd
 from kancil._engine import checks
 from kancil._engine.mode import is_training, setting
 from kancil._ops.pool import AveragePool, MaxPool, pooling
+from kancil.autograd._sampling import affine_grid
 from kancil.sonnx._node import Call, Function, floating, like
 from kancil.tensor import Tensor
 from kancil.tensor._base import call, call_all
@@ -166,13 +167,7 @@ def _softmax(n: Call) -> Tensor:
     axis = n.axis(1 if old else -1)
     if n.op == "Softmax":
         return autograd.softmax(x, axis, flatten=old)
-    axes = list(range(axis, x.ndim() if old else axis + 1))
-    x = x - autograd.reduce_max(x, axes)
-    # The sum less 1, whose logarithm stays exact where a probability is nearly 1.
-    tops = x == 0
-    rest = autograd.reduce_sum(autograd.exp(x) - tops, axes) + (autograd.reduce_sum(tops, axes) - 1)
-    total = rest + 1
-    return x - (autograd.log(total) + (rest - (total - 1)) / total)
+    return autograd.log_softmax(x, list(range(axis, x.ndim() if old else axis + 1)))
 
 
 def _gemm(n: Call) -> Tensor:
@@ -209,6 +204,11 @@ def _dropout(n: Call) -> Sequence[Tensor]:
     return [x * gains, gains != 0]
 
 
+def _grid_sample(n: Call) -> Tensor:
+    options = n.get("mode", "linear"), n.get("padding_mode", "zeros"), n.get("align_corners", 0)
+    return autograd.grid_sample(n.tensor(), n.tensor(1), *options)
+
+
 OPS: dict[str, Function] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
@@ -230,4 +230,6 @@ OPS: dict[str, Function] = {
     "Gemm": _gemm,
     "MatMul": _matmul,
     "Dropout": _dropout,
+    "GridSample": _grid_sample,
+    "AffineGrid": lambda n: affine_grid(n.tensor(), n.setting(1, ""), n.get("align_corners", 0)),
 }

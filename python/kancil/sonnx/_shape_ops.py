@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,11 @@ from kancil import autograd
 from kancil._engine import checks
 from kancil._engine.dispatch import check_size
 from kancil._engine.ir import Spec
-from kancil._ops.pointwise import broadcast_shapes
+from kancil._ops.pointwise import RunningSum, broadcast_shapes
 from kancil.sonnx._dtypes import is_wide_integer
 from kancil.sonnx._node import Array, Call, Function, Operand, floating, like
 from kancil.tensor import Tensor, float32
+from kancil.tensor._base import call
 from kancil.tensor._combine import exactly
 
 
@@ -138,6 +140,23 @@ def _trilu(n: Call) -> Tensor:
     return autograd.where(x, like(n.constant(0), x), kept)
 
 
+def _top_k(n: Call) -> Sequence[Tensor]:
+    return autograd.topk(n.tensor(), n.scalar(1, "k"), n.axis(-1), n.get("largest", 1))
+
+
+def running_axis(n: Call) -> int:
+    return checks.axis(n.op, n.scalar(1, ""), n.operand(0).shape)
+
+
+def _running_sum(n: Call) -> Tensor:
+    x, axis, reverse = n.tensor(), running_axis(n), bool(n.get("reverse"))
+    if n.get("exclusive") and x.shape[axis]:
+        pads = [0] * (2 * x.ndim())
+        pads[axis :: x.ndim()] = [-1, 1] if reverse else [1, -1]
+        x = autograd.pad(x, "constant", pads)
+    return call(RunningSum(axis, reverse), x)
+
+
 def _constant_of_shape(n: Call) -> Array:
     shape = checks.integers(n.op, "each extent", n.setting(0, ""))
     check_size(n.op, Spec(shape))
@@ -184,6 +203,9 @@ OPS: dict[str, Function] = {
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "OneHot": _one_hot,
+    "TopK": _top_k,
+    "CumSum": _running_sum,
+    "Einsum": lambda n: autograd.einsum(n.get("equation"), *n.tensors()),
     "Trilu": _trilu,
     "NonZero": lambda n: autograd.nonzero(n.tensor()),
     "DepthToSpace": lambda n: autograd.depth_to_space(

@@ -27,7 +27,12 @@ def attention(
         bias = w("Where", w("Cast", bias, to=TensorProto.BOOL), zero, never)
     if op.causal:
         queries, keys = (np.arange(x.shape[-2], dtype=np.int32) for x in node.inputs[:2])
-        bias = w("Where", w("Less", w.store(queries[:, None]), w.store(keys)), never, bias)
+        bias = w(
+            "Where",
+            w("Less", w("Unsqueeze", w.store(queries), w.ints([1])), w.store(keys)),
+            never,
+            bias,
+        )
     # A query that sees no key gives zeros, where Softmax would give NaN.
     blind = w("Equal", w("ReduceMax", w("Expand", bias, w.ints([1])), w.ints([-1])), never)
     weights = w("Softmax", w("Add", scores, w("Where", blind, zero, bias)), axis=-1)

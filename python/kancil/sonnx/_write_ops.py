@@ -1,4 +1,4 @@
-"""Each primitive op as ONNX nodes. Extents that may follow the batch go through `ints`."""
+"""Each primitive op as ONNX nodes. Extents that may vary go through `ints`."""
 
 from __future__ import annotations
 
@@ -168,6 +168,45 @@ def _gather(w: Writer, op: index.Gather, node: Node, x: str, indices: str, *upda
     return w("ScatterElements", x, indices, *updates, axis=op.axis, reduction=reduction)
 
 
+def _pad(w: Writer, op: shape.Pad, node: Node, x: str) -> str:
+    old = node.inputs[0].shape
+    after = [n - m - begin for m, n, begin in zip(old, op.shape, op.before, strict=True)]
+    if all(max(ends) < m for m, *ends in zip(old, op.before, after, strict=True) if any(ends)):
+        return w("Pad", x, w.ints([*op.before, *after]), mode=op.mode)
+    for axis, (m, *ends) in enumerate(zip(old, op.before, after, strict=True)):
+        if any(ends):  # ONNX Runtime goes round only once
+            x = w("Gather", x, w.store(np.pad(np.arange(m), ends, op.mode)), axis=axis)  # type: ignore[call-overload]
+    return x
+
+
+def _ranking(w: Writer, op: index.Ranking, node: Node, x: str) -> str:
+    found = w.several("TopK", 2, x, w.ints([op.count]), axis=op.axis, largest=int(op.descending))
+    return _cast(w, node, found[1])
+
+
+def _labels(w: Writer, op: index.Labels, node: Node, t: str) -> str:
+    t = _cast(w, node, t)
+    for ignored in op.ignore_index:
+        t = w(
+            "Where",
+            w("Equal", t, w.store(np.array(ignored, np.int32))),
+            w.store(np.array(-1, np.int32)),
+            t,
+        )
+    return t
+
+
+def _cross_entropy(
+    w: Writer, op: softmax.CrossEntropy, node: Node, x: str, t: str, *weight: str
+) -> str:
+    logits, labels = (v.shape for v in node.inputs[:2])
+    if op.smoothing or logits == labels:
+        raise _unsupported('the mean cross-entropy with soft targets, unlike reduction="none"')
+    t = w.reshape(w.cast(t, np.int64), logits[:1] + logits[2:])
+    ignoring = dict(zip(["ignore_index"], op.ignore_index, strict=False))
+    return w.reshape(w("SoftmaxCrossEntropyLoss", x, t, *weight, **ignoring), (1,))
+
+
 def _cast(w: Writer, node: Node, x: str) -> str:
     return w("Cast", x, to=onnx_dtype(node.outputs[0].spec.dtype))
 
@@ -201,6 +240,13 @@ _RULES: dict[type, Callable[..., str | Sequence[str]]] = {
     shape.Reshape: lambda w, op, node, x: w.reshape(x, op.shape),
     shape.Transpose: lambda w, op, node, x: w("Transpose", x, perm=op.order),
     shape.Strided: _strided,
+    shape.Pad: _pad,
+    pointwise.RunningSum: lambda w, op, node, x: w(
+        "CumSum", x, w.store(np.array(op.axis)), reverse=int(op.reverse)
+    ),
+    index.Ranking: _ranking,
+    index.Labels: _labels,
+    softmax.CrossEntropy: _cross_entropy,
     shape.Concat: lambda w, op, node, *xs: w("Concat", *xs, axis=op.axis),
     shape.Split: lambda w, op, node, x: w.several(
         "Split", len(op.parts), x, w.ints(op.parts), axis=op.axis
@@ -224,6 +270,7 @@ def write(graph: Graph, known: dict[Value, str], model: Sequence[Written] = ()) 
     w = Writer(model)
     names = dict(zip(graph.arguments, _numbered(w, "input", len(graph.arguments)), strict=True))
     w.inputs = {name: value.spec for value, name in names.items()}
+    w.shapes = {name: spec.shape for name, spec in w.inputs.items()}
     outputs = _numbered(w, "output", len(graph.results))
     live, nodes = set(graph.results), []
     for node in reversed(graph.nodes):
@@ -248,6 +295,7 @@ def write(graph: Graph, known: dict[Value, str], model: Sequence[Written] = ()) 
             raise _unsupported(op.kernel + "_backward" * backward)
         ys = _RULES[type(op)](w, op, node, *map(name_of, node.inputs))
         names.update(zip(node.outputs, [ys] if isinstance(ys, str) else ys, strict=False))
+        w.shapes |= {names[y]: y.shape for y in node.outputs if y in names}
     # A result takes its output's name, unless it is an input, a constant or an earlier result.
     written, renamed = {y for node in w.nodes for y in node.outputs}, {}
     for name, value in zip(outputs, graph.results, strict=True):

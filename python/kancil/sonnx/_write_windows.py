@@ -103,6 +103,14 @@ def pool(w: Writer, op: AveragePool, node: Node, x: str) -> str:
 
 def _interpolated(w: Writer, x: str, op: Upsample, axis: int, old: int) -> str:
     out, step = np.arange(op.shape[axis]), op.step[axis - 2]
+    if op.mode == "area":
+        first, end = out * old // len(out), -(-(out + 1) * old // len(out))
+        cells = first[:, None] + np.arange((end - first).max())
+        shares = ((cells < end[:, None]) / (end - first)[:, None])[
+            (..., *[None] * len(op.shape[axis + 1 :]))
+        ]
+        taps = w("Gather", x, w.store(np.minimum(cells, end[:, None] - 1)), axis=axis)
+        return w("ReduceSum", w("Mul", taps, w.floats(shares)), w.ints([axis + 1]), keepdims=0)
     if op.mode == "nearest":
         places = np.floor(out * step * (1 + 1e-15)).clip(0, old - 1)
         return w("Gather", x, w.store(places.astype(np.int64)), axis=axis)
@@ -117,10 +125,13 @@ def _interpolated(w: Writer, x: str, op: Upsample, axis: int, old: int) -> str:
 
 def upsample(w: Writer, op: Upsample, node: Node, x: str) -> str:
     axes = list(zip(node.inputs[0].shape[2:], op.shape[2:], op.step, strict=True))
+    if op.mode == "area" and all(old % new == 0 for old, new, _ in axes):
+        window = [old // new for old, new, _ in axes]
+        return w("AveragePool", x, kernel_shape=window, strides=window)
     by_size = all(step == old / new for old, new, step in axes)
     if op.mode == "nearest" and by_size and all(new % old == 0 for old, new, _ in axes):
         settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    elif op.mode != "nearest" and (op.align_corners or by_size):
+    elif op.mode == "linear" and (op.align_corners or by_size):
         transform = "align_corners" if op.align_corners else "half_pixel"
         settings = {"coordinate_transformation_mode": transform}
     else:

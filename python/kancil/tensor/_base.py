@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 from kancil._engine.dispatch import run
-from kancil._engine.ir import Backward, Changes, Gradients, Op, Shape, Slot, Value, float32
+from kancil._engine.ir import Backward, Changes, Gradients, Op, Shape, Slot, Spec, Value, float32
 from kancil._engine.mode import current, saves_gradients
 from kancil._engine.tape import GRADIENT, Changed, Cut, Edge, Gap, Gaps, Node, next_serial
 from kancil._ops.create import filled
@@ -79,6 +79,7 @@ class TensorBase:
     _stores_grad = False
     _is_parameter = False  # stays set when a parameter is frozen
     _is_comparison = False
+    _is_slice = False  # NumPy would have given a view
     _creator: Node | None = None
     _output = 0
     _is_literal = False  # a number or a buffer, and so no input that an export might have missed
@@ -189,9 +190,14 @@ class OpNode(Creator):
     _arguments: Sequence[Edge | None] | None = None  # see `as_one_op`
 
     def __init__(
-        self, op: Op, xs: Sequence[Value], ys: Sequence[Value], given: Sequence[TensorBase]
+        self,
+        op: Op,
+        xs: Sequence[Value],
+        ys: Sequence[Value],
+        kind: type[TensorBase],
+        given: Sequence[TensorBase] = (),
     ) -> None:
-        self._op, self._kind = op, type(given[0])
+        self._op, self._kind = op, kind
         inputs, outputs = op.keeps()
         # Constants are kept as well, for `sonnx.to_onnx`.
         inputs += tuple(i for i, t in enumerate(given) if not (t.requires_grad or t._stores_grad))
@@ -248,11 +254,15 @@ class OpNode(Creator):
                 elif isinstance(edge.node, OpNode):
                     edge.node._reach([dx], reached)
 
-    def _pull(self, dys: Sequence[Value | None], needs: Sequence[bool]) -> Gradients:
-        values = [
+    def _operands(self) -> list[Value]:
+        """Its inputs, then its outputs."""
+        return [
             value if value.version == version else Changed(value.spec, value.device)
             for value, version in zip(self._values, self._versions, strict=True)
         ]
+
+    def _pull(self, dys: Sequence[Value | None], needs: Sequence[bool]) -> Gradients:
+        values = self._operands()
         return self._op.gradient(Backward(values[: len(needs)], values[len(needs) :], dys, needs))
 
     def _saved_values(self) -> Sequence[Value]:
@@ -320,12 +330,26 @@ def call_all(op: Op, *inputs: T) -> list[T]:
     xs = [scope.read(x._slot, x) for x in inputs]
     ys = scope.apply(op, xs, xs[0].device)
     outputs = [kind._of(y) for y in ys]
-    track(lambda: OpNode(op, xs, ys, inputs), inputs, outputs)
+    track(lambda: OpNode(op, xs, ys, kind, inputs), inputs, outputs)
     return outputs
 
 
 def call(op: Op, *inputs: T) -> T:
     return call_all(op, *inputs)[0]
+
+
+def detached(x: T) -> T:
+    """The same storage, as a constant."""
+    y = object.__new__(type(x))
+    y._slot, y._requires_grad, y._is_literal = x._slot, False, x._is_literal
+    return y
+
+
+def widened(x: T) -> T:
+    """Stored in float32 under mixed precision too, as is then the arithmetic on it."""
+    if x.device.precision == "float32" or x.dtype != float32:
+        return x
+    return call(ADD, x, x._constant(filled(Spec(x.shape), 0, x.device)))
 
 
 def as_one_op(y: T, *arguments: T | None) -> T:

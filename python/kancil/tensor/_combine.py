@@ -22,6 +22,17 @@ if TYPE_CHECKING:
     from kancil.tensor._tensor import Tensor
 
 
+_FIXED_POWERS = (
+    2,
+    3,
+    4,
+    0.5,
+    -0.5,
+    -1,
+    -2,
+)  # those of cpp/simd/powers.h whose slopes are there too
+
+
 def _among_integers(function: str, number: float, on_right: bool) -> np.generic:
     """An int32 or float32 that compares with every int32 as `number` does."""
     if math.isfinite(number) and number != math.floor(number):
@@ -36,7 +47,7 @@ def _operand(function: str, x: Any, other: Tensor, on_right: bool) -> Any:
         return x
     if other.dtype == int32 and function in COMPARISONS:
         value = upload(np.array(_among_integers(function, float(x), on_right)), other.device)
-    elif other.dtype == int32 and function == "floor_div" and isinstance(x, numbers.Integral):
+    elif other.dtype == int32 and function in DIVISIONS and isinstance(x, numbers.Integral):
         value = upload(by_value(function, float(x), int32), other.device)
     else:
         value = create.scalar(float(x), other.device)
@@ -73,11 +84,13 @@ def _combined(function: str, a: Any, b: Any) -> Tensor:
     left, right = isinstance(a, TensorBase), isinstance(b, TensorBase)
     op = (Scale if function in ("mul", "div") and not right else Binary)(function)
     operands: list[Tensor] = [a]
-    if function == "pow" and not right and b == 2 and a.dtype == float32:
-        return call(Unary("square"), *operands)
+    if function == "pow" and not right and b in _FIXED_POWERS and a.dtype == float32:
+        return call(Unary("square") if b == 2 else Unary("power", float(b)), *operands)
     operands = [_operand(function, a, b, False), _operand(function, b, a, True)]
     if function in COMPARISONS:
         return call(op, *operands)
+    if function == "mod" and operands[0].dtype == operands[1].dtype == int32:
+        return exactly(function, *operands)
     if operands[0].dtype != operands[1].dtype or not op.closed_on_integers():
         operands = [x if x.dtype == float32 else x.as_type(float32) for x in operands]
     y = call(op, operands[0], _divisor(function, operands[1]))

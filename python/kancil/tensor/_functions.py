@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kancil._engine import checks
-from kancil._engine.dispatch import upload
+from kancil._engine.dispatch import check_size, upload
+from kancil._engine.ir import Spec, int32
 from kancil._ops.shape import Concat
 from kancil.device import Device
 from kancil.tensor._base import call, check_tensors
 from kancil.tensor._convert import by_value
+from kancil.tensor._indexing import constant
 from kancil.tensor._tensor import Tensor, device_or_default
 
 
@@ -47,6 +50,54 @@ def ones(shape: Sequence[int], device: Device | None = None) -> Tensor:
 def random(shape: Sequence[int], device: Device | None = None) -> Tensor:
     """Uniform on [0, 1)."""
     return Tensor(shape, device).uniform(0, 1)
+
+
+def full(shape: Sequence[int], value: float, device: Device | None = None) -> Tensor:
+    """float32, with `value` everywhere."""
+    return Tensor(shape, device).set_value(value)
+
+
+def randn(*shape: Any, device: Device | None = None) -> Tensor:
+    """Standard normal. It takes a shape or its extents."""
+    if shape and isinstance(shape[-1], Device):
+        *extents, device = shape
+        return randn(*extents, device=device)
+    return Tensor(shape[0] if len(shape) == 1 else shape, device).gaussian(0, 1)
+
+
+def randn_like(t: Tensor) -> Tensor:
+    """Standard normal, with the shape and device of `t`."""
+    check_tensors("randn_like", t)
+    return randn(t.shape, device=t.device)
+
+
+def randint(
+    low: int, high: Any = None, shape: Sequence[int] | int = (), device: Device | None = None
+) -> Tensor:
+    """int32, uniform from `low` up to but not including `high`, at most 2^24 above it.
+
+    With one bound, as in `randint(10, (8,))`, it counts from 0.
+    """
+    if high is None or checks.is_sequence(high):
+        low, high, shape = 0, low, shape if high is None else high
+    low = checks.integer("randint", "low", low, -(2**31))
+    high = checks.integer("randint", "high", high, low + 1, min(low + 2**24, 2**31))
+    # One draw has too few bits to be even over a wide range.
+    upper, lower = ((random(shape, device) * 2**bits).as_type(int32) for bits in (15, 16))  # type: ignore[arg-type]
+    step, start = (constant("randint", n, upper) for n in (2**16, low))
+    return start + (upper * step + lower) % (high - low)
+
+
+def arange(
+    start: float, stop: float | None = None, step: float = 1, device: Device | None = None
+) -> Tensor:
+    """NumPy's `arange`: int32 if the arguments are ints, and else float32."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    first, end, stride = (checks.real("arange", "each argument", n) for n in bounds)
+    if not stride:
+        raise ValueError("arange: step must not be 0")
+    check_size("arange", Spec((max(math.ceil((end - first) / stride), 0),)))
+    return from_numpy(np.arange(*bounds), device)
 
 
 def zeros_like(t: Tensor) -> Tensor:

@@ -73,6 +73,9 @@ class Operators(TensorBase):
     def __rfloordiv__(self, other: Tensor | float) -> Tensor:
         return self._combine("floor_div", other, reflected=True)
 
+    def __mod__(self, other: Tensor | float) -> Tensor:
+        return self._combine("mod", other)
+
     def __pow__(self, other: Tensor | float) -> Tensor:
         return self._combine("pow", other)
 
@@ -97,4 +100,23 @@ class Operators(TensorBase):
     def __ne__(self, other: Tensor | float) -> Tensor:  # type: ignore[override]
         return self._compare("not_equal", other)
 
+    def _logical(self, function: str, other: Tensor) -> Tensor:
+        """On masks, in which all but 0 is true."""
+        if not isinstance(other, TensorBase | bool | np.bool_):
+            check_tensors("&, | or ^", other)
+        return combine(function, self != 0, other != 0) != 0
+
+    def __and__(self, other: Tensor) -> Tensor:
+        return self._logical("mul", other)
+
+    def __or__(self, other: Tensor) -> Tensor:
+        return self._logical("add", other)
+
+    def __xor__(self, other: Tensor) -> Tensor:
+        return self._logical("sub", other)
+
+    def __invert__(self) -> Tensor:
+        return self == 0
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __hash__ = object.__hash__

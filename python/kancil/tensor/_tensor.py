@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import copyreg
 import numbers
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kancil._engine import checks
+from kancil._engine import checks, hints
 from kancil._engine.dispatch import run, upload
-from kancil._engine.ir import Spec, Value, float32, int32
+from kancil._engine.ir import Slot, Spec, Value, float32, int32
 from kancil._engine.mode import current
 from kancil._engine.tape import Node
 from kancil._ops import create
@@ -21,12 +22,12 @@ from kancil._ops.matmul import Matmul
 from kancil._ops.pointwise import Cast, Unary
 from kancil._ops.shape import Reshape, alias
 from kancil.device import Device, get_default_device
-from kancil.tensor import _rearrange
+from kancil.tensor import _indexing, _rearrange
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._combine import combine
 from kancil.tensor._convert import by_value, dtype_code
 from kancil.tensor._measure import measured
-from kancil.tensor._operators import Operators
+from kancil.tensor._methods import Methods
 
 
 def device_or_default(op: str, device: object) -> Device:
@@ -37,7 +38,7 @@ def device_or_default(op: str, device: object) -> Device:
     return device
 
 
-class Tensor(Operators):
+class Tensor(Methods):
     """An array of float32 or int32 on a device.
 
     It is zero-filled unless given `data`: an ndarray, which is copied, or a Tensor, whose storage
@@ -86,8 +87,10 @@ class Tensor(Operators):
         """The number of axes."""
         return len(self.shape)
 
-    def size(self) -> int:
+    def size(self, *axis: NoReturn) -> int:
         """The number of elements."""
+        if axis:
+            raise TypeError(f"size: counts all the elements; for one axis, use shape[{axis[0]}]")
         return self._slot.value.spec.size
 
     def memsize(self) -> int:
@@ -137,6 +140,15 @@ class Tensor(Operators):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    if not TYPE_CHECKING:
+        __getattr__ = hints.attribute_hints("Tensor")
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len: a tensor of shape () has no length")
@@ -183,8 +195,16 @@ class Tensor(Operators):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = self.deepcopy()
         result._slot = memo.setdefault(id(self._slot), result._slot)
+        result._is_literal = self._is_literal
         result._name = self._name if isinstance(self._name, str) else None
         return result
+
+    __copy__ = copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its place on the tape stays behind, and a layer gives it a home again."""
+        left = ("_creator", "_output", "_home", "_copies")
+        return {name: value for name, value in vars(self).items() if name not in left}
 
     def contiguous(self) -> Tensor:
         """The same as `clone`."""
@@ -200,8 +220,12 @@ class Tensor(Operators):
         """Takes a shape or its extents, of which one may be -1."""
         return call(_rearrange.reshaping(self.shape, shape[0] if len(shape) == 1 else shape), self)
 
-    def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
+    def transpose(self, axes: Sequence[int] | None = None, *more: NoReturn) -> Tensor:
         """Axis i of the result is `axes[i]`. None reverses them."""
+        if more:
+            raise TypeError(
+                f"transpose: takes one list of axes, not {axes, *more}; swapaxes exchanges two"
+            )
         return call(_rearrange.transposition(self._slot.value.spec, axes), self)
 
     def T(self) -> Tensor:
@@ -213,8 +237,21 @@ class Tensor(Operators):
         return as_one_op(_rearrange.repeated(self, repeats, axis), self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        """Takes ints, which keep their axis with length 1, slices and `...`."""
-        return call(_rearrange.indexing(self.shape, key), self)
+        """A copy, by NumPy's rules, except that an int keeps its axis with length 1."""
+        return _indexing.read(self, key)
+
+    def __setitem__(self, key: Any, value: Tensor | ArrayLike) -> None:
+        if self._is_slice:
+            raise RuntimeError(
+                "index: this tensor is a slice, and so a copy: assigning into it would not change "
+                "the original. Write x[i, j] = v in place of x[i][j] = v, or assign into a clone()"
+            )
+        if not isinstance(value, Tensor):
+            value = self._constant(upload(by_value("index", value, self.dtype), self.device))
+        elif value.dtype != self.dtype:
+            value = value.as_type(self.dtype)
+        old, value = (self.data, value.data) if self._is_parameter else (self, value)
+        self._become("index", _indexing.written(old, key, value))
 
     def _overwrite(self, value: Value) -> Tensor:
         value.device = self.device
@@ -396,6 +433,13 @@ class Tensor(Operators):
 
     def __abs__(self) -> Tensor:
         return call(Unary("abs"), self) if self.dtype == float32 else combine("max", self, -self)
+
+
+def _slot_of(array: NDArray[Any], device: Device) -> Slot:
+    return Slot(upload(array, device))
+
+
+copyreg.pickle(Slot, lambda slot: (_slot_of, (current.scope.fetch(slot), slot.value.device)))
 
 
 def _require_inplace(op: str, inplace: bool) -> None:

@@ -41,7 +41,7 @@ def _again(edit: Rewriter, value: Value, normalized: Value) -> list[Node]:
         node = edit.producers.get(x)
         if x is normalized or node in found or (x.spec.size == 1 and x.spec != normalized.spec):
             continue
-        if not node or not terms.is_cheap(node) or x.spec != normalized.spec:
+        if not node or not terms.is_pointwise(node) or x.spec != normalized.spec:
             return []
         if len(found) == terms.MOST_AGAIN:
             return []

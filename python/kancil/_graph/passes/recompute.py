@@ -98,7 +98,7 @@ class _Recipe:
         node = self._lives.edit.producers.get(y)
         if not node or y is not node.outputs[0] or depth == terms.MOST_AGAIN:
             return None
-        if not (terms.is_cheap(node) or isinstance(node.op, self._others)):
+        if not (terms.is_pointwise(node) or isinstance(node.op, self._others)):
             return None
         steps = {node}
         for x in self._large_inputs(node):
@@ -203,8 +203,7 @@ def _normalize_again(edit: Rewriter, node: Node) -> None:
     sliced = compiled and isinstance(both, ConvBackward) and both.sliced
     chained = sliced or (node.by_samples and back.by_samples)
     kept_anyway = any(r and isinstance(anchor_of(r.op), NormBackward) for r in edit.readers[x])
-    cheap = not any(terms.is_slow(term.op) for term in terms_after)
-    if kept_anyway and cheap and (_is_costly(back, y) or chained):
+    if kept_anyway and (_is_costly(back, y) or chained):
         again = _frozen_copy(node)
         edit.replace(back, [], again, back.reading({y: again.outputs[0]}))
 

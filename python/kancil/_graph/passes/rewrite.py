@@ -8,7 +8,7 @@ from itertools import accumulate
 from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node, Store
 from kancil._ops.attention import Attention
-from kancil._ops.index import Gather
+from kancil._ops.index import Gather, Labels
 from kancil._ops.integers import can_fail
 from kancil._ops.pointwise import Cast
 from kancil._ops.softmax import CrossEntropy
@@ -18,7 +18,9 @@ def drop_dead_nodes(graph: Graph) -> None:
     """Nodes with effects stay, and so do those that check values, since eager mode would raise."""
     live, kept = set(graph.results), []
     for node in reversed(graph.nodes):
-        pure = isinstance(node.op, Op) and not isinstance(node.op, CrossEntropy | Cast | Gather)
+        pure = isinstance(node.op, Op) and not isinstance(
+            node.op, CrossEntropy | Cast | Gather | Labels
+        )
         pure = pure and not can_fail(node.op, tuple(x.spec for x in node.inputs))
         pure = pure and not (isinstance(node.op, Attention) and node.op.checks_mask)
         if not pure or not live.isdisjoint(node.outputs):

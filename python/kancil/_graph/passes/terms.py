@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from kancil._engine.ir import Value, float32
 from kancil._graph.graph import Node
 from kancil._ops.expression import MOST_OPERANDS, MOST_TERMS, Expression, Term
-from kancil._ops.pointwise import Binary, Expand, Sum, Unary, row_of
+from kancil._ops.pointwise import Binary, Expand, Sum, Unary
 
 MOST_AGAIN = MOST_TERMS // 3  # the nodes that may be repeated to make one value again
 
@@ -18,15 +18,6 @@ def _on_floats(node: Node) -> bool:
 
 def is_pointwise(node: Node) -> bool:
     return isinstance(node.op, Unary | Binary | Expand) and _on_floats(node)
-
-
-def is_slow(op: object) -> bool:
-    return isinstance(op, Unary | Binary) and row_of(op.function).slow
-
-
-def is_cheap(node: Node) -> bool:
-    """Whether it is pointwise, and worth repeating to spare memory."""
-    return is_pointwise(node) and not is_slow(node.op)
 
 
 def is_sum(node: Node | None) -> bool:
