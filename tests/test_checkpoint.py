@@ -247,7 +247,7 @@ def test_saving_again_replaces_the_file_and_keeps_its_mode_and_its_link(tmp_path
         (lambda net: net.save_states("a", {"__aux__/x": 1}), ValueError, "reserved"),
         (lambda net: net.save_states("a", {"x\0y": 1}), ValueError, "not printable"),
         (lambda net: net.save_states("a", {1: 1}), TypeError, "must be strings, not 1"),
-        (lambda net: net.save_states("a", {"x": "text"}), TypeError, "x: needs real"),
+        (lambda net: net.save_states("a", {"x": ["text"]}), TypeError, "x: needs real"),
         (lambda net: net.save_states("a", {"x": 2**40}), ValueError, "x: .*int32"),
         (lambda net: net.save_states("a", net.optimizer), TypeError, "must be a dict, not SGD"),
         (lambda net: net.save_states("a", optimizer=True), TypeError, "net.optimizer, not True"),

@@ -40,19 +40,25 @@ Array upload(Device& device, const py::array_t<T, py::array::c_style>& source) {
   return array;
 }
 
-// Whether the array is plain, and has the same bytes.
-bool holds(Device& device, const Array array, const py::array& other) {
-  if (!array.layout.plain() || array.layout.bytes() != size_t(other.nbytes()) ||
-      !(other.flags() & py::array::c_style))
-    return false;
-  const auto *a = array.buffer.get(), *b = static_cast<const std::byte*>(other.data());
+bool has_bytes(Device& device, const Array& array, const void* other) {
+  const auto *a = array.buffer.get(), *b = static_cast<const std::byte*>(other);
   std::atomic<bool> same = true;
   compute(device, [&](Session&) {
-    parallel_spans(array.layout.bytes() / 4, [&](int64_t at, int64_t count) {
-      if (std::memcmp(a + 4 * at, b + 4 * at, 4 * count)) same = false;
+    parallel_spans(array.layout.bytes() / 2, [&](int64_t at, int64_t count) {
+      if (std::memcmp(a + 2 * at, b + 2 * at, 2 * count)) same = false;
     });
   });
   return same;
+}
+
+// Whether the array is plain, and has the same bytes.
+bool holds(Device& device, const Array array, const py::array& other) {
+  return array.layout.plain() && array.layout.bytes() == size_t(other.nbytes()) &&
+         (other.flags() & py::array::c_style) && has_bytes(device, array, other.data());
+}
+
+bool identical(Device& device, const Array a, const Array b) {
+  return a.layout == b.layout && has_bytes(device, a, b.buffer.get());
 }
 
 py::array download(Device& device, Array array) {
@@ -113,6 +119,7 @@ void bind_arrays(py::module_& module) {
   module.def("download", download);
   module.def("lend", lend);
   module.def("holds", holds);
+  module.def("identical", identical);
 }
 
 }  // namespace kancil

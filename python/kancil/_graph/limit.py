@@ -24,6 +24,9 @@ class Budget(NamedTuple):
     part: float = 1
 
 
+FREE = Budget()
+
+
 def _shares(device: Device, wanted: int, beside: int) -> tuple[int, int]:
     """What an arena should keep within, and the most that it can have."""
 

@@ -75,6 +75,7 @@ class Reach:
         self._names: set[str] = set()
         self._optional: set[str] = set()
         self._reflects = False
+        self.asks_types = False  # whether code names `type`, which sees through a Varying
         self._pending: list[object] = []
         self._visited: dict[int, object] = {}  # held, so that their ids stay theirs
         self._explored: set[int] = set()
@@ -104,6 +105,7 @@ class Reach:
         # A function that was reached by an unseen way has unguarded defaults and free variables.
         self.blind |= code not in self._functions and code not in self._defined
         self._optional |= named.optional
+        self.asks_types |= "type" in named.globals
         self._ran.add(code)
         self._defined.update(mentions.family(code))
         for function in self._functions.pop(code, ()):
@@ -121,6 +123,10 @@ class Reach:
             for namespace in self._namespaces:
                 self._bind_named(namespace)
         self.add(*map(sys.modules.get, named.modules))
+
+    def undo_logs(self) -> None:
+        for log, size in self._logs:
+            del log[size:]
 
     def seal(self) -> bool:
         """After the body has run: whether a replay would do all that it did."""

@@ -14,15 +14,18 @@ from typing import Any
 
 from kancil import _core
 from kancil._engine.mode import current
+from kancil._engine.watched import same
 from kancil._graph.graph import Graph
+from kancil._graph.hoisted import Packed
 from kancil._graph.limit import Budget
 from kancil._graph.program import Program
+from kancil._graph.shelf import CAPACITY, Shelf
 from kancil._graph.step import Call, Step
 from kancil.device import get_default_device
 
-CAPACITY = 8
 # How many calls pay for one trace that guards in vain, or for one program that is not used again.
 _PERIOD = 32
+_MOST_PINNED = 4
 _DIFFERENTIATED = "the caller may differentiate through it. Use no_grad(), pass x.data"
 _UNMADE = (
     "This call ran eagerly, since a layer had yet to make its parameters. The next one is "
@@ -39,6 +42,7 @@ class _History:
     idle_layers: int = 0
     misses: int = 0  # in a row
     debt: int = 0  # in calls
+    pinned: int = 0  # traces in which a number could not be an input
 
 
 class _Collector:
@@ -56,15 +60,20 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class Replayer:
-    __slots__ = ("__weakref__", "_history", "_lock", "_owner", "_signatures", "recorded")
+    __slots__ = ("__weakref__", "_history", "_lock", "_owner", "_packed", "_shelf", "_signatures")
 
     def __init__(self) -> None:
-        self.recorded: list[Step] = []  # the most recently used first
+        self._shelf, self._packed = Shelf(), Packed()
         self._signatures: weakref.WeakKeyDictionary[Program, object] = weakref.WeakKeyDictionary()
         self._owner: Callable[[], object] = type(None)
         self._history = {False: _History(), True: _History()}
         self._lock = threading.RLock()
         _replayers.add(self)
+
+    @property
+    def recorded(self) -> list[Step]:
+        """The most recently used first."""
+        return self._shelf.steps
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Replayer, ()
@@ -89,7 +98,7 @@ class Replayer:
             if self._owner() is not call.owner:
                 self._adopt(call.owner)
             history.debt -= history.debt > 0
-            step = next((step for step in self.recorded if step.fits(call)), None)
+            step = self._shelf.fitting(call)
             if step:
                 history.misses = 0
             elif not call.limit and unmade() > history.idle_layers:
@@ -102,10 +111,14 @@ class Replayer:
                     raise
                 history.idle_layers = unmade()
                 return result
-            elif history.debt < CAPACITY * _PERIOD or call.limit or self._is_cramped():
+            elif (
+                call.limit
+                or (history.debt < CAPACITY * _PERIOD and self._shelf.admits(call))
+                or self._is_cramped()
+            ):
                 step = self._trace(call, history)
             if step:
-                self._remember(step)
+                self._shelf.keep(step)
                 if step.serial:
                     return step.run(call)
         return step.run(call) if step else eagerly()
@@ -123,8 +136,9 @@ class Replayer:
         self._owner = weakref.ref(owner, lambda _: recorded.clear())
 
     def _trace(self, call: Call, history: _History) -> Step:
-        history.misses += 1
-        guarded = history.misses <= 2 * CAPACITY or history.misses % _PERIOD == 0
+        siblings = [other for other in self.recorded if other.key == call.key]
+        history.misses += bool(siblings)
+        guarded = not siblings or history.misses < 2 * CAPACITY or history.misses % _PERIOD == 0
         # Each collection would walk the whole graph so far, and find nothing.
         with (
             _core.Setting(_Collector(), "enabled", False, None, None)
@@ -132,12 +146,33 @@ class Replayer:
             else nullcontext()
         ):
             step = Step(call, functools.partial(self._plan, call), guarded, history.traced)
+            general = siblings and self._with_inputs(call, step, siblings[0], history)
         history.traced = True
-        known = any(other.key == step.key for other in self.recorded)
+        if general:
+            return general
+        known = (
+            any(other.numbers == step.numbers for other in siblings) or len(siblings) >= CAPACITY
+        )
         reused = any(other.program is step.program for other in self.recorded)
         if step.fetched or (known and not reused):
             history.debt += _PERIOD
         return step
+
+    def _with_inputs(self, call: Call, step: Step, last: Step, history: _History) -> Step | None:
+        """The same step, with the numbers that have changed since the last as inputs."""
+        free = {
+            i
+            for i, pair in enumerate(zip(last.numbers, step.numbers, strict=True))
+            if not same(*pair)
+        }
+        if not free or step.guards is None or step.has_hosts or history.pinned >= _MOST_PINNED:
+            return None
+        try:
+            general = Step(call, functools.partial(self._plan, call), True, False, free)
+        except Exception:  # it has just run with the real numbers
+            history.pinned += 1
+            return None
+        return general if general.takes_numbers(call) else None
 
     def _plan(self, call: Call, graph: Graph, layouts: list[Any]) -> Program:
         """A body that runs again mostly gives the same graph, with other constants."""
@@ -146,21 +181,8 @@ class Replayer:
             if self._signatures[step.program] == wanted:
                 return step.program
         device = graph.nodes[0].device if graph.nodes else get_default_device()
-        program = Program(graph, layouts, device, not call.training, Budget(call.limit))
+        program = Program(
+            graph, layouts, device, not call.training, Budget(call.limit), self._packed
+        )
         self._signatures[program] = wanted
         return program
-
-    def _remember(self, step: Step) -> None:
-        if self.recorded and self.recorded[0] is step:
-            return
-        steps = [step] + [
-            other
-            for other in self.recorded
-            if (other.program, other.key) != (step.program, step.key)
-        ]
-        if len(steps) > CAPACITY:
-            # Losing a step whose program lives on costs only a trace.
-            programs = [other.program for other in steps]
-            spare = [other for other in steps[1:] if programs.count(other.program) > 1]
-            steps.remove((spare or steps)[-1])
-        self.recorded[:] = steps

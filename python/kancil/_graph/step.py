@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from kancil import _core
 from kancil._engine.claims import serve
-from kancil._engine.dispatch import transaction
-from kancil._engine.ir import Slot, Value
+from kancil._engine.dispatch import plain_layout, transaction
+from kancil._engine.ir import Slot, Specs, Value
 from kancil._engine.mode import current, setting
 from kancil._engine.tape import Edge, Replayed
 from kancil._engine.tree import slots_within
+from kancil._engine.varying import Uses, Varying
 from kancil._engine.watched import MISSING, same
 from kancil._graph.graph import Graph
 from kancil._graph.observer import observe
 from kancil._graph.program import Program
 from kancil._graph.reach import Reach
 from kancil._graph.record import Recording
-from kancil._graph.structure import put_tensors, signature, take_tensors
+from kancil._graph.structure import is_number, map_leaves, put_tensors, signature, take_tensors
+from kancil._ops.create import scalar
 from kancil.tensor import Tensor
 
 Planner = Callable[[Graph, list[Any]], Program]
 
 
 class Call:
-    """A model's call. Those with equal keys differ only in their tensors' values."""
+    """A model's call. Those with equal keys differ only in their tensors' values and numbers."""
 
     def __init__(
         self, owner: Any, body: Any, training: bool, limit: int | None, args: Any, kwargs: Any
@@ -35,12 +38,14 @@ class Call:
         self.owner, self.body, self.training, self.limit = owner, body, training, limit
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor]
+        self.numbers: list[Any] = []
+        self.inputs: list[Value] = []  # made from the numbers, by the step that fits
         if not kwargs and len({id(t) for t in args if isinstance(t, Tensor)}) == len(args):
             form: object = None  # the usual call, which needs no walk
             self.tensors, self.plain = list(args), True
         else:
-            tree, self.tensors, self.plain = take_tensors((args, kwargs))
-            form = signature(tree)
+            tree, self.tensors, self.plain = take_tensors((args, kwargs), self.numbers.append)
+            form, self.numbers = signature(tree), [*filter(is_number, self.numbers)]
         self.slots = list(dict.fromkeys(t._slot for t in self.tensors))
         self.key = (
             training,
@@ -51,11 +56,15 @@ class Call:
             [(slot.value.memory().layout, slot.value.device) for slot in self.slots],
         )
 
+    def shapes(self) -> tuple[bool, Specs]:
+        return self.training, tuple(slot.value.spec for slot in self.slots)
+
     def is_intact(self) -> bool:
         """Whether the body has left its arguments as they came, but for their tensors' values."""
         now = Call(self.owner, self.body, self.training, self.limit, self.args, self.kwargs)
         return (
             now.key == self.key
+            and all(map(operator.is_, now.numbers, self.numbers))
             and all(map(operator.is_, now.tensors, self.tensors))
             and all(name[0] == "_" for t in self.tensors for name in vars(t))
         )
@@ -78,39 +87,59 @@ def _lasting(t: Tensor, call: Call, values: Any) -> Tensor:
     return t
 
 
+class Pinned(Exception):
+    """The body's graph depends on the value of a number that was to be an input."""
+
+
 class Step:
     """The program's results are the returned tensors, then changed arguments, then escapes.
 
-    `guards` is None if the body has to run again at the next call.
+    `guards` is None if the body has to run again at the next call. The `free` ones of the call's
+    numbers become inputs; that trace is only tried on a body just seen to have no effects.
     """
 
-    def __init__(self, call: Call, plan: Planner, guarded: bool, evaluates: bool) -> None:
-        self.key = call.key
+    def __init__(
+        self,
+        call: Call,
+        plan: Planner,
+        guarded: bool,
+        evaluates: bool,
+        free: Set[int] = frozenset(),
+    ) -> None:
+        self.key, self.shapes = call.key, call.shapes()
+        self.numbers = [None if i in free else n for i, n in enumerate(call.numbers)]
+        self.used = 0  # when, among the model's calls
         self._result: Any = None
         self._outputs: list[Callable[[Call, Any], Tensor]] = []
         self._escaped: list[Slot] = []
         reach = Reach(call.owner) if guarded else None
         scope = Recording(reach, evaluates, (call.limit or _core.available_memory()) // 2)
-        self._assignments = scope.assignments
+        self._assignments, self._uses = scope.assignments, Uses(scope)
         try:
             with setting("scope", scope):
-                self._trace(scope, call)
+                self._trace(scope, call, free)
         except BaseException as error:
             scope.forget_tape()
             self._forget_unmade()
             # What eager mode would have committed before the same error takes effect.
-            if scope.committed and error.args != (Value.absence,):
+            if scope.committed and not free and error.args != (Value.absence,):
                 del scope.graph.nodes[scope.committed :], scope.graph.results[:]
                 self._outputs, self._result = [], None
                 self._plan(scope, call, plan)
                 self.run(call)
             scope.ahead.clear()
             raise
+        finally:
+            self._uses.scope = None
+            if free and reach:
+                reach.undo_logs()
         scope.forget_tape()
         scope.known.clear()
         self.fetched = scope.fetched
         self._escaped = scope.escaped()
         self.guards = reach.guards if reach and self._can_replay(scope, reach, call) else None
+        if free and (self._uses.pinned or not (self.guards and reach) or reach.asks_types):
+            raise Pinned
         try:
             self._plan(scope, call, plan)
         except BaseException:
@@ -118,11 +147,20 @@ class Step:
             self._forget_unmade()
             raise
 
-    def _trace(self, scope: Recording, call: Call) -> None:
+    def _trace(self, scope: Recording, call: Call, free: Set[int]) -> None:
         """Only Values outlive this function, not the Tensors that the body made."""
         for slot in call.slots:
             scope.take(slot)
-        body = functools.partial(call.body, *call.args, **call.kwargs)
+        args, kwargs, places = call.args, call.kwargs, itertools.count()
+
+        def stand_in(leaf: Any) -> Any:
+            if is_number(leaf) and (i := next(places)) in free:
+                return Varying(self._uses, operator.itemgetter(i), leaf)
+            return leaf
+
+        if free:
+            args, kwargs = map_leaves((args, kwargs), stand_in)
+        body = functools.partial(call.body, *args, **kwargs)
         if scope.reach:
             others: list[object] = []
             take_tensors((call.args, call.kwargs), others.append)
@@ -131,7 +169,9 @@ class Step:
             scope.repeats |= not complete
         else:
             result = body()
-        self._result, outputs, plain = take_tensors(result)
+        leaves: list[object] = []
+        self._result, outputs, plain = take_tensors(result, leaves.append)
+        self._uses.pinned |= Varying in map(type, leaves)
         scope.repeats |= not plain
         parameters = [p._edge() for p in scope.tensors.values() if p.stores_grad]
         for y in outputs:
@@ -179,7 +219,10 @@ class Step:
         self._changed = [call.slots.index(slot) for slot in changed]
         graph.results += [*changed.values(), *(slot.value for slot in self._escaped)]
         slots, hosts = graph.slots(), graph.hosts()
-        self.program = plan(graph, [slot.value.memory().layout for slot in call.slots])
+        layouts = [slot.value.memory().layout for slot in call.slots]
+        layouts += [plain_layout(x.spec) for x in graph.arguments[len(layouts) :]]
+        self.program = plan(graph, layouts)
+        self.has_hosts = bool(hosts)
         self._operands = self.program.operands(slots, hosts)
         self._read = frozenset(scope.used)
         self._refreshers, self._ahead = list(scope.refreshers), scope.ahead
@@ -192,8 +235,21 @@ class Step:
             and self.key == call.key
             and all(call.tensors[i] is t for i, t in self._pinned)
             and self._reserved.isdisjoint(call.slots)
+            and (not call.numbers or self.takes_numbers(call))
             and self.guards.hold()
         )
+
+    def takes_numbers(self, call: Call) -> bool:
+        pairs = zip(self.numbers, call.numbers, strict=True)
+        if not all(own is None or same(own, given) for own, given in pairs):
+            return False
+        try:
+            if any(bool(test(call.numbers)) != answer for test, answer in self._uses.conditions):
+                return False
+            call.inputs = [scalar(f(call.numbers), device) for f, device in self._uses.inputs]
+        except (ArithmeticError, TypeError, ValueError):  # which the body will raise in its turn
+            return False
+        return True
 
     def run(self, call: Call) -> Any:
         try:
@@ -213,6 +269,7 @@ class Step:
         for refresh in self._refreshers:
             refresh()
         arguments = [slot.value.memory().share() for slot in call.slots]
+        arguments += [value.memory() for value in call.inputs[: len(self._uses.inputs)]]
         values = iter(self.program.run(arguments, self._operands))
         outputs = [output(call, values) for output in self._outputs]
         for i in self._changed:

@@ -43,13 +43,17 @@ def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
     return function(tree)
 
 
+def is_number(leaf: object) -> bool:
+    return type(leaf) in (int, float) or isinstance(leaf, np.integer | np.floating)
+
+
 def signature(tree: Any) -> object:
-    """Equal for two trees only if their containers and leaves have the same types too."""
+    """Equal for two trees that differ only in the values of leaves that are numbers."""
     if isinstance(tree, dict):
-        return type(tree), signature(list(tree.items()))
+        return type(tree), [(type(k), k) for k in tree], signature(list(tree.values()))
     if isinstance(tree, tuple | list):
         return type(tree), list(map(signature, tree))
-    return type(tree), tree.hex() if isinstance(tree, float) else tree
+    return type(tree), None if is_number(tree) else tree
 
 
 def is_plain_data(tree: Any) -> bool:

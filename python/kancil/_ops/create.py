@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from kancil._engine.dispatch import IMMEDIATE, run, upload
 from kancil._engine.ir import Op, Shape, Spec, Specs, Value, int32
 from kancil._engine.mode import current
+from kancil._engine.varying import Varying
 from kancil._ranks import joined_rank
 from kancil.device import Device
 
@@ -61,6 +63,8 @@ def zeros_like(x: Value) -> Value:
     return run(Fill(*x.spec, 0), x)
 
 
-def scalar(value: float, device: Device) -> Value:
+def scalar(value: Any, device: Device) -> Value:
     """Unlike an attribute, a number passed as a tensor adds nothing to the kernel cache."""
-    return upload(np.array(value, np.float32), device)
+    if type(value) is Varying and value._uses.scope is current.scope:
+        return value.as_input(scalar(value._number, device))  # type: ignore[no-any-return]
+    return upload(np.array(float(value), np.float32), device)

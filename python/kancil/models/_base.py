@@ -126,7 +126,7 @@ def head(classes: int) -> layer.Layer:
 
 def drop_rates(form: Form, blocks: int) -> Iterator[float]:
     """From 0 in the first block up to `drop_path` in the last."""
-    return iter(np.linspace(0, form.drop_path, blocks).tolist())
+    return (form.drop_path * i / max(blocks - 1, 1) for i in range(blocks))
 
 
 def dropping(rate: float) -> layer.Layer | None:

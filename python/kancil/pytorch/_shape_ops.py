@@ -251,8 +251,8 @@ def _replace(
     part, memory = part.transpose(axes), whole.transpose(order)
     steps = tuple(strides[i] if n > 1 else 0 for i, n in zip(axes, part.shape, strict=True))
     place = StridedBackward(memory.shape, steps, offset)
-    kept = call(place, Tensor._constant(filled(Spec(part.shape), 1, y.device))) == 0
-    result = call(MASK, memory, detached(y.cast(kept))) + call(place, part)
+    kept: Tensor = call(place, Tensor._constant(filled(Spec(part.shape), 1, y.device))) == 0
+    result: Tensor = call(MASK, memory, detached(y.cast(kept))) + call(place, part)
     return result.transpose(inverse(tuple(order)))
 
 

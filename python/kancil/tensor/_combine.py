@@ -50,7 +50,7 @@ def _operand(function: str, x: Any, other: Tensor, on_right: bool) -> Any:
     elif other.dtype == int32 and function in DIVISIONS and isinstance(x, numbers.Integral):
         value = upload(by_value(function, float(x), int32), other.device)
     else:
-        value = create.scalar(float(x), other.device)
+        value = create.scalar(x, other.device)
     return other._constant(value)
 
 

@@ -15,6 +15,7 @@ from kancil._engine.ir import Spec, int32
 from kancil._ops.shape import Concat
 from kancil.device import Device
 from kancil.tensor._base import call, check_tensors
+from kancil.tensor._combine import combine
 from kancil.tensor._convert import by_value
 from kancil.tensor._indexing import constant
 from kancil.tensor._tensor import Tensor, device_or_default
@@ -85,7 +86,7 @@ def randint(
     # One draw has too few bits to be even over a wide range.
     upper, lower = ((random(shape, device) * 2**bits).as_type(int32) for bits in (15, 16))  # type: ignore[arg-type]
     step, start = (constant("randint", n, upper) for n in (2**16, low))
-    return start + (upper * step + lower) % (high - low)
+    return start + combine("mod", upper * step + lower, high - low)
 
 
 def arange(

@@ -16,10 +16,11 @@ from kancil._engine.dispatch import run, upload
 from kancil._engine.ir import Slot, Spec, Value, float32, int32
 from kancil._engine.mode import current
 from kancil._engine.tape import Node
+from kancil._engine.varying import Varying
 from kancil._ops import create
 from kancil._ops.integers import IntegerMatmul
 from kancil._ops.matmul import Matmul
-from kancil._ops.pointwise import Cast, Unary
+from kancil._ops.pointwise import Cast, Expand, Unary
 from kancil._ops.shape import Reshape, alias
 from kancil.device import Device, get_default_device
 from kancil.tensor import _indexing, _rearrange
@@ -276,6 +277,9 @@ class Tensor(Methods):
     def set_value(self, x: float, inplace: bool = True) -> Tensor:
         """Fills it with x, and returns it."""
         _require_inplace("set_value", inplace)
+        if type(x) is Varying and self.dtype == float32:  # type: ignore[comparison-overlap]
+            number = create.scalar(x, self.device)
+            return self._overwrite(run(Expand(self.shape), number, number))
         return self._overwrite(create.filled(self._slot.value.spec, float(x), self.device))
 
     def gaussian(self, mean: float, std: float, inplace: bool = True) -> Tensor:

@@ -140,7 +140,11 @@ void plan_convolution(const Conv& c, const Tiling& tiling, Kernel& kernel) {
   if (ready) {
     const Layout transformed({banks * u.size});
     kernel.weight_transform = std::make_shared<const Kernel>(
-        Kernel{kernel.implementation, {kernel.inputs[1]}, {transformed}, [g, u](const Call& call) {
+        Kernel{kernel.implementation,
+               {kernel.inputs[1]},
+               {transformed},
+               [g, u, transformed](const Call& call) {
+                 zero_bytes(call.out(0), transformed.bytes());  // so that equal copies can be told
                  g.transform_filters(call.in(0), u, call.out(0));
                }});
   } else {
