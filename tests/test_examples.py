@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -46,3 +47,24 @@ def test_the_step_by_hand_learns():
     figures = run("by_hand.py")
     assert figures["accuracy before"] < 0.3
     assert figures["accuracy after"] > 0.96
+
+
+@pytest.mark.parametrize("name", ["diffusion.py", "gradient_penalty.py"])
+def test_generators_draw_digits_of_most_classes(name):
+    figures = run(name)
+    assert figures["distance to the nearest held-out digit"] < 0.3
+    assert figures["classes"] >= 8
+    assert abs(figures.get("length of the critic's gradient", 1) - 1) < 0.2
+
+
+def test_the_transformer_repeats_backwards():
+    assert run("transformer.py")["right"] > 0.98
+
+
+def test_grad_cam_lights_the_one_thing_in_a_picture(tmp_path):
+    pixels = np.full((256, 256, 3), 200, np.uint8)
+    pixels[30:110, 30:110] = (np.indices((80, 80)) // 10).sum(0)[..., None] % 2 * 255
+    Image.fromarray(pixels).save(tmp_path / "board.png")
+    run("grad_cam.py", tmp_path / "board.png", tmp_path / "out.png")
+    lit = np.asarray(Image.open(tmp_path / "out.png"))
+    assert lit[4:12, 30:80].mean() > 1.5 * lit[-12:-4, -80:-30].mean()

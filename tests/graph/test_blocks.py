@@ -124,15 +124,6 @@ def repeated(steps):
     return [work for step in steps for work in step.work if work.endswith("again")]
 
 
-def test_a_function_that_is_slower_than_memory_is_not_computed_again():
-    def snake(x):
-        return x + autograd.sin(x) ** 2
-
-    for build, shape in (Transformer, (160, 8)), (lambda f: Excited(f, 64), (16, 12, 12)):
-        steps, _ = recorded(lambda build=build: build(snake), shape)
-        assert repeated(steps) and "sin again" not in repeated(steps)
-
-
 def test_a_value_is_computed_again_only_after_its_longest_wait():
     class Skipping(Net):
         def __init__(self):

@@ -165,7 +165,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule()
     def call_the_body_directly(self):
-        self.both(lambda s: s.net.train() or s.net.train_one_batch(*s.run.batch()))
+        self.both(lambda s: s.net.train().train_one_batch(*s.run.batch()))
 
     @rule(name=st.sampled_from(list(EDITS)), value=values)
     def edit(self, name, value):

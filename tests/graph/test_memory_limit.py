@@ -21,7 +21,7 @@ from graph.test_memory import bindings, check_arena
 from graph.test_wide_tensors import at_any_size
 from graph.twins import Doubling, Net, Run, assert_same, bodies, everything, play, programs
 from kancil import autograd, layer, opt, tensor
-from kancil._graph import program
+from kancil._graph import bound
 from kancil._graph.passes import evictions
 from kancil._graph.passes.fit import fit
 
@@ -77,7 +77,7 @@ def squeezed(share):
     def within_limits(full, outside, *_):
         return fit(full, outside, int(share * full.bytes))
 
-    with mock.patch.object(program, "within_limits", within_limits), bindings() as seen:
+    with mock.patch.object(bound, "within_limits", within_limits), bindings() as seen:
         yield
     for plan in seen:
         check_arena(*plan)
@@ -142,7 +142,7 @@ def test_a_refusal_takes_no_memory_and_changes_nothing():
     before, large = everything(net), Run().batch(512, SHAPE)
     for t in large:
         t.to_device(run.dev)
-    with mock.patch.object(program.Bound, "run") as replay:
+    with mock.patch.object(bound.Bound, "run") as replay:
         assert least(lambda: net(*large)) > arena(whole)
     assert not replay.called
     assert_same(everything(net), before)
@@ -325,7 +325,7 @@ def test_a_body_that_keeps_changing_stays_within_the_limit():
 
     ratios = []
     run, net = trained(10**6, Changing, steps=0)
-    with mock.patch.object(program, "within_limits", wraps=program.within_limits) as planned:
+    with mock.patch.object(bound, "within_limits", wraps=bound.within_limits) as planned:
         for _ in range(14):
             ratios.append(None)
             net(*run.batch(4, SHAPE))

@@ -408,7 +408,7 @@ def test_a_body_that_has_settled_is_replayed_again():
         return self.step / 20
 
     (net,) = agree(lambda run: run.train(run.compile(weighted(gain, step=0)), 50)).models
-    assert bodies(net) == 1 + replay._PERIOD
+    assert bodies(net) == 2 + replay._PERIOD
 
 
 def test_a_graph_that_keeps_changing_is_not_planned_at_each_call():

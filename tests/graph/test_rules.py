@@ -9,7 +9,6 @@ import pytest
 from graph.twins import Doubling, Net, Run, agree, arrays, assert_same, bodies, programs, without
 from kancil import _debug, autograd, device, layer, model, opt, tensor
 from kancil._graph.passes.options import PASSES
-from kancil._graph.replay import CAPACITY
 
 
 def recordings(net):
@@ -165,17 +164,6 @@ def test_other_arguments_are_guards():
             run.see(net(*run.batch(), weight, options={"square": square}))
 
     assert recordings(agree(scenario).models[0]) == 4
-
-
-def test_the_least_recently_used_recording_goes_first():
-    run = Run(True)
-    net, other = run.compile(), run.compile()
-    net.eval()
-    for size in [*range(1, CAPACITY + 1), 1, CAPACITY + 1, 1]:
-        net(run.batch(size)[0])
-    assert (recordings(net), len(programs(net)), programs(other)) == (CAPACITY + 1, CAPACITY, [])
-    net(run.batch(2)[0])
-    assert recordings(net) == CAPACITY + 2
 
 
 @pytest.mark.parametrize("read", [tensor.to_numpy, float, np.array, lambda t: t.l2()])

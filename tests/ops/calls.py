@@ -29,6 +29,7 @@ _FILLS = {
     "nonzero": lambda rng, shape: rng.uniform(0.3, 3, shape) * rng.choice([-1, 1], shape),
     "ties": lambda rng, shape: rng.integers(-2, 2, shape).astype(float),
     "quarters": lambda rng, shape: rng.integers(-12, 12, shape) / 4,
+    "halves": lambda rng, shape: rng.choice([-2, -0.5, 1, 1.5], shape),
     "indices": lambda rng, shape, extent: rng.integers(-extent, extent, shape),
     "labels": _labels,
     "one_hot": _one_hot,

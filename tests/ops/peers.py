@@ -205,7 +205,49 @@ def attention(q, k, v, mask=None, *, causal, scale):
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
 
+def assign(x, value, key):
+    """PyTorch's slices cannot run backwards."""
+    places = [torch.tensor(range(n)[k]) for n, k in zip(x.shape, key, strict=True)]
+    return x.index_put(torch.meshgrid(*places, indexing="ij"), value)
+
+
+def focal_loss(x, t, gamma):
+    cost = F.cross_entropy(x, t.long(), reduction="none")
+    return (cost * (1 - (-cost).exp()) ** gamma).mean()[None]
+
+
+def dice_loss(x, t, batch, background):
+    p, target = x.softmax(1), F.one_hot(t.long(), x.shape[1]).movedim(-1, 1)
+    axes = [0] * batch + [*range(2, x.ndim)]
+    dice = (2 * (p * target).sum(axes) + 1e-5) / ((p + target).sum(axes) + 1e-5)
+    return 1 - dice[..., 1 - background :].mean()[None]
+
+
+def grid_sample(x, grid, mode, *options):
+    return F.grid_sample(x, grid, mode if mode == "nearest" else f"bi{mode}", *options)
+
+
 PEERS = {
+    **{f.__name__: f for f in [assign, focal_loss, dice_loss, grid_sample, F.affine_grid]},
+    "huber_loss": lambda x, t: F.huber_loss(x, t, delta=1.5)[None],
+    "weighted_bce": lambda x, t: F.binary_cross_entropy_with_logits(
+        x, t, reduction="none", pos_weight=x.new_tensor(2.5)
+    ),
+    "log_softmax": lambda x, axis: x.log_softmax(axis),
+    "logsumexp": lambda x, axis, keepdims: x.logsumexp(axis, keepdims),
+    "cumsum": lambda x, axis: x.cumsum(axis),
+    "normalize": lambda x, axis: F.normalize(x, dim=axis),
+    "var": lambda x, axis: x.var(axis, correction=0, keepdim=True),
+    "std": lambda x, axis: x.std(axis, correction=0, keepdim=True),
+    "mod": torch.remainder,
+    "einsum": lambda a, b, equation: torch.einsum(equation, a, b),
+    "stack": lambda *xs, axis: torch.stack(xs, axis),
+    "roll": lambda x, shift, axis: x.roll(shift) if axis is None else x.roll(shift, axis),
+    "topk": lambda x, k, axis, down: x.sort(stable=True, dim=axis, descending=down)[0].narrow(
+        axis, 0, k
+    ),
+    "picks": lambda x, i, j: x[i.long(), None, ..., j.long()],
+    "adaptive_avg_pool": lambda x, size: getattr(F, f"adaptive_avg_pool{len(size)}d")(x, size),
     **_ACTIVATIONS,
     **{name: getattr(torch, name) for name in ["sigmoid", "exp", "log", "sqrt", "abs", "erf"]},
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "pow", "matmul"]},

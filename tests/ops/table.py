@@ -9,12 +9,21 @@ from hypothesis import strategies as st
 
 from kancil import autograd, layer, tensor
 from kancil.layer._activation import activation_function
-from oracle import arithmetic, convolution, elementwise, losses, movement, normalization, pooling
+from oracle import (
+    arithmetic,
+    convolution,
+    elementwise,
+    losses,
+    movement,
+    normalization,
+    pooling,
+    sampling,
+)
 from oracle.attention import attention
 from oracle.bound import Result
 from oracle.elementwise import activated
 
-from . import attention_draws, draws, window_draws
+from . import attention_draws, draws, everyday_draws, window_draws
 from .draws import NONZERO, POSITIVE, PROBABILITY, WIDE
 
 
@@ -77,6 +86,12 @@ def _cat(*xs, axis):
 def _split(x, axis, parts, keep):
     pieces = autograd.split(x, axis, parts)
     return autograd.cat([pieces[i] for i in keep], axis)
+
+
+def _assign(x, value, key):
+    y = x * 1.0
+    y[key] = value
+    return y
 
 
 def _cross_entropy(x, t, weight, **options):
@@ -251,6 +266,43 @@ ROWS = [
     op(losses.ranking_loss, draws.pair(fill=("quarters",), M=0.625)),
     op(losses.l1_loss, draws.elementwise_loss()),
     op(losses.mse_loss, draws.elementwise_loss()),
+    Row(
+        "huber_loss",
+        partial(autograd.huber_loss, delta=1.5),
+        losses.huber_loss,
+        draws.elementwise_loss(),
+    ),
+    Row(
+        "weighted_bce",
+        partial(autograd.bce_with_logits, pos_weight=2.5, reduction="none"),
+        partial(losses.weighted_bce, pos_weight=2.5),
+        draws.elementwise_loss(PROBABILITY),
+    ),
+    op(losses.focal_loss, everyday_draws.labelled(gamma=st.sampled_from([2.0, 1.5]))),
+    op(losses.dice_loss, everyday_draws.labelled(batch=st.booleans(), background=st.booleans())),
+    op(losses.log_softmax, everyday_draws.along()),
+    op(losses.logsumexp, everyday_draws.along(keepdims=True)),
+    op(arithmetic.cumsum, everyday_draws.along()),
+    op(arithmetic.normalize, everyday_draws.along(NONZERO)),
+    Row("var", partial(tensor.Tensor.var, keepdims=True), arithmetic.var, everyday_draws.along()),
+    Row("std", partial(tensor.Tensor.std, keepdims=True), arithmetic.std, everyday_draws.along()),
+    Row("mod", operator.mod, arithmetic.mod, draws.binary(("quarters",), ("halves",))),
+    Row(
+        "einsum",
+        lambda *xs, equation: autograd.einsum(equation, *xs),
+        arithmetic.einsum,
+        everyday_draws.einsum(),
+    ),
+    Row(
+        "stack", lambda *xs, axis: autograd.stack(xs, axis), movement.stack, everyday_draws.stack()
+    ),
+    op(movement.roll, everyday_draws.roll()),
+    Row("topk", lambda *given: autograd.topk(*given).values, movement.topk, everyday_draws.topk()),
+    Row("picks", lambda x, i, j: x[i, None, ..., j], movement.picks, everyday_draws.picks()),
+    Row("assign", _assign, movement.assign, everyday_draws.assign()),
+    op(pooling.adaptive_avg_pool, everyday_draws.adaptive_avg_pool()),
+    op(sampling.grid_sample, everyday_draws.grid_sample(), share=3),
+    op(sampling.affine_grid, everyday_draws.affine_grid()),
 ]
 RECORDED_ROWS = [
     Row("conv_recorded", _fused, _fused_reference, window_draws.conv_fused(), 12, False, True),

@@ -60,3 +60,24 @@ def test_powers_with_small_whole_and_half_exponents():
     np.testing.assert_allclose(actual, expected, 4e-7, 1.2e-38)
     zeros = expected == 0
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
+
+
+_WIDE = np.float32(
+    [0, 1, np.inf, np.nan, *np.geomspace(1e-37, 3e38, 4001), *np.linspace(0, 9, 9001)]
+)
+
+
+@pytest.mark.parametrize("name", [x for x in elementwise.PLAIN if x != "softsign"])
+def test_plain_functions_over_all_of_float32(name):
+    x = np.concatenate([_WIDE, -_WIDE, np.float32(np.arange(1, 3000) * np.pi / 2)])
+    with np.errstate(all="ignore"):
+        expected = np.float32(elementwise.PLAIN[name][0](np.float64(x)))
+    actual = np.array(getattr(autograd, name)(tensor.from_numpy(x)))
+    np.testing.assert_allclose(actual, expected, 6e-7, 1.2e-38)
+
+
+def test_the_remainder_is_exact():
+    a = np.concatenate([_WIDE[::20], -_WIDE[::20]])[:, None]
+    b = np.float32([1, -1, 0.3, -7e-5, 1e30, np.pi, np.inf, 0])
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(tensor.from_numpy(a) % tensor.from_numpy(b), a % b)

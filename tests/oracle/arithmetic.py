@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .bound import Result, terms
+from .bound import Result, Terms, linear, terms
 
 
 def _binary(y, a, b, slope_a, slope_b):
@@ -106,3 +106,48 @@ def add_bias(x, b, axis=0):
     """Axis 0 adds `b` to each row, and axis 1 to each column."""
     y = terms(x) + np.expand_dims(b, axis)
     return Result(y, lambda dy: [dy, dy.sum(axis).reshape(b.shape)])
+
+
+def mod(a, b):
+    quotient = np.floor(a / b)
+    return _binary(terms(a) - quotient * b, a, b, 1, -quotient)
+
+
+def cumsum(x, axis):
+    def backwards(a):
+        return np.flip(np.flip(a, axis).cumsum(axis), axis)
+
+    return Result(linear(lambda a: a.cumsum(axis), x), lambda dy: [linear(backwards, dy)])
+
+
+def var(x, axis):
+    centred = terms(x) - x.mean(axis, keepdims=True)
+    slope = centred * (2 / x.shape[axis])
+    return Result(terms(x.var(axis, keepdims=True)), lambda dy: [dy * slope])
+
+
+def std(x, axis):
+    y, inner = x.std(axis, keepdims=True), var(x, axis)
+    return Result(terms(y), lambda dy: inner.pullback(dy / np.where(y > 0, 2 * y, np.inf)))
+
+
+def normalize(x, axis):
+    length = np.linalg.norm(x, axis=axis, keepdims=True)
+    y = x / length
+    return Result(terms(y), lambda dy: [(dy - (dy * y).sum(axis) * y) / length])
+
+
+def einsum(a, b, equation):
+    """For equations in which each letter is in two of the three parts, or in all."""
+    left, right, out = equation.replace("->", ",").split(",")
+
+    def contract(spec, u, v):
+        return Terms(np.einsum(spec, u.value, v), np.einsum(spec, u.squares, v * v))
+
+    return Result(
+        contract(equation, terms(a), b),
+        lambda dy: [
+            contract(f"{out},{right}->{left}", dy, b),
+            contract(f"{out},{left}->{right}", dy, a),
+        ],
+    )

@@ -68,3 +68,50 @@ def l1_loss(x, t):
 
 def mse_loss(x, t):
     return _loss((x - t) ** 2, 2 * (x - t), x.size)
+
+
+def log_softmax(x, axis):
+    y = _log_softmax(x, axis)
+    return Result(y, lambda dy: [dy - dy.sum(axis) * np.exp(y.value)])
+
+
+def logsumexp(x, axis, keepdims):
+    logs = _log_softmax(x, axis).value
+    y = (terms(x) - logs).sum(axis) / x.shape[axis]
+    return Result(y, lambda dy: [dy * np.exp(logs)])
+
+
+def huber_loss(x, t, delta=1.5):
+    d = np.abs(x - t)
+    parts = np.where(d < delta, d * d / 2, delta * (d - delta / 2))
+    return _loss(parts, np.clip(x - t, -delta, delta), x.size)
+
+
+def weighted_bce(x, t, pos_weight):
+    parts = pos_weight * t * np.logaddexp(0, -x) + (1 - t) * np.logaddexp(0, x)
+    slope = sigmoid(x).output * (1 - t) - sigmoid(-x).output * (pos_weight * t)
+    return Result(terms(parts), lambda dy: [dy * slope])
+
+
+def _one_hot(x, t):
+    return np.moveaxis(np.eye(x.shape[1])[t.astype(int)], -1, 1)
+
+
+def focal_loss(x, t, gamma):
+    logs, target = _log_softmax(x, 1).value, _one_hot(x, t)
+    log_p = (logs * target).sum(1, keepdims=True)
+    miss = -np.expm1(log_p)
+    by_log_p = gamma * miss ** (gamma - 1) * np.exp(log_p) * log_p - miss**gamma
+    return _loss(-(miss**gamma) * log_p, (terms(target) - np.exp(logs)) * by_log_p, t.size)
+
+
+def dice_loss(x, t, batch, background):
+    inner, target = softmax(x, flatten=False), _one_hot(x, t)
+    p, axes = inner.output.value, (0,) * batch + tuple(range(2, x.ndim))
+    both = 2 * (p * target).sum(axes, keepdims=True) + 1e-5
+    either = (p + target).sum(axes, keepdims=True) + 1e-5
+    counted = np.ones_like(both)
+    counted[:, 0] = background
+    slope = (terms(both / either) - 2 * target) / either * counted
+    loss = _loss((1 - terms(both / either)) * counted, slope, counted.sum())
+    return Result(loss.output, lambda dy: inner.pullback(*loss.pullback(dy)))

@@ -165,3 +165,29 @@ def reduce_max(x, axes, keepdims):
 
 def reduce_min(x, axes, keepdims):
     return _first_extreme(np.argmin, x, axes, keepdims)
+
+
+def stack(*xs, axis):
+    return _moved(lambda *arrays: np.stack(arrays, axis), *xs)
+
+
+def roll(x, shift, axis):
+    return _moved(lambda a: np.roll(a, shift, axis), x)
+
+
+def topk(x, k, axis, largest):
+    order = np.argsort(-x if largest else x, axis, kind="stable").take(range(k), axis)
+    return _moved(lambda a: np.take_along_axis(a, order, axis), x)
+
+
+def picks(x, rows, columns):
+    return _moved(lambda a: a[rows.astype(int), None, ..., columns.astype(int)], x)
+
+
+def assign(x, value, key):
+    def move(a, b):
+        a = a.copy()
+        a[key] = b
+        return a
+
+    return _moved(move, x, value)

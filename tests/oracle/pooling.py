@@ -57,8 +57,19 @@ def upsample(x, scale=None, *, size=None, mode="nearest", align_corners=False):
     if size is None:
         size = [math.floor(n * factor) for n, factor in zip(spatial, scales, strict=True)]
     axes = zip(spatial, per_axis(size, len(spatial)), scales, strict=True)
-    matrices = [_interpolation(*axis, mode, align_corners) for axis in axes]
+    return _resampled(x, [_interpolation(*axis, mode, align_corners) for axis in axes])
 
+
+def adaptive_avg_pool(x, size):
+    def windows(old, new):
+        cell, window = np.ogrid[:old, :new]
+        inside = (window * old // new <= cell) & (cell * new < (window + 1) * old)
+        return inside / inside.sum(0)
+
+    return _resampled(x, [*map(windows, x.shape[2:], size)])
+
+
+def _resampled(x, matrices):
     def resample(maps, matrices):
         for axis, matrix in enumerate(matrices, start=2):
             maps = (maps.swapaxes(axis, -1) @ matrix).swapaxes(axis, -1)

@@ -169,6 +169,31 @@ FUNCTIONS = {
         ag.scatter_elements(x, ag.argmax(x, 1), x[:, 0] * 2, 1),
         ag.onehot(1, ag.argmax(x, 1, 0), 4, [0.0, 2.0]),
     ],
+    "reductions": lambda x: [
+        x.var((2, 3)),
+        x.std(1, ddof=1),
+        x.max(2),
+        x.argmin(1),
+        x.log_softmax(1),
+        ag.logsumexp(x, (1, 3)),
+        ag.normalize(x),
+        ag.cumsum(x, 2),
+        ag.adaptive_avg_pool(x, (3, 4)),
+    ],
+    "orders": lambda x: [*ag.sort(x, 2), *ag.topk(x, 2, 1), ag.roll(x, 2, 3), ag.stack([x, -x], 1)],
+    "picks": lambda x: [x[:, None, [2, 0]], x[:, [0, 1], [3, 3]], *x.unbind(1), *x.chunk(2, 3)],
+    "powers": lambda x: [x**3, x % 0.75, (x > 0) & ~(x > 1), ag.einsum("nchw,c->nwh", x, V)],
+    "sampling": lambda x: [
+        ag.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), mode, padding)
+        for mode, padding in [("linear", "zeros"), ("cubic", "reflection"), ("nearest", "border")]
+    ],
+    "more losses": lambda x: [
+        ag.softmax_cross_entropy(x, x.argmin(1), reduction="none"),
+        ag.focal_loss(x, x.argmin(1), reduction="none"),
+        ag.dice_loss(x, x.argmin(1), reduction="sum"),
+        ag.huber_loss(x, -x, reduction="none"),
+        ag.bce_with_logits(x, x > 1, pos_weight=2.0, reduction="none"),
+    ],
     "fills": lambda x: [x + tensor.ones(x.shape), ag.expand(V, (len(x), 4)), ag.dropout(x), x],
 }
 
@@ -187,7 +212,7 @@ def test_each_op_keeps_a_dynamic_batch(name):
     [
         (lambda x: x / len(x), "a constant that Div reads"),
         (lambda x: x + T(np.arange(len(x)).reshape(-1, 1)), "a constant that"),
-        (lambda x: x if len(x) > 1 else -x, "different ops for batches of 1033 and 1"),
+        (lambda x: x if len(x) > 1 else -x, "different ops for different sizes"),
         (lambda x: x if len(x) < 100 else -x, "different ops"),
         (lambda x: x[:4], "not linear"),
         (lambda x: x.reshape(4, 3), "fails for a batch of"),
@@ -254,6 +279,26 @@ class Doubling(ag.Operator):
         return x * 2
 
 
+def test_dynamic_axes_leave_a_length_free():
+    net = layer.Sequential(
+        layer.Conv1d(4, 3, stride=2, padding=1, padding_mode="reflect"),
+        lambda x: x.swapaxes(1, 2),
+        layer.MultiHeadAttention(2),
+        lambda x: x.flatten(1),
+    ).eval()
+    net(x := T(noise(2, 3, 10)))
+    proto = sonnx.export(net, [x], dynamic_axes={"input": {2: "length"}})
+    assert proto.graph.input[0].type.tensor_type.shape.dim[2].dim_param == "length"
+    for shape in (1, 3, 10), (3, 3, 37), (2, 3, 4):
+        check(net, proto, noise(*shape))
+
+
+def test_a_length_that_is_built_in_is_refused():
+    with pytest.raises(ValueError, match=r"'length' cannot be left free.*dynamic_axes"):
+        net, free = Function(lambda x: x / x.shape[1]), {"input": {1: "length"}}
+        sonnx.export(net, [T(noise(2, 8))], dynamic_axes=free)
+
+
 COUNT = T(np.zeros(1))
 
 
@@ -263,7 +308,7 @@ COUNT = T(np.zeros(1))
         (lambda x: Doubling()(x)[0], "Operator"),
         (lambda x: x * x.l1(), "values on the host"),
         (lambda x: (COUNT.copy_data(COUNT + 1), x), "changes a tensor"),
-        (lambda x: ag.softmax_cross_entropy(x, x), "cross_entropy"),
+        (lambda x: ag.softmax_cross_entropy(x, x), "cross-entropy with soft targets"),
     ],
 )
 def test_what_onnx_cannot_express_is_named(function, cause):

@@ -13,6 +13,7 @@ from benchmarks.networks import NETWORKS
 from benchmarks.public import TIMED
 from benchmarks.suites import (
     attention,
+    changing,
     chart,
     imported,
     imports,
@@ -31,8 +32,8 @@ _DESCRIPTION = """
 Measure Kancil against its peers. The sides take turns in separate processes, with equal threads.
 Tuned PyTorch means the faster of its memory formats, fused optimizers, tcmalloc and, for bfloat16,
 autocast. Needs torch and libtcmalloc_minimal; `inference` also needs onnx, onnxruntime and
-openvino, `imported` onnx, `pytorch` tools/get_public_models, and `chart` matplotlib. With
-`--against` the only peer is another commit's build, which needs none of them.
+openvino, `imported` onnx, `pytorch` and `create` tools/get_public_models, and `chart`
+matplotlib. With `--against` the only peer is another commit's build, which needs none of them.
 """
 
 
@@ -94,6 +95,8 @@ def _parser() -> ArgumentParser:
         told = "race a build of this commit instead; it is made once, under build/commits"
         command.add_argument("--against", metavar="COMMIT", help=told)
     suite("memory", memory.run, memory.CASES, seconds=0.6, default=["unet3d"])
+    suite("shapes", changing.shapes, changing.CASES, seconds=None)
+    suite("create", changing.created, changing.CREATED, seconds=None)
     suite("ranks", ranks.run, NETWORKS, seconds=None, default=["resnet18"])
     scaling.add_options(
         suite("scaling", scaling.run, NETWORKS, seconds=None, default=scaling.DEFAULT)

@@ -41,11 +41,16 @@ class Layer:
     target: str | None = None
     # The op's function does the backward pass itself, and returns everything that it computed.
     whole_step: bool = False
+    # The range of the inputs, for a function that does not take all numbers.
+    values: tuple[float, float] | None = None
 
     def input_arrays(self, small: bool) -> list[NDArray[np.float32]]:
         """`small` cuts the batch, for tests."""
         shapes = [(max(2, n // 32) if small else n, *rest) for n, *rest in self.inputs]
-        return noise(shapes, seed=0)
+        if self.values is None:
+            return noise(shapes, seed=0)
+        rng = np.random.default_rng(0)
+        return [rng.uniform(*self.values, shape).astype(np.float32) for shape in shapes]
 
     def parameter_arrays(self) -> list[NDArray[np.float32]]:
         arrays = noise(self.parameters, seed=1)
@@ -102,6 +107,12 @@ def _optimized(op: str, x: Shape, **options: Any) -> Layer:
 _STAGE1, _STAGE2, _STAGE3 = (16, 64, 56, 56), (16, 128, 28, 28), (16, 256, 14, 14)
 _VOLUME, _SPEECH = (2, 32, 32, 32, 32), (16, 256, 400)
 _WINDOW = {"kernel": 3, "padding": 1}
+_POINTWISE = {
+    (-3, 3): "sin cos tan atan sinh cosh asinh exp erf abs sign floor ceil rounde negative "
+    "softplus softsign logsigmoid selu hardsigmoid",
+    (-0.99, 0.99): "asin acos atanh",
+    (1.01, 9): "acosh log sqrt reciprocal",
+}
 
 LAYERS = {
     # ResNet, ResNeXt, DeepLab, Inception, ViT, EfficientNet, wav2vec and 3-D U-Net.
@@ -180,6 +191,25 @@ LAYERS = {
             *("relu", "relu6", "leaky", "logistic", "tanh"),
             *("elu", "swish", "hardswish", "mish", "gelu"),
         )
+    },
+    **{
+        f"pointwise_{name}": Layer("pointwise", (_STAGE2,), options={"name": name}, values=values)
+        for values, names in _POINTWISE.items()
+        for name in names.split()
+    },
+    **{
+        f"power_{exponent}": Layer(
+            "power", (_STAGE2,), options={"exponent": exponent}, values=(0.1, 3)
+        )
+        for exponent in (2, 3, 0.5, -1, 1.7, 5)
+    },
+    **{
+        f"binary_{name}": Layer("binary", (_STAGE2,) * 2, options={"name": name}, values=(0.1, 3))
+        for name in ("add", "sub", "mul", "truediv", "pow", "mod")
+    },
+    **{
+        f"pad_{mode}": _unary("pad", _STAGE1, mode=mode)
+        for mode in ("constant", "reflect", "edge", "wrap")
     },
     "loss_cross_entropy": Layer("cross_entropy", ((256, 1000),), target="classes"),
     "loss_segmentation": Layer(

@@ -68,6 +68,8 @@ PUBLIC = {
     ),
     "timm.mobilevit_xs": Public(_timm("mobilevit_xs"), _HALF, ATTENTION, (8, 3, 256, 256)),
     "timm.mobilenetv3_small": Public(_timm("mobilenetv3_small_100")),
+    "timm.mobilenetv2": Public(_timm("mobilenetv2_100")),
+    "timm.resnext50": Public(_timm("resnext50_32x4d"), shape=(8, 3, 224, 224)),
     "timm.tf_efficientnet_lite0": Public(_timm("tf_efficientnet_lite0"), (3, 3, 70, 70)),
     "timm.regnety_002": Public(_timm("regnety_002")),
     "timm.resnest14d": Public(_timm("resnest14d")),

@@ -183,7 +183,7 @@ class Hoisted:
             if stamp != group.made_from:
                 group.made_from, group.copies = None, []
         room, idle = self._packed.room(self)
-        mine = set(self.copies())
+        mine, shared = set(self.copies()), len(self._packed.holders) > 1
 
         def make_room(wanted: int) -> None:
             nonlocal room
@@ -198,11 +198,13 @@ class Hoisted:
             if not (group.made_from and all(copy.array for copy in group.copies)):
                 weight = slots[max(group.sources, key=lambda i: values[i].spec.size)]
                 make_room(sum(self._packed.lacks(b.layout, weight) for b in group.results))
+                if shared and sum(b.layout.bytes for b in group.results) > _SPARE_BYTES:
+                    self._device._native.trim()
                 room -= group.run(values, weight, self._packed)
                 group.made_from = stamp
                 mine.update(group.copies)
         make_room(0)
-        if len(self._packed.holders) > 1 and self.bytes > _SPARE_BYTES:
+        if shared and self.bytes > _SPARE_BYTES:
             self._device._native.trim()  # of the doubles, and of what has made room
         copies, self.held = self.copies(), mine
         return [copies[i].array for i in self._order]  # type: ignore[misc]

@@ -49,11 +49,8 @@ class Shelf:
         if last and last.program.main.unlimited * growth > _LARGE_ARENA:
             return True
         if self._is_full(spare=1):  # then one must have fallen out of use
-            return (
-                not last
-                or seen >= CAPACITY
-                and self._calls - self.steps[-1].used > 4 * len(self.steps)
-            )
+            idle = self._calls - self.steps[-1].used > 4 * len(self.steps)
+            return not last or (seen >= CAPACITY and idle)
         if seen == 1 and len(unproven) < _MOST_UNPROVEN:
             unproven.add(shapes)
             return True

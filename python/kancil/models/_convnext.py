@@ -79,11 +79,12 @@ class ConvNeXt(Classifier):
     def __init__(self, form: Form, depths: tuple[int, ...], width: int, v2: bool) -> None:
         super().__init__(form)
         self.stem = layer.Sequential(layer.Conv2d(width, 4, stride=4), _ChannelNorm(eps=_EPS))
-        self.stages, rates = list[_InTurn](), drop_rates(form, sum(depths))
+        stages, rates = list[_InTurn](), drop_rates(form, sum(depths))
         for i, depth in enumerate(depths):
             halving = [_ChannelNorm(eps=_EPS), layer.Conv2d(width << i, 2, stride=2)] if i else []
             blocks = layer.Sequential(*(_Block(width << i, v2, next(rates)) for _ in range(depth)))
-            self.stages.append(_InTurn(downsample=layer.Sequential(*halving), blocks=blocks))
+            stages.append(_InTurn(downsample=layer.Sequential(*halving), blocks=blocks))
+        self.stages = layer.Sequential(*stages)
         self.head: layer.Layer = layer.Identity()
         if not form.features_only:
             self.head = _InTurn(norm=layer.LayerNorm(eps=_EPS), fc=head(form.classes))

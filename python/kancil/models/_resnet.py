@@ -125,7 +125,9 @@ _GROUPED = (50, 32, 4), (101, 32, 4), (101, 32, 8), (101, 32, 16), (101, 32, 32)
 
 
 def _sized(size: int, **options: Any) -> partial[ResNet]:
-    return partial(ResNet, depths=_SIZES[size][0], width=options.pop("width", _SIZES[size][1]), **options)
+    return partial(
+        ResNet, depths=_SIZES[size][0], width=options.pop("width", _SIZES[size][1]), **options
+    )
 
 
 FAMILY = {

@@ -65,7 +65,7 @@ class ViT(Classifier):
         self._width, self._patch, self._cells = width, patch, side // patch
         self.preprocessing = self.preprocessing._replace(side=side)
         self.patch_embed = _Patches(width, patch)
-        self.blocks = [_Block(width, rate) for rate in drop_rates(form, depth)]
+        self.blocks = layer.Sequential(*(_Block(width, rate) for rate in drop_rates(form, depth)))
         self.norm = layer.Identity() if form.features_only else layer.LayerNorm(eps=_EPS)
         self.head = head(form.classes)
 

@@ -136,7 +136,7 @@ class _Plan(NamedTuple):
             strides = tuple(pick.step * stride if len(pick) > 1 else 0 for pick, stride in steps)
             offset = sum(pick.start * stride for pick, stride in steps)
             x = call(Strided(tuple(map(len, self.picks)), strides, offset), x)
-        x = shaped(x, self.shape)
+        x = x.reshape(self.shape) if len(self.shape) > x.ndim() else x
         return picked(x, self.arrays) if self.arrays else x
 
     def result(self) -> list[int | None]:

@@ -1,5 +1,6 @@
 """The ops of `benchmarks.layers` in Kancil."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -159,6 +160,26 @@ def activation(name: str) -> Op:
         "logistic": autograd.sigmoid,
     }
     return special.get(name) or getattr(autograd, name)
+
+
+def pointwise(name: str) -> Op:
+    return (
+        partial(autograd.hardsigmoid, alpha=1 / 6)
+        if name == "hardsigmoid"
+        else getattr(autograd, name)
+    )
+
+
+def power(exponent: float) -> Op:
+    return lambda x: x**exponent
+
+
+def binary(name: str) -> Op:
+    return getattr(operator, name)
+
+
+def pad(mode: str) -> Op:
+    return lambda x: autograd.pad(x, mode, [0, 0, 3, 3] * 2)
 
 
 def adam(W: Tensor, lr: float) -> Op:

@@ -1,5 +1,6 @@
 """The ops of `benchmarks.layers` in PyTorch, in place wherever it allows that."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -155,6 +156,22 @@ def swap_heads() -> Op:
 
 def activation(name: str) -> Op:
     return _ACTIVATIONS.get(name) or getattr(F, name)
+
+
+def pointwise(name: str) -> Op:
+    return getattr(F, name, None) or getattr(torch, name.replace("rounde", "round"))
+
+
+def power(exponent: float) -> Op:
+    return lambda x: x**exponent
+
+
+def binary(name: str) -> Op:
+    return getattr(operator, name)
+
+
+def pad(mode: str) -> Op:
+    return lambda x: F.pad(x, [3] * 4, {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
 
 
 def cross_entropy(**options: Any) -> Op:

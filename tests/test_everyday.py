@@ -1,0 +1,221 @@
+"""The words that people bring from NumPy and PyTorch, on tensors and layers."""
+
+import copy
+import multiprocessing
+import pickle
+
+import numpy as np
+import pytest
+
+from kancil import autograd, layer, model, models, opt, tensor
+
+X = np.random.default_rng(0).normal(size=(4, 3, 5)).astype(np.float32)
+KEYS = [
+    (None, ..., None),
+    [3, -1, 0],
+    (slice(None), np.array([[0], [2]]), np.array([4, 1])),
+    ([0, 1], slice(None), [1, 2]),
+    X > 0,
+    (slice(1, None), X[0] < 0),
+    np.array([True, False, False, True]),
+]
+
+
+class Net(model.Model):
+    def __init__(self):
+        self.body = layer.Sequential(
+            layer.Conv1d(3, 4, kernel_size=3, padding=1, padding_mode="reflect"),
+            layer.BatchNorm1d(),
+            layer.PReLU(),
+            autograd.flatten,
+        )
+        self.head = layer.Linear(2)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+    def train_one_batch(self, x):
+        self.optimizer(loss := (self.forward(x) ** 2).mean())
+        return loss
+
+
+def made(recorded=False, **options):
+    net = Net()
+    net.set_optimizer(opt.SGD(0.1, momentum=0.9, **options))
+    net.compile([tensor.from_numpy(X)], use_graph=recorded)
+    return net
+
+
+def states(net):
+    return {name: t.numpy() for name, t in net.get_states().items()}
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "var", "std", "argmax", "argmin"])
+@pytest.mark.parametrize("options", [{}, {"axis": -2}, {"axis": 0, "keepdims": True}])
+def test_reductions_are_numpys(name, options):
+    actual, expected = (getattr(x, name)(**options) for x in (tensor.from_numpy(X), X))
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual.numpy(), expected, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_reading_and_assigning_are_numpys(key):
+    x, expected = tensor.from_numpy(X), X.copy()
+    np.testing.assert_array_equal(x[key].numpy(), X[key], strict=True)
+    expected[key] = -X[key]
+    x[key] = -x[key]
+    np.testing.assert_array_equal(x.numpy(), expected)
+    x[key] = expected[key] = 7
+    np.testing.assert_array_equal(x.numpy(), expected)
+
+
+def test_only_select_and_unbind_drop_an_axis():
+    x = tensor.from_numpy(X)
+    assert (x[1].shape, x.select(0, 1).shape) == ((1, 3, 5), (3, 5))
+    assert [part.tolist() for part in x.unbind(1)] == X.swapaxes(0, 1).tolist()
+    assert [part.shape[2] for part in x.chunk(2, 2)] == [3, 2]
+    assert x.unsqueeze(-1).squeeze().flatten(1).shape == (4, 15)
+
+
+def test_masks_numbers_and_ranges():
+    x = tensor.from_numpy(X)
+    np.testing.assert_array_equal(
+        x[((x > 0) & ~(x > 1)) | (x < -1)], X[(X < -1) | (X > 0) & (X <= 1)]
+    )
+    assert f"{x.sum():.3f}" == f"{X.sum():.3f}"
+    assert tensor.arange(1, 7, 2).tolist() == [1, 3, 5]
+    assert set(tensor.randint(-2, 3, (500,)).tolist()) == {-2, -1, 0, 1, 2}
+    assert autograd.sort(x, 1).indices.tolist() == X.argsort(1).tolist()
+
+
+def test_assigning_into_a_slice_cannot_be_lost():
+    with pytest.raises((ValueError, RuntimeError, TypeError), match="cop"):
+        tensor.from_numpy(X)[1:][0] = 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "hint"),
+    [
+        (lambda: layer.Conv2D, "Conv2d"),
+        (lambda: layer.CrossEntropyLoss, "SoftMaxCrossEntropy"),
+        (lambda: autograd.log_sofmax, "log_softmax"),
+        (lambda: tensor.ones((2,)).sum(dim=0), "axis"),
+        (lambda: tensor.ones((2,)).view(2), "reshape"),
+        (lambda: layer.Conv2d(4, 3, groups=2), "group"),
+        (lambda: made().state_dict(), "get_states"),
+        (lambda: models.create("resnet_34"), "resnet34"),
+    ],
+)
+def test_a_wrong_name_gets_the_right_one(mistake, hint):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=rf"\b{hint}\b"):
+        mistake()
+
+
+def test_a_model_describes_itself():
+    net = made()
+    assert "0: Conv1d(" in repr(net) and "3: flatten" in repr(net)
+    assert [name for name, _ in net.named_layers()][-2:] == ["body.2", "head"]
+    assert net.summary().splitlines()[-3].split() == ["head", "Linear", "(4,", "2)", "42"]
+
+
+def two_steps(net):
+    return [net(tensor.from_numpy(X)).item() for _ in range(2)]
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_copies_train_on_as_the_original(recorded):
+    two_steps(net := made(recorded))
+    copies = copy.deepcopy(net), pickle.loads(pickle.dumps(net))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        elsewhere = pool.apply(pickle.loads, [pickle.dumps(net)])
+    expected = two_steps(net)
+    assert [two_steps(other) for other in (*copies, elsewhere)] == [expected] * 3
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_hook_sees_every_call_until_it_is_removed(recorded):
+    net, seen, x = made(recorded).eval(), [], tensor.from_numpy(X)
+    plain = net(x).numpy()
+    handle = net.head.register_forward_hook(lambda _, xs, y: seen.append(y.numpy()) or y * 2)
+    np.testing.assert_allclose([net(x).numpy() for _ in range(3)], [2 * plain] * 3, 1e-5)
+    handle.remove()
+    np.testing.assert_allclose([net(x).numpy(), *seen], [plain] * 4, 1e-5)
+    assert len(seen) == 3
+
+
+def test_one_layer_can_stay_in_eval_mode():
+    net = made(True)
+    assert net.body[1].eval() is net.body[1]
+    two_steps(net)
+    assert not net.body[1].running_mean.numpy().any()
+
+
+@pytest.mark.parametrize(("make", "axes"), [(layer.DropPath, (1, 2, 3)), (layer.Dropout2d, (2, 3))])
+def test_dropping_takes_whole_samples_or_channels(make, axes):
+    x, dropping = tensor.ones((400, 3, 2, 2)), make(0.25)
+    y = dropping.train()(x).numpy()
+    assert not np.ptp(y, axes).any() and abs((y == 0).mean() - 0.25) < 0.08
+    assert y.max() == pytest.approx(4 / 3) and dropping.eval()(x).numpy().min() == 1
+
+
+def test_multi_head_attention_against_numpy():
+    attend = layer.MultiHeadAttention(5)
+    y = attend(tensor.from_numpy(X)).numpy()
+    q, k, v = (X @ p.W.numpy() + p.b.numpy() for p in (attend.query, attend.key, attend.value))
+    weights = np.exp(q[:, :, None] * k[:, None])
+    mixed = (weights * v[:, None]).sum(2) / weights.sum(2)
+    np.testing.assert_allclose(y, mixed @ attend.out.W.numpy() + attend.out.b.numpy(), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_the_moving_average_of_the_weights(recorded):
+    net = made(recorded)
+    average, expected = opt.EMA(net, 0.75), states(net)
+    for _ in range(3):
+        net(tensor.from_numpy(X))
+        average.update()
+        expected = {k: 0.75 * expected[k] + 0.25 * v for k, v in states(net).items()}
+    own = states(net)
+    with average.applied():
+        for name, value in states(net).items():
+            np.testing.assert_allclose(value, expected[name], 1e-5, 1e-6)
+    np.testing.assert_equal(states(net), own)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_flush_the_rate_and_the_norm(recorded):
+    whole, flushed = made(recorded, clip_norm=1e9), made(recorded, accumulate=3)
+    flushed.set_states(before := states(whole))
+    for net in whole, flushed:
+        net.optimizer.lr *= 0.5
+        net(tensor.from_numpy(X))
+    flushed.optimizer.flush()
+    steps = [before[name] - p.numpy() for name, p in whole.get_params().items()]
+    assert float(whole.optimizer.lr) == pytest.approx(0.05)
+    length = np.sqrt(sum((step**2).sum() for step in steps))
+    assert float(whole.optimizer.grad_norm) == pytest.approx(length / 0.05, 1e-3)
+    np.testing.assert_allclose(flushed.head.W.numpy(), whole.head.W.numpy(), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("suffix", ["zip", "safetensors"])
+def test_a_checkpoint_of_several_optimizers_and_text(tmp_path, suffix):
+    path, nets = tmp_path / f"net.{suffix}", [made(), made()]
+    named = [{"main": net.optimizer, "average": opt.EMA(net)} for net in nets]
+    two_steps(nets[0])
+    nets[0].save_states(path, {"note": "=é\n"}, optimizer=named[0])
+    assert nets[1].load_states(path, optimizer=named[1]) == {"note": "=é\n"}
+    assert two_steps(nets[0]) == two_steps(nets[1])
+    np.testing.assert_equal(states(named[0]["average"]), states(named[1]["average"]))
+
+
+def test_loading_a_part(tmp_path):
+    source, net = made(), Net()
+    net.head = layer.Linear(7)
+    net.compile([tensor.from_numpy(X)])
+    source.save_states(tmp_path / "net.zip")
+    with pytest.raises(ValueError, match=r"head\.W"):
+        net.load_states(tmp_path / "net.zip")
+    net.load_states(tmp_path / "net.zip", strict=False)
+    np.testing.assert_equal(states(net.body), states(source.body))
+    net.body.set_states(states(other := made()), prefix="body.")
+    np.testing.assert_equal(states(net.body), states(other.body))
