@@ -11,7 +11,7 @@ import kancil
 from idx_files import write_folder
 from kancil import _core, data, device, layer, model, tensor
 from kancil._cli import loop, main
-from kancil._cli.networks import NETWORKS
+from kancil._cli.classify.networks import NETWORKS
 from kancil._cli.run_folder import RunFolder
 from kancil._ranks import World
 from kancil._server.threads import placement
@@ -109,9 +109,9 @@ def test_every_model_trains(train, name):
 def test_train_records_unless_told_otherwise(train, monkeypatch):
     asked, train_epoch = [], loop.train_epoch
 
-    def spy(net, *args):
-        asked.append(net.graph_mode)
-        return train_epoch(net, *args)
+    def spy(task, *args):
+        asked.append(task.net.graph_mode)
+        return train_epoch(task, *args)
 
     monkeypatch.setattr(loop, "train_epoch", spy)
     recorded, eager = losses(train("--lr", 0.005)), losses(train("--lr", 0.005, "--eager"))

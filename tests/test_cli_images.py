@@ -18,8 +18,10 @@ from image_files import kancil, no_pictures, pattern, write_images  # noqa: F401
 from kancil import data, models, tensor
 from kancil._checkpoint import files
 from kancil._cli import loop, main, pictures
+from kancil._cli.classify.objectives import Objective
+from kancil._cli.classify.per_class import confusion
+from kancil._cli.classify.preprocessing import Preprocessing
 from kancil._cli.history import History
-from kancil._cli.preprocessing import Preprocessing
 from kancil.data._source import Part
 from kancil.models._config import Inputs
 from kancil.models._pretrained import _pytorch_name
@@ -112,14 +114,14 @@ def test_eval_takes_the_held_out_part_or_matches_classes_by_name(kancil, run, tr
 
 
 def test_the_best_checkpoint_is_the_best_epochs(kancil, monkeypatch, no_pictures):
-    evaluate, accuracies = loop.evaluate, iter([0.5, 1.0, 0.0])
+    evaluate, accuracies = Objective.evaluate, iter([0.5, 1.0, 0.0])
 
     def scripted(*args):
         score, guesses = evaluate(*args)
-        return score._replace(accuracy=next(accuracies)), guesses
+        return score._replace(metric=next(accuracies)), guesses
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "evaluate", scripted)
+        patch.setattr(Objective, "evaluate", scripted)
         out, _ = kancil("train", "--data", write_images(Path("d")), "--epochs=3", "--output=r")
     assert "Best:   epoch 2, 100.00%" in out
     for checkpoint, epoch in (("best", 2), ("last", 3)):
@@ -133,8 +135,8 @@ def test_the_best_checkpoint_is_the_best_epochs(kancil, monkeypatch, no_pictures
 def test_pictures_take_any_names_and_many_classes():
     names = [*CLASSES, "\U0010fffd", "long " * 50, *map(str, range(40))]
     rows = [{"class": n, "images": 2, "correct": 1, "mistaken_for": {"1": 1}} for n in names]
-    assert pictures.confusion(rows, 1).startswith(b"\x89PNG")
-    assert pictures._legible(["$é$", "\U0010fffd"])[1] == ["$é$", "\\U0010fffd"]
+    assert confusion(rows, 1).startswith(b"\x89PNG")
+    assert pictures.legible(["$é$", "\U0010fffd"])[1] == ["$é$", "\\U0010fffd"]
     assert History(np.float32([[0, 0, 2, 0.5], [0, 0, 1, 0.5], [0, 0, 0, 0.4]])).best == 2
 
 
@@ -144,7 +146,7 @@ def test_a_run_without_matplotlib_or_some_images_succeeds(kancil, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "matplotlib.style", None)
         _, err = kancil("train", "--data=d", "--epochs=1", "--output=r")
-    named, hint, total = err.splitlines()
+    named, total, hint = err.splitlines()
     assert ("d/a/bad.png" in named, "[plot]" in hint, "1 image in all" in total) == (True,) * 3
     kancil("train", "--output=r", "--resume")
     assert Path("r/confusion.png").exists()

@@ -14,7 +14,8 @@ from PIL import Image
 
 from image_files import kancil, no_pictures, pattern, write_images  # noqa: F401
 from kancil import data
-from kancil._cli import loop, predict
+from kancil._cli import loop
+from kancil._cli.classify import predict
 
 # ruff: noqa: F811
 

@@ -204,7 +204,8 @@ def test_digits_are_split_by_class_and_share_no_image():
 @pytest.mark.parametrize(
     ("images", "labels", "error", "message"),
     [
-        (np.zeros((2, 1, 4)), [0.0, 1.0], TypeError, "labels must be integers, got float64"),
+        (np.zeros((2, 1, 4)), ["a", "b"], TypeError, "labels must be integers or floats"),
+        (np.zeros((2, 1, 4)), [0.0, np.nan], ValueError, "must be finite"),
         (np.zeros((2, 1, 4), complex), [0, 1], TypeError, "real numbers, got complex128"),
         (np.zeros(2), [0, 1], ValueError, r"got shape \(2,\)"),
         (np.zeros((0, 1, 4)), np.zeros(0, int), ValueError, "non-empty"),

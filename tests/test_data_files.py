@@ -248,7 +248,7 @@ def test_arrays_as_they_are_saved(tmp_path, as_folder, names, x, y):
         ({"arr_0": X, "arr_1": Y}, "needs arrays named images and labels.*'arr_0'"),
         ({"x": X, "images": X, "y": Y}, "cannot choose among"),
         ({"x": X, "y": Y.astype(object)}, "Object arrays cannot be loaded"),
-        ({"x": X, "y": Y / 2}, "y must hold a whole number"),
+        ({"x": X, "y": Y + 1j}, "y must hold a class's index"),
         ({"x": X, "y": Y[:3]}, "4 images need labels"),
         ({"x": X, "y": Y * 10**6}, "past the limit of 100,000"),
         ({"x": X.reshape(4, -1), "y": Y}, r"x must have shape .* not \(4, 90\)"),

@@ -15,7 +15,8 @@ from idx_files import write_folder
 from kancil import model
 from kancil._checkpoint import files
 from kancil._cli import main, pictures
-from kancil._cli.networks import NETWORKS
+from kancil._cli.classify import training
+from kancil._cli.classify.networks import NETWORKS
 from kancil._cli.run_folder import RunFolder
 
 # With 129 images, an epoch has four steps. The tests' `convnet` has dropout.
@@ -35,7 +36,7 @@ def fatal(function, calls=itertools.count(1)):
     return wrapper
 
 {function} = fatal({function})
-_cli.networks.NETWORKS["convnet"] = lambda classes, _: Net(classes)
+_cli.classify.networks.NETWORKS["convnet"] = lambda classes, _: Net(classes)
 _cli.main()
 """
 
@@ -45,8 +46,8 @@ def train(capsys, tmp_path, monkeypatch):
     """Gives stdout and stderr, having checked the status, and that an error is one line."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(NETWORKS, "convnet", lambda classes, _: Net(classes))
-    for name in ("curves", "confusion"):
-        monkeypatch.setattr(pictures, name, lambda *_: b"")
+    monkeypatch.setattr(pictures, "curves", lambda *_: b"")
+    monkeypatch.setattr(training, "confusion", lambda *_: b"")
     write_folder(tmp_path / "data")
 
     def run(*argv, status=0):

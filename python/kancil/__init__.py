@@ -22,7 +22,7 @@ from kancil._engine import hints as _hints
 from kancil._singa import absent as _absent
 
 if _typing.TYPE_CHECKING:
-    from kancil import data, sonnx
+    from kancil import data, inference, sonnx
 
 _sys.meta_path.append(_absent.Absent)
 
@@ -33,6 +33,7 @@ __all__ = [
     "data",
     "device",
     "handles",
+    "inference",
     "initializer",
     "layer",
     "model",
@@ -47,6 +48,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _types.ModuleType:
     """The modules that read files load when first used, which keeps `import kancil` quick."""
-    if name in ("data", "sonnx"):
+    if name in ("data", "inference", "sonnx"):
         return _importlib.import_module(f"kancil.{name}")
     raise _hints.no_attribute("module 'kancil'", "kancil", name, __all__)

@@ -15,7 +15,8 @@ from unittest import mock
 import numpy as np
 from PIL import Image
 
-from kancil._cli import loop, main, networks
+from kancil._cli import loop, main
+from kancil._cli.classify import networks
 from kancil._cli.run_folder import RunFolder
 
 HERE = Path(__file__).parent

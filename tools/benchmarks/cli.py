@@ -24,6 +24,7 @@ from benchmarks.suites import (
     pytorch,
     ranks,
     scaling,
+    segmenting,
     single_layers,
     steadiness,
 )
@@ -32,7 +33,7 @@ _DESCRIPTION = """
 Measure Kancil against its peers. The sides take turns in separate processes, with equal threads.
 Tuned PyTorch means the faster of its memory formats, fused optimizers, tcmalloc and, for bfloat16,
 autocast. Needs torch and libtcmalloc_minimal; `inference` also needs onnx, onnxruntime and
-openvino, `imported` onnx, `pytorch` and `create` tools/get_public_models, and `chart`
+openvino, `imported` onnx, `pytorch`, `create` and `segment` tools/get_public_models, and `chart`
 matplotlib. With `--against` the only peer is another commit's build, which needs none of them.
 """
 
@@ -97,6 +98,7 @@ def _parser() -> ArgumentParser:
     suite("memory", memory.run, memory.CASES, seconds=0.6, default=["unet3d"])
     suite("shapes", changing.shapes, changing.CASES, seconds=None)
     suite("create", changing.created, changing.CREATED, seconds=None)
+    suite("segment", segmenting.run, segmenting.CASES, seconds=None, default=["*d"])
     suite("ranks", ranks.run, NETWORKS, seconds=None, default=["resnet18"])
     scaling.add_options(
         suite("scaling", scaling.run, NETWORKS, seconds=None, default=scaling.DEFAULT)

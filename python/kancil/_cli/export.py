@@ -1,11 +1,10 @@
 """`kancil export`."""
 
 import argparse
-import json
 from pathlib import Path
 
 from kancil import sonnx, tensor
-from kancil._cli import trained
+from kancil._cli import tasks, trained
 from kancil._cli.text import dimensions, printable
 
 SUMMARY = "Write a run's model as ONNX, with its class names and preprocessing."
@@ -24,16 +23,12 @@ def _onnx_path(text: str) -> Path:
 
 
 def run(args: argparse.Namespace) -> None:
-    export, classifier = sonnx.export, trained.Trained(args)
-    preprocessing = classifier.preprocessing
-    metadata = {"classes": classifier.classes, "preprocessing": preprocessing.as_json()}
+    export, source = sonnx.export, trained.Trained(args.run, args.checkpoint, args.threads)
+    use = tasks.use(source)
     export(
-        classifier.net,
-        [tensor.Tensor((1, *preprocessing.shape), classifier.dev)],
-        args.file,
-        metadata={key: json.dumps(value) for key, value in metadata.items()},
+        use.net, [tensor.Tensor((1, *use.shape), source.dev)], args.file, metadata=source.metadata()
     )
     print(
-        f"Wrote {printable(args.file)} from epoch {classifier.epoch}: "
-        f"Nx{dimensions(preprocessing.shape)} images in, Nx{len(classifier.classes)} logits out"
+        f"Wrote {printable(args.file)} from epoch {source.epoch}: "
+        f"Nx{dimensions(use.shape)} images in, Nx{use.output} out"
     )

@@ -2,33 +2,35 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kancil import tensor
-from kancil._cli.loop import Score
 
-COLUMNS = ("loss", "accuracy", "held_out_loss", "held_out_accuracy")
+
+class Score(NamedTuple):
+    loss: float
+    metric: float
 
 
 @dataclass
 class History:
-    """A row of `COLUMNS` for each epoch, and the best one's class for each held-out image."""
+    """Each epoch's training and held-out Score, and the task's record of the best one's answers."""
 
     metrics: NDArray[np.float32] = field(default_factory=lambda: np.zeros((0, 4), np.float32))
-    guesses: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    guesses: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.int32))
 
     def __len__(self) -> int:
         return len(self.metrics)
 
     @property
     def best(self) -> int:
-        """The epoch, from 1, with the highest held-out accuracy, and then the lowest loss."""
+        """The epoch, from 1, with the highest held-out metric, and then the lowest loss."""
         return int(np.lexsort((self.metrics[:, 2], -self.metrics[:, 3]))[0]) + 1
 
-    def add(self, training: Score, held_out: Score, guesses: NDArray[np.int32]) -> None:
+    def add(self, training: Score, held_out: Score, guesses: NDArray[Any]) -> None:
         self.metrics = np.vstack([self.metrics, np.array([*training, *held_out], np.float32)])
         if self.best == len(self):
             self.guesses = guesses

@@ -1,28 +1,25 @@
-"""The training and evaluation loops. Every rank runs them on its share, and gets the totals."""
+"""The training loop. Every rank runs it on its share, and gets the totals."""
 
 import itertools
 import math
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
-from kancil import autograd, data, device, layer, model, tensor
+from kancil import autograd, device, layer, model, tensor
+from kancil._cli.history import Score
+from kancil._cli.task import Batches, Task
+from kancil._cli.text import rate
 from kancil._ranks import World
 
 _WARM_UP_SHARE = 0.2
 _LOG_SECONDS = 60
 # Running statistics keep 0.9 of their past at each step, so a short epoch leaves them stale.
 _SHORT_EPOCH, _FRESH_BATCHES = 20, 10
-
-
-class Score(NamedTuple):
-    loss: float
-    accuracy: float
 
 
 def learning_rates(peak: float, steps: int, first: int = 0) -> Iterator[float]:
@@ -32,34 +29,24 @@ def learning_rates(peak: float, steps: int, first: int = 0) -> Iterator[float]:
         yield peak * min((step + 1) / rising, (steps - step) / (steps - rising + 1))
 
 
-def train_epoch(
-    net: model.Model,
-    batches: data.Batches,
-    rates: Iterator[float],
-    dev: device.Device,
-    job: World,
-    title: str,
-) -> tuple[Score, float]:
-    """Takes a step on each batch. Also returns the images per second."""
-    net.train()
-    totals, began = np.zeros(3), time.perf_counter()
-    with _progress(batches, title, job) as bar:
-        for images, labels in bar:
-            net.optimizer.lr = next(rates)
-            out, loss = net(tensor.from_numpy(images, dev), tensor.from_numpy(labels, dev))
-            correct = (tensor.to_numpy(out).argmax(axis=1) == labels).sum()
-            totals += loss.item() * len(labels), correct, len(labels)
-            if not math.isfinite(totals[0]):
-                raise ValueError(f"training diverged: the loss is {totals[0]}; try a lower --lr")
-            speed = job.size * totals[2] / (time.perf_counter() - began)
-            bar.set_postfix_str(f"{speed:,.0f} images/s, loss {totals[0] / totals[2]:.4f}", False)
-    loss, correct, seen = job.sum(totals, "the training metrics").tolist()
-    return Score(loss / seen, correct / seen), seen / (time.perf_counter() - began)
+def train_epoch(task: Task, rates: Iterator[float], title: str) -> tuple[Score, float]:
+    """Takes a step on each batch, while there are rates. Also returns the samples per second."""
+    net, job = task.net.train(), task.job
+    totals: Any = 0
+    began = time.perf_counter()
+    with progress(task.batches, title, job) as bar:
+        for (inputs, targets), net.optimizer.lr in zip(bar, rates, strict=False):
+            out, loss = net(*(tensor.from_numpy(x, task.dev) for x in (inputs, targets)))
+            if not math.isfinite(value := loss.item()):
+                raise ValueError(f"training diverged: the loss is {value}; try a lower --lr")
+            totals += np.r_[value * len(inputs), len(inputs), task.tally(out, targets)]
+            speed = f"{rate(job.size * totals[1] / (time.perf_counter() - began))} {task.unit}/s"
+            bar.set_postfix_str(f"{speed}, loss {totals[0] / totals[1]:.4f}", False)
+    loss, seen = job.sum(totals, "the training metrics")[:2].tolist()
+    return Score(loss / seen, task.score(totals[2:])), seen / (time.perf_counter() - began)
 
 
-def settle_statistics(
-    net: model.Model, batches: data.Batches, dev: device.Device, job: World
-) -> None:
+def settle_statistics(net: model.Model, batches: Batches, dev: device.Device, job: World) -> None:
     """Makes batch norm's running statistics fit the weights, and be the same on every rank."""
     norms = [x for x in net._descendants() if isinstance(x, layer.BatchNorm2d)]
     statistics = [(t, x.momentum) for x in norms for t in (x.running_mean, x.running_var)]
@@ -78,36 +65,7 @@ def settle_statistics(
             t.copy_from_numpy(job.sum(tensor.to_numpy(t) / job.size, t.name))
 
 
-def log_probabilities(
-    net: model.Model, images: NDArray[np.float32], dev: device.Device
-) -> NDArray[np.float64]:
-    scores = tensor.to_numpy(net(tensor.from_numpy(images, dev))).astype(np.float64)
-    if not np.isfinite(scores).all():
-        raise ValueError("the scores are not finite, so training diverged; try a lower --lr")
-    scores -= scores.max(axis=1, keepdims=True)
-    result: NDArray[np.float64] = scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
-    return result
-
-
-def evaluate(
-    net: model.Model, batches: data.Batches, count: int, dev: device.Device, job: World
-) -> tuple[Score, NDArray[np.int32]]:
-    """Also returns the best class of each of the data set's `count` images."""
-    net.eval()
-    totals, mine = np.zeros(2), []
-    with _progress(batches, "Evaluating", job) as bar:
-        for images, labels in bar:
-            logs = log_probabilities(net, images, dev)
-            best = logs.argmax(axis=1)
-            totals += -logs[np.arange(len(labels)), labels].sum(), (best == labels).sum()
-            mine += best.tolist()
-    guesses = np.zeros(count, np.int32)
-    guesses[job.rank :: job.size] = mine
-    loss, correct = job.sum(totals, "the held-out metrics").tolist()
-    return Score(loss / count, correct / count), job.sum(guesses, "the held-out guesses")
-
-
-def _progress(batches: data.Batches, title: str, job: World) -> "tqdm[Any]":
+def progress(batches: Any, title: str, job: World) -> "tqdm[Any]":
     """A bar on a terminal. A log gets a whole line, once a minute."""
     if sys.stderr.isatty():
         form = "{l_bar}{bar}| {remaining} left{postfix}"

@@ -42,3 +42,8 @@ def one_of(names: Collection[str]) -> Callable[[str], str]:
         return text
 
     return parse
+
+
+def choose(args: argparse.Namespace, **defaults: object) -> None:
+    """Sets those that have no value yet."""
+    vars(args).update({k: v for k, v in defaults.items() if getattr(args, k) is None})

@@ -5,20 +5,20 @@ import itertools
 import json
 import os
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from kancil import data, model
+from kancil import model
 from kancil._checkpoint.atomic import LEFTOVERS, replacing
 from kancil._cli import pictures, settings, text
-from kancil._cli.history import COLUMNS, History
-from kancil._cli.per_class import per_class
-from kancil._cli.preprocessing import Preprocessing
-from kancil._cli.seen import Seen
+from kancil._cli.history import History
+
+if TYPE_CHECKING:
+    from kancil._cli.task import Task
 
 VERSION_KEY, VERSION = "kancil_run", 2
 _JSON_MIB = 16
@@ -95,22 +95,20 @@ class RunFolder:
         return _read(self.settings, _parse_settings)
 
     def read_classes(self) -> tuple[str, ...]:
-        return _read(self._classes, _parse_classes)
+        return _read(self._classes, parse_classes)
 
-    def read_preprocessing(self) -> Preprocessing:
-        return _read(self._preprocessing, Preprocessing.from_json)
+    def read_preprocessing(self, parse: Callable[[Any], _T]) -> _T:
+        return _read(self._preprocessing, parse)
 
-    def describe(
-        self, values: dict[str, Any], classes: Sequence[str], preprocessing: Preprocessing
-    ) -> None:
+    def describe(self, values: dict[str, Any], task: "Task") -> None:
         self._write(self.settings, text.as_json({VERSION_KEY: VERSION} | values))
-        self._write(self._classes, text.as_json(classes))
-        self._write(self._preprocessing, text.as_json(preprocessing.as_json()))
+        self._write(self._classes, text.as_json(task.classes))
+        self._write(self._preprocessing, text.as_json(task.described))
 
-    def save(self, net: model.Model, history: History, seen: Seen) -> None:
+    def save(self, task: "Task", history: History) -> None:
         # The history is inside the checkpoint, so that a kill cannot part the two.
         self._check_ours()
-        net.save_states(self.last, history.as_aux() | seen.as_aux(), optimizer=net.optimizer)
+        task.net.save_states(self.last, history.as_aux() | task.aux, optimizer=task.net.optimizer)
 
     def restore(self, net: model.Model) -> History:
         """Loads the last checkpoint, if there is one."""
@@ -127,24 +125,20 @@ class RunFolder:
         except ValueError as error:
             raise ValueError(f"{self.last}: {error}") from None
 
-    def derive(self, net: model.Model, history: History, held: data.Dataset, seen: Seen) -> None:
-        """Writes the best checkpoint and the tables. `net` is as in the last checkpoint."""
+    def derive(self, task: "Task", history: History) -> None:
+        """Writes the best checkpoint and the tables. The network is as in the last checkpoint."""
         if history.best == len(history):
             self._check_ours()
-            net.save_states(self.best, {"epoch": len(history)} | seen.as_aux())
+            task.net.save_states(self.best, {"epoch": len(history)} | task.aux)
         epochs = [[i, *row] for i, row in enumerate(np.round(history.metrics, 6), 1)]
-        self._write(self.path / "metrics.csv", text.as_csv([("epoch", *COLUMNS), *epochs]))
-        rows = [
-            (row["class"], row["images"], row["correct"], next(iter(row["mistaken_for"]), ""))
-            for row in per_class(held.classes, held.labels, history.guesses)
-        ]
-        header = ("class", "images", "correct", "most_mistaken_for")
-        self._write(self.path / "per-class.csv", text.as_csv([header, *rows]))
+        tables = {"metrics.csv": [("epoch", *task.columns), *epochs]} | task.tables(history)
+        for name, rows in tables.items():
+            self._write(self.path / name, text.as_csv(rows))
 
-    def draw(self, history: History, held: data.Dataset) -> None:
-        rows = per_class(held.classes, held.labels, history.guesses)
-        self._write(self.path / "curves.png", pictures.curves(history))
-        self._write(self.path / "confusion.png", pictures.confusion(rows, history.best))
+    def draw(self, task: "Task", history: History) -> None:
+        self._write(self.path / "curves.png", pictures.curves(history, task.columns, task.metric))
+        for name, picture in task.pictures(history, self).items():
+            self._write(self.path / name, picture)
 
     def _write(self, path: Path, content: bytes) -> None:
         self._check_ours()
@@ -182,7 +176,7 @@ def _parse_settings(saved: Any) -> dict[str, Any]:
     return settings.from_json(saved)
 
 
-def _parse_classes(saved: Any) -> tuple[str, ...]:
+def parse_classes(saved: Any) -> tuple[str, ...]:
     if not (isinstance(saved, list) and saved and all(isinstance(name, str) for name in saved)):
         raise ValueError("must be a list of class names")
     names = tuple(unicodedata.normalize("NFC", name) for name in saved)

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kancil import models
 from kancil._cli import options
-from kancil._cli.networks import IMAGENET, NETWORKS, SMALL_IMAGE
-from kancil._cli.recipe import SMALL_SET
+from kancil._cli.classify.networks import IMAGENET, NETWORKS, SMALL_IMAGE, is_classifier
+from kancil._cli.classify.recipe import SMALL_SET
+from kancil._engine import hints
+from kancil.data._source import LABEL_KINDS
 from kancil.data._window import MOST_SIDE
 
 
@@ -26,6 +29,15 @@ def _switch(text: str) -> bool:
     return options.one_of(["True", "False"])(text) == "True"
 
 
+def _model(text: str) -> str:
+    if text != "nnunet" and not is_classifier(text):
+        hint = hints.suggestion(text, [*NETWORKS, *models.names()])
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not one of {', '.join(NETWORKS)}, nor in kancil.models.names(){hint}"
+        )
+    return text
+
+
 _share = options.number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
 
 _SETTINGS = {
@@ -33,9 +45,29 @@ _SETTINGS = {
         options.path,
         None,
         "PATH",
-        "a folder with a subfolder of images for each class, a folder of IDX or .npy files, or an "
-        ".npz (default: built-in handwritten digits)",
+        "a folder with a subfolder of images for each class, or with images/ and masks/; a CSV of "
+        "files and labels; IDX, .npy or .npz files (default: built-in handwritten digits)",
         fixed=False,
+        optional=True,
+    ),
+    "task": _Setting(
+        options.one_of(["classify", "segment"]),
+        None,
+        "NAME",
+        "classify or segment (default: by the data)",
+    ),
+    "labels": _Setting(
+        options.name,
+        None,
+        "COLUMNS",
+        "those of a CSV that hold labels, joined by commas",
+        optional=True,
+    ),
+    "label_kind": _Setting(
+        options.one_of(LABEL_KINDS),
+        None,
+        "KIND",
+        "classes, multi (several labels) or numbers, where the labels do not show it",
         optional=True,
     ),
     "channels": _Setting(
@@ -53,10 +85,11 @@ _SETTINGS = {
         optional=True,
     ),
     "model": _Setting(
-        options.one_of(NETWORKS),
+        _model,
         None,
         "NAME",
-        f"{', '.join(NETWORKS)} (default: convnet up to {SMALL_IMAGE} pixels, else resnet18)",
+        f"{', '.join(NETWORKS)}, or a name of timm's such as efficientnet_b0 (default: convnet "
+        f"up to {SMALL_IMAGE} pixels, else resnet18; nnunet to segment)",
     ),
     "pretrained": _Setting(
         options.name,
@@ -72,6 +105,9 @@ _SETTINGS = {
         "N",
         f"(default: 5, or 20 with fewer than {SMALL_SET:,} training images)",
         fixed=False,
+    ),
+    "steps": _Setting(
+        options.count, None, "N", "updates in all, in place of --epochs", fixed=False, optional=True
     ),
     "batch_size": _Setting(
         options.count, None, "N", "over all ranks (default: 8 to 64, by the data)"
@@ -99,7 +135,8 @@ _SETTINGS = {
         options.number(int, f"an integer from 1 to {MOST_SIDE}", lambda n: 1 <= n <= MOST_SIDE),
         None,
         "N",
-        "the side of the square that the network sees (default: by the images, up to 224)",
+        "the side of the square that the network sees, or to segment, the longest of a patch "
+        "(default: by the images)",
         optional=True,
     ),
     "crop": _Setting(
@@ -151,16 +188,20 @@ def add_arguments(parser: argparse.ArgumentParser, *names: str) -> None:
             how |= {"type": setting.parse, "metavar": setting.metavar}
             how["help"] += "" if setting.default is None else f" (default: {setting.default})"
             how |= {"nargs": "?", "const": setting.bare} if setting.bare else {}
-        parser.add_argument(_option(name), **how)
+        parser.add_argument(option(name), **how)
 
 
 def complete(args: argparse.Namespace, resumed: dict[str, Any] | None = None) -> None:
     """Fills in the options that were not given. `resumed` is what `from_json` gave for that run."""
+    if args.epochs and args.steps:
+        raise argparse.ArgumentError(None, "give --epochs or --steps, not both")
+    if resumed and (args.epochs or args.steps):
+        resumed = resumed | {"epochs": None, "steps": None}
     for name, setting in _SETTINGS.items():
         given = getattr(args, name)
         value = setting.default if resumed is None else resumed[name]
         if resumed is not None and setting.fixed and given not in (None, value):
-            began = f"out {_option(name)}" if value is None else f" {_option(name)} {value}"
+            began = f"out {option(name)}" if value is None else f" {option(name)} {value}"
             raise ValueError(f"the run began with{began}, and cannot go on with {given}")
         setattr(args, name, value if given is None else given)
 
@@ -172,7 +213,11 @@ def as_json(values: dict[str, Any]) -> dict[str, Any]:
 
 def from_json(saved: dict[str, Any]) -> dict[str, Any]:
     """Checks and converts the settings, and keeps any other keys."""
-    saved = saved | {x: saved.get(x) for x in ("channels", "class_level")}  # version 1 has neither
+    later: dict[str, Any] = dict.fromkeys(
+        ["channels", "class_level", "labels", "label_kind", "steps"]
+    )
+    later |= {"task": "classify"}
+    saved = saved | {k: saved.get(k, v) for k, v in later.items()}  # version 1 has none of them
     return saved | {name: _parse_saved(name, saved) for name in _SETTINGS}
 
 
@@ -187,5 +232,5 @@ def _parse_saved(name: str, saved: dict[str, Any]) -> Any:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _option(name: str) -> str:
+def option(name: str) -> str:
     return "--" + name.replace("_", "-")

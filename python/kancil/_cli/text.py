@@ -41,3 +41,7 @@ def counted(count: int, noun: str) -> str:
 
 def dimensions(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.{0 if per_second >= 10 else 2}f}"

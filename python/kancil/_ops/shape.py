@@ -87,14 +87,15 @@ class StridedBackward(Strided):
 
 @dataclass(frozen=True)
 class Pad(Op):
-    """Extends each axis with the input's own elements. Its `backward` form is its transpose."""
+    """Extends each axis. Its `backward` form is its transpose."""
 
     kernel = "pad"
 
     shape: Shape  # of the result
     before: Shape
-    mode: str  # "edge", "reflect" or "wrap"
+    mode: str  # "constant", "edge", "reflect" or "wrap"
     backward: bool = False
+    value: float = 0
 
     def infer(self, xs: Specs) -> Specs:
         return (Spec(self.shape, xs[0].dtype),)

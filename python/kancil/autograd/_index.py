@@ -17,11 +17,11 @@ from numpy.typing import ArrayLike, NDArray
 from kancil._engine import checks
 from kancil._engine.dispatch import check_size
 from kancil._engine.ir import Spec, int32
-from kancil._ops.create import filled
+from kancil._ops.create import Fill, filled
 from kancil._ops.index import Gather, Ranking, Scatter
 from kancil._ops.pointwise import broadcast_shapes
-from kancil._ops.shape import Pad, with_extent
-from kancil.tensor import Tensor, concatenate, from_numpy
+from kancil._ops.shape import Pad
+from kancil.tensor import Tensor, from_numpy
 from kancil.tensor._base import as_one_op, call, check_tensors
 from kancil.tensor._convert import by_value
 from kancil.tensor._indexing import chosen, constant
@@ -111,14 +111,6 @@ def where(x: Tensor, y: Tensor, condition: TensorLike) -> Tensor:
     return as_one_op(chosen(x, y, test), x, y)
 
 
-def _framed(x: Tensor, axis: int, ends: tuple[int, int], value: float) -> Tensor:
-    specs = [with_extent(x._value.spec, axis, k) for k in ends]
-    before, after = (
-        [x._constant(filled(spec, value, x.device))] if spec.shape[axis] else [] for spec in specs
-    )
-    return concatenate([*before, x, *after], axis)
-
-
 def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Tensor:
     """As NumPy's. `pads` has all the axes' begins, then their ends. Negative ones crop first."""
     check_tensors("pad", x)
@@ -136,14 +128,13 @@ def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Ten
     y = x[tuple(builtins.slice(*ends) for ends in kept)] if min(pads, default=0) < 0 else x
     added = [(max(begin, 0), max(end, 0)) for begin, end in sides]
     grown = [axis for axis, ends in enumerate(added) if any(ends)]
-    if mode == "constant":
-        for axis in grown:
-            y = _framed(y, axis, added[axis], float(constant))
-    elif empty := [axis for axis in grown if not y.shape[axis]]:
+    if mode != "constant" and (empty := [axis for axis in grown if not y.shape[axis]]):
         raise ValueError(f"pad: mode {mode} cannot extend the empty axis {empty[0]} of {y.shape}")
-    elif grown:
+    if grown:
         wide = tuple(n + sum(ends) for n, ends in zip(y.shape, added, strict=True))
-        y = call(Pad(wide, tuple(begin for begin, _ in added), mode), y)
+        fill = Fill(wide, y.dtype, float(constant) if mode == "constant" else 0)
+        fill.infer(())
+        y = call(Pad(wide, tuple(begin for begin, _ in added), mode, value=fill.value), y)
     return as_one_op(x.clone() if y is x else y, x)
 
 

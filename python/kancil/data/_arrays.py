@@ -125,7 +125,11 @@ def _source(
             return NpyDataset(array, arranged, labels, classes)
         return ArrayDataset(arranged(array), labels, classes)
 
-    labels = [_one_per_image(name, whole(name)) for _, name in pairs]
+    labels = [_one_per_image(name, whole(name), reading.label_kind) for _, name in pairs]
+    if reading.label_kind is None and any(part.dtype.kind == "f" for part in labels):
+        labels = [_one_per_image(name, whole(name), "numbers") for _, name in pairs]
+    if labels[0].shape[1:] != labels[-1].shape[1:]:
+        raise ValueError(f"has labels of shapes {labels[0].shape} and {labels[-1].shape}")
     classes = None
     if any(part.dtype.kind == "U" for part in labels):
         classes = sorted(set(labels[0].astype(str).tolist()))
@@ -192,19 +196,22 @@ def _shows_its_channels(first: int, middle: int, last: int) -> bool:
     return short not in (middle, long) and (short <= _MOST_USUAL_CHANNELS < long or long == middle)
 
 
-def _one_per_image(name: str, labels: Array) -> Array:
-    """Integers, or class names."""
+def _one_per_image(name: str, labels: Array, kind: str | None) -> Array:
+    """Integers, class names, or rows of floats."""
+    given, of_classes = labels, kind in (None, "classes")
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    if labels.ndim == 1 and labels.dtype.kind in "SU":
+    if of_classes and labels.ndim == 1 and labels.dtype.kind in "SU":
         texts = np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels
         return np.array([unicodedata.normalize("NFC", text) for text in texts.tolist()], str)
-    if labels.dtype.kind in "biuf":
+    if of_classes and labels.dtype.kind in "biuf":
         if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
             labels = labels.argmax(axis=1)
         if labels.ndim == 1 and ((np.abs(labels) < 2**31) & (labels == np.floor(labels))).all():
             return labels.astype(np.int64)
+    if kind != "classes" and given.dtype.kind in "biuf" and given.ndim in (1, 2):
+        return given.reshape(len(given), -1).astype(np.float64)
     raise ValueError(
-        f"{name} must hold a whole number, a name or a one-hot row for each image, "
+        f"{name} must hold a class's index, name or one-hot row, or else numbers, for each image, "
         f"but is {labels.dtype} of shape {labels.shape}"
     )

@@ -4,6 +4,7 @@ import numbers
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,11 +14,12 @@ from kancil._server.threads import placement
 from kancil.data._dataset import Dataset, Indices
 from kancil.data._window import Window
 
-Batch = tuple[NDArray[np.float32], NDArray[np.int32]]
+_T = TypeVar("_T")
+Batch = tuple[NDArray[np.float32], NDArray[Any]]
 
 
 class Batches:
-    """An iterable of `(images, labels)` batches: float32 `(pixels - mean) / std`, and int32.
+    """An iterable of `(images, labels)` batches: float32 `(pixels - mean) / std`, and the labels.
 
     Each iteration is one epoch. With `train`, the images are shuffled, and a final batch of one is
     dropped, since batch norm cannot train on it. Otherwise they come in order. `drop_last` drops
@@ -26,6 +28,9 @@ class Batches:
     With `train`, `crop` cuts up to that share off the height and width, at a random place, and
     enlarges the rest; `flip` mirrors half of the images. All that is random depends only on `seed`
     and on `epoch`, which counts the iterations begun and can be assigned.
+
+    With `train` and `weights`, one for each image, an epoch draws as many images as there are, with
+    replacement and in proportion to those.
 
     `rank` of `ranks` gets its own share, in batches of `batch_size`. Training shares are equal, so
     an epoch may leave out up to `ranks - 1` more images. Other shares hold every image once.
@@ -46,6 +51,7 @@ class Batches:
         std: ArrayLike = 1.0,
         crop: float = 0.0,
         flip: bool = False,
+        weights: ArrayLike | None = None,
         rank: int = 0,
         ranks: int = 1,
         workers: int | None = None,
@@ -65,6 +71,7 @@ class Batches:
         if (crop or flip) and len(shape) != 3:
             raise ValueError(f"Batches: crop and flip need (C, H, W) images, got {shape}")
         self._crop, self._flip = crop if train else 0.0, flip and train
+        self._chances = None if weights is None else _chances(weights, len(dataset), train)
         if workers is None:
             workers = 0 if dataset._is_ready(shape) and not self._crop else default_workers()
         self._workers = checks.integer("Batches", "workers", workers, 0, 1024)
@@ -82,14 +89,17 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         order, rng = np.arange(len(self._dataset)), np.random.default_rng([self._seed, self.epoch])
-        if self._train:
+        if self._chances is not None:
+            order = rng.choice(order, len(order), p=self._chances)
+        elif self._train:
             rng.shuffle(order)
         self.epoch += 1
         # Drawn by image and in advance, so that neither threads nor ranks change them.
         draws = rng.random((len(order), 4 if self._crop or self._flip else 0), np.float32)
-        share = order[self._share]
-        chunks = (share[start : start + self._starts.step] for start in self._starts)
-        return _prefetched(lambda chunk: self._gather(chunk, draws[chunk]), chunks, self._workers)
+        draws = draws[order] if self._chances is None else draws  # an image may come twice
+        share, draws = order[self._share], draws[self._share]
+        chunks = (slice(start, start + self._starts.step) for start in self._starts)
+        return prefetched(lambda at: self._gather(share[at], draws[at]), chunks, self._workers)
 
     def _gather(self, indices: Indices, draws: NDArray[np.float32]) -> Batch:
         windows = None
@@ -113,14 +123,12 @@ def decoders(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "kancil-data", initializer=placement.roam)
 
 
-def _prefetched(
-    prepare: Callable[[Indices], Batch], chunks: Iterable[Indices], workers: int
-) -> Iterator[Batch]:
+def prefetched(prepare: Callable[[Any], _T], chunks: Iterable[Any], workers: int) -> Iterator[_T]:
     if not workers:
         yield from map(prepare, chunks)
         return
     pool = decoders(workers)
-    pending: deque[Future[Batch]] = deque()
+    pending: deque[Future[_T]] = deque()
     try:
         for chunk in chunks:
             pending.append(pool.submit(prepare, chunk))
@@ -130,6 +138,18 @@ def _prefetched(
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _chances(weights: ArrayLike, count: int, train: bool) -> NDArray[np.float64]:
+    array = np.asarray(weights, np.float64)
+    if not train:
+        raise ValueError("Batches: weights need train=True")
+    if array.shape != (count,) or not (array.min() >= 0 and 0 < array.sum() < np.inf):
+        raise ValueError(
+            f"Batches: weights must be {count} finite numbers, none negative and not all 0, "
+            f"got {np.array2string(array, threshold=8)} of shape {array.shape}"
+        )
+    return array / array.sum()  # type: ignore[no-any-return]
 
 
 def _check_integer(name: str, value: object, least: int) -> None:

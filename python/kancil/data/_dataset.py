@@ -16,19 +16,21 @@ _CHUNK_BYTES = 1 << 24
 class Dataset(ABC):
     """Labelled images for `Batches`. This is the type that loaders return, not one to subclass.
 
-    `labels` holds an int32 class index for each image, and `image_shape` is (C, spatial...).
+    `labels` holds an int32 class index for each image, or float32 targets, such as a row of 0 and 1
+    for several labels. `classes` then names their columns. `image_shape` is (C, spatial...).
     """
 
-    labels: NDArray[np.int32]
+    labels: NDArray[Any]
     image_shape: Shape
 
     def __init__(
         self, count: int, labels: ArrayLike, classes: Sequence[str] | None, image_shape: Shape
     ) -> None:
         op, labels = type(self).__name__, np.asarray(labels)
-        if labels.dtype.kind not in "iu":
-            raise TypeError(f"{op}: labels must be integers, got {labels.dtype}")
-        if labels.shape != (count,):
+        if labels.dtype.kind not in "iuf":
+            raise TypeError(f"{op}: labels must be integers or floats, got {labels.dtype}")
+        floats = labels.dtype.kind == "f"
+        if labels.shape[: 1 if floats else None] != (count,):
             raise ValueError(
                 f"{op}: {count} images need labels of shape {(count,)}, got {labels.shape}"
             )
@@ -37,12 +39,14 @@ class Dataset(ABC):
         ):
             raise TypeError(f"{op}: classes must be a list of names, got {classes!r}")
         last = np.iinfo(np.int32).max if classes is None else len(classes) - 1
-        if labels.min() < 0 or labels.max() > last:
+        if floats:
+            _check_targets(op, labels, classes)
+        elif labels.min() < 0 or labels.max() > last:
             raise ValueError(
                 f"{op}: labels must be class indices from 0 to {last}, "
                 f"got {labels.min()} to {labels.max()}"
             )
-        self.labels, self.image_shape = labels.astype(np.int32), image_shape
+        self.labels, self.image_shape = labels.astype("f4" if floats else "i4"), image_shape
         self._names = None if classes is None else tuple(map(str, classes))
 
     def __len__(self) -> int:
@@ -51,6 +55,8 @@ class Dataset(ABC):
     @property
     def num_classes(self) -> int:
         """The number of names, or without names, one more than the largest label."""
+        if self.labels.dtype.kind == "f":
+            return self.labels.shape[1] if self.labels.ndim > 1 else 1
         return int(self.labels.max()) + 1 if self._names is None else len(self._names)
 
     @property
@@ -69,8 +75,18 @@ class Dataset(ABC):
         """Whether reading as `shape` is a mere copy from memory."""
 
 
+def _check_targets(op: str, labels: NDArray[Any], classes: Sequence[str] | None) -> None:
+    if not (labels.size and np.abs(labels).max() <= np.finfo(np.float32).max):
+        raise ValueError(f"{op}: float labels must be finite in float32, and not empty")
+    if classes is not None and len(classes) != (*labels.shape, 1)[1]:
+        raise ValueError(
+            f"{op}: float labels of shape {labels.shape} need a name for each column, not "
+            f"{len(classes)}. Class indices must be integers"
+        )
+
+
 class ArrayDataset(Dataset):
-    """Images of shape (N, C, spatial...) with one class index each, and optionally class names.
+    """Images of shape (N, C, spatial...) with a class index or float targets each, and names.
 
     `images` keeps its dtype and is not copied, so a memory-mapped array is read as needed.
     """

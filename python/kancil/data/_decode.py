@@ -80,14 +80,11 @@ def decode(path: FilePath, least_side: int | None = None, narrow: bool = False) 
 def decode_opened(file: BinaryIO, path: FilePath, least_side: int | None, narrow: bool) -> Decoded:
     library = pillow()
     suffix = os.path.splitext(os.fspath(path).rstrip())[1].lower()
-    # TGA has no signature, so other files could pass for it.
-    formats = [x for x in _FORMATS if x in library.OPEN and (x != "TGA" or suffix == ".tga")]
     try:
         if not narrow and (tiff := _deep.read_tiff(file, suffix)):
             return _upright(_layers(tiff[0]), tiff[1], min(tiff[0].values.shape[:2]))
-        image = library.open(file, formats=formats)
+        image = open_picture(file, path)
         side = min(image.size)
-        _deep.check_size(image.width * image.height)
         if least_side:
             image.draft(None, (least_side, least_side))
         if narrow:
@@ -108,6 +105,20 @@ def decode_opened(file: BinaryIO, path: FilePath, least_side: int | None, narrow
     except Exception as error:  # decoders raise errors of every type
         problem = f"cannot be decoded: {error}"
     raise ValueError(f"{path}: {problem}")
+
+
+def open_picture(file: BinaryIO, path: FilePath) -> Any:
+    # TGA has no signature, so other files could pass for it.
+    library, tga = pillow(), os.fspath(path).rstrip().lower().endswith(".tga")
+    formats = [x for x in _FORMATS if x in library.OPEN and (x != "TGA" or tga)]
+    image = library.open(file, formats=formats)
+    _deep.check_size(image.width * image.height)
+    return image
+
+
+def upright(image: Any) -> Any:
+    """Of a picture that is loaded."""
+    return _upright([image], _orientation(image), 0).layers[0]
 
 
 def has_signature(path: FilePath) -> bool:

@@ -129,7 +129,7 @@ def _no_picture(shape: tuple[int, ...]) -> Unsuitable:
     )
 
 
-def _check_pieces(page: Any) -> None:
+def check_pieces(page: Any) -> None:
     """tifffile takes memory for whatever a header claims, and fills a missing piece with zeros."""
     check_size(page.tilewidth * page.tilelength * page.tiledepth)
     size, offsets, counts = page.parent.filehandle.size, page.dataoffsets, page.databytecounts
@@ -146,7 +146,7 @@ def _samples(page: Any) -> Samples:
     # One more sample beside RGB is padding. More are the bands of a satellite or a microscope.
     if spare > (alpha or colours == 3) or page.imagedepth > 1:
         raise _no_picture(page.shape)
-    _check_pieces(page)
+    check_pieces(page)
     values = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # planes, height, width, samples
     values = (values[0] if len(values) == 1 else values[..., 0].transpose(1, 2, 0)).copy()
     values = values[..., : colours + alpha]

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,7 +28,7 @@ _STRAYS_NAMED = 5
 _T = TypeVar("_T")
 
 
-class _File(NamedTuple):
+class File(NamedTuple):
     path: str
     side: int
     grey: bool
@@ -40,7 +40,7 @@ class _File(NamedTuple):
     of_bytes: int
 
 
-_Classes = dict[str, list[_File]]
+_Classes = dict[str, list[File]]
 
 
 def read_folder(folder: Path, reading: Reading) -> Source:
@@ -56,12 +56,10 @@ def read_folder(folder: Path, reading: Reading) -> Source:
     if unknown := sorted(found[-1].keys() - set(classes)):
         raise ValueError(f"{folder}: has held-out but no training images of {listed(unknown)}")
     files = [file for part in found for members in part.values() for file in members]
-    side = int(np.median([file.side for file in files]))
-    channels = 1 if all(file.grey for file in files) else 3
-    shape = (channels, *[min(max(side, _SMALLEST_SIDE), LARGEST_SIDE)] * 2)
+    side, shape = side_and_shape(files)
     train, *held = (_part(part, classes, shape, reading.narrow) for part in found if part)
     if not reading.guess:
-        _check_scales(folder, files, train, held)
+        check_scales(folder, files, train, held)
         _check_depths(folder, found)
     _warn_of_disputed(found[0])
     skipped = sum(len(x.strays) + sum(len(paths) for _, paths in x.classes) for x in listings)
@@ -69,9 +67,21 @@ def read_folder(folder: Path, reading: Reading) -> Source:
     return Source(train, held[0] if held else None, side, skipped - len(files), originals)
 
 
+def side_and_shape(files: Sequence[File]) -> tuple[int, Shape]:
+    side = int(np.median([file.side for file in files]))
+    channels = 1 if all(file.grey for file in files) else 3
+    return side, (channels, *[min(max(side, _SMALLEST_SIDE), LARGEST_SIDE)] * 2)
+
+
 def _part(found: _Classes, classes: Sequence[str], shape: Shape, narrow: bool) -> Part:
     files = [file for name in classes for file in found.get(name, ())]
     labels = np.repeat(np.arange(len(classes)), [len(found.get(name, ())) for name in classes])
+    return part_of(files, labels, classes, shape, narrow)
+
+
+def part_of(
+    files: Sequence[File], labels: Any, classes: Sequence[str], shape: Shape, narrow: bool = False
+) -> Part:
     images = ImageDataset([file.path for file in files], labels, classes, image_shape=shape)
     images._narrow = narrow
     values, contents = np.array([(x.of_values, x.of_bytes) for x in files], np.int64).T
@@ -79,12 +89,12 @@ def _part(found: _Classes, classes: Sequence[str], shape: Shape, narrow: bool) -
     return Part(images, lambda: values, lambda: levels, contents)
 
 
-def _levels(files: Sequence[_File]) -> Levels:
+def _levels(files: Sequence[File]) -> Levels:
     lows, highs = np.array([(file.low, file.high) for file in files]).T
     return Levels.of_files(lows, highs, all(file.deep for file in files))
 
 
-def _check_scales(folder: Path, files: Sequence[_File], train: Part, held: list[Part]) -> None:
+def check_scales(folder: Path, files: Sequence[File], train: Part, held: list[Part]) -> None:
     deep, shallow = [x for x in files if x.deep], [x for x in files if not x.deep]
     if deep and shallow and not _levels(deep).agrees_with(_levels(shallow)):
         raise ValueError(
@@ -113,7 +123,7 @@ def _check_depths(folder: Path, found: Sequence[_Classes]) -> None:
         )
 
 
-def _originals(classes: Sequence[list[_File]]) -> Indices:
+def _originals(classes: Sequence[list[File]]) -> Indices:
     """For each file, the index of the first of its copies in its class."""
     indices: list[int] = []
     for files in classes:
@@ -138,7 +148,7 @@ def _warn_of_disputed(train: _Classes) -> None:
 def _readable(listing: Listing, reading: Reading) -> _Classes:
     """Names the files that cannot be read, and notes what the others are like."""
     paths = [path for _, paths in listing.classes for path in paths]
-    results = iter(list(_surveyed(paths, reading.narrow)))
+    results = iter(list(surveyed(paths, reading.narrow)))
     for problem in listing.strays[:_STRAYS_NAMED]:
         _warn(f"skipped {problem}")
     if (more := len(listing.strays) - _STRAYS_NAMED) > 0:
@@ -146,7 +156,7 @@ def _readable(listing: Listing, reading: Reading) -> _Classes:
     found: _Classes = {}
     for folder, paths in listing.classes:
         mine = [next(results) for _ in paths]
-        if files := [result for result in mine if isinstance(result, _File)]:
+        if files := [result for result in mine if isinstance(result, File)]:
             found.setdefault(class_name(folder), []).extend(files)
         elif not reading.guess:
             raise ValueError(
@@ -159,10 +169,10 @@ def _readable(listing: Listing, reading: Reading) -> _Classes:
     return found
 
 
-def _surveyed(paths: Sequence[str], narrow: bool) -> Iterator[_File | str]:
+def surveyed(paths: Sequence[str], narrow: bool) -> Iterator[File | str]:
     from tqdm import tqdm
 
-    def survey(task: Sequence[str]) -> list[_File | str]:
+    def survey(task: Sequence[str]) -> list[File | str]:
         return [attempt(partial(_survey, narrow=narrow), path) for path in task]
 
     size = min(len(paths) // _TASKS + 1, _MOST_IN_TASK)
@@ -177,7 +187,7 @@ def _surveyed(paths: Sequence[str], narrow: bool) -> Iterator[_File | str]:
                 bar.update(len(results))
 
 
-def _survey(path: str, narrow: bool) -> _File:
+def _survey(path: str, narrow: bool) -> File:
     """Only decoding shows that a file is whole."""
     with opened(path) as file:
         image = decode_opened(file, path, _SURVEY_SIDE, narrow)
@@ -187,7 +197,7 @@ def _survey(path: str, narrow: bool) -> _File:
     low, high = float(values.min()), float(values.max())
     bulk = bulk_reach(values) if image.deep else high
     of_values = of_bytes if narrow else digest_of_values(values)  # narrowing makes images equal
-    return _File(path, image.side, image.grey, image.deep, low, high, bulk, of_values, of_bytes)
+    return File(path, image.side, image.grey, image.deep, low, high, bulk, of_values, of_bytes)
 
 
 def attempt(read: Callable[[str], _T], path: str) -> _T | str:

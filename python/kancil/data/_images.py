@@ -43,7 +43,7 @@ def centre_cropped(
 
 
 class ImageDataset(Dataset):
-    """Image files with one class index each, which are decoded when a batch needs them.
+    """Image files with a class index or float targets each, decoded when a batch needs them.
 
     Each is read as by `read_image(path, image_shape)`.
     """

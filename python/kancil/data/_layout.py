@@ -25,7 +25,7 @@ _VERSION_1_SUFFIXES = (
     *(".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg"),
     *(".pbm", ".pgm", ".ppm", ".pnm"),
 )
-_SUFFIXES = (
+SUFFIXES = (
     *_VERSION_1_SUFFIXES,
     *RAW_SUFFIXES,
     *(".tga", ".pcx", ".qoi", ".pfm", ".apng", ".mpo", ".dib", ".jif", ".pam", ".ico", ".dds"),
@@ -49,11 +49,11 @@ class Listing(NamedTuple):
 
 
 def class_name(folder: Path) -> str:
-    return _text(folder.name)
+    return name_as_text(folder.name)
 
 
 def has_classes(folder: Path) -> bool:
-    return sum(any(image_files(Path(x))) for x in _entries(folder) if _is_folder(x)) > 1
+    return sum(any(image_files(Path(x))) for x in entries_of(folder) if _is_folder(x)) > 1
 
 
 def image_files(folder: Path) -> Iterator[str]:
@@ -70,7 +70,7 @@ class Layout:
         return [self._listing(part) for part in self._part_folders(self._unwrapped(folder))]
 
     def image_files(self, folder: Path, inside: frozenset[str]) -> Iterator[str]:
-        return (entry.path for entry in _files(folder, inside) if self._is_image(entry))
+        return (entry.path for entry in files_below(folder, inside) if self._is_image(entry))
 
     def _is_image(self, entry: Entry) -> bool:
         """A broken link may have led to some, so it is tried, and then named."""
@@ -79,7 +79,7 @@ class Layout:
             return False
         if self._guess:
             return name.endswith(_VERSION_1_SUFFIXES)
-        if name.endswith(_SUFFIXES):
+        if name.endswith(SUFFIXES):
             return True
         if name.endswith(_NOTES):
             return False
@@ -89,11 +89,11 @@ class Layout:
     def _subfolders(self, folder: Path) -> list[Path]:
         """Those with an image somewhere in them."""
         above = frozenset([os.path.realpath(folder)])
-        folders = (Path(entry) for entry in _entries(folder) if _is_folder(entry))
+        folders = (Path(entry) for entry in entries_of(folder) if _is_folder(entry))
         return [path for path in folders if any(self.image_files(path, above))]
 
     def _has_loose_images(self, folder: Path) -> bool:
-        return any(self._is_image(x) and not _is_broken(x) for x in _entries(folder))
+        return any(self._is_image(x) and not _is_broken(x) for x in entries_of(folder))
 
     def _unwrapped(self, folder: Path) -> Path:
         """Unpacking `photos.zip` often gives `photos/photos`."""
@@ -139,7 +139,7 @@ class Layout:
             )
         parts = [train[0], *[path for path in held if self._subfolders(path)][:1]]
         wanted = {_TRAIN.sub(word, train[0].name.lower()) for word in _HELD}
-        self._check_none_vanishes([x for x in _entries(folder) if x.name.lower() in wanted], True)
+        self._check_none_vanishes([x for x in entries_of(folder) if x.name.lower() in wanted], True)
         if unused := [path.name for path in subfolders if path not in parts]:
             _warn(f"{folder}: {listed(unused)} left unused")
         return [self._unwrapped(part) for part in parts]
@@ -149,7 +149,7 @@ class Layout:
         for _ in range(self._level or 1):
             outer, folders = folders, []
             for folder in outer:
-                entries, inner = _entries(folder), self._subfolders(folder)
+                entries, inner = entries_of(folder), self._subfolders(folder)
                 if inner or folder != part:
                     self._check_none_vanishes(entries, False)
                     strays += [_why_stray(entry) for entry in entries if self._is_image(entry)]
@@ -167,7 +167,7 @@ class Layout:
         """Each of these is a class or a part, if it is a folder."""
         for entry in () if self._guess else entries:
             if _is_broken(entry):
-                names_a_file = entry.name.lower().endswith(_SUFFIXES + _NOTES)
+                names_a_file = entry.name.lower().endswith(SUFFIXES + _NOTES)
                 if are_parts or not (names_a_file or _is_loop(entry)):
                     raise ValueError(
                         f"{entry.path}: is a link to {os.readlink(entry)}, which is not there, so "
@@ -177,7 +177,7 @@ class Layout:
                 above = frozenset([os.path.realpath(Path(entry).parent)])
                 if any(self.image_files(Path(entry), above)):
                     continue
-                names = [x.name for x in _files(Path(entry), above)]
+                names = [x.name for x in files_below(Path(entry), above)]
                 if others := [name for name in names if not name.lower().endswith(_NOTES)]:
                     raise ValueError(
                         f"{entry.path}: has no image in a known format, only {listed(others, 3)}: "
@@ -196,21 +196,21 @@ class Layout:
             )
 
 
-def _files(folder: Path, inside: frozenset[str]) -> Iterator[Entry]:
+def files_below(folder: Path, inside: frozenset[str]) -> Iterator[Entry]:
     real = os.path.realpath(folder)
     if real in inside:  # a link that leads back up
         return
-    for entry in _entries(folder):
+    for entry in entries_of(folder):
         if _is_folder(entry):
-            yield from _files(Path(entry), inside | {real})
+            yield from files_below(Path(entry), inside | {real})
         else:
             yield entry
 
 
-def _entries(folder: Path) -> list[Entry]:
+def entries_of(folder: Path) -> list[Entry]:
     with os.scandir(folder) as entries:
         visible = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
-    return sorted(visible, key=lambda entry: (_text(entry.name), entry.name))
+    return sorted(visible, key=lambda entry: (name_as_text(entry.name), entry.name))
 
 
 def _is_broken(entry: Entry) -> bool:
@@ -230,7 +230,7 @@ def _why_stray(entry: Entry) -> str:
     return f"{entry.path}: {'is a broken link' if _is_broken(entry) else 'is in no class folder'}"
 
 
-def _text(name: str) -> str:
+def name_as_text(name: str) -> str:
     """macOS stores an accent apart from its letter, and an old archive's names are not UTF-8."""
     if name.isascii():
         return name

@@ -15,6 +15,7 @@ from kancil.data._levels import Levels
 from kancil.data._window import Shape
 
 Digests = NDArray[np.int64]
+LABEL_KINDS = ("classes", "multi", "numbers")
 
 
 class Reading(NamedTuple):
@@ -22,6 +23,8 @@ class Reading(NamedTuple):
 
     channels: str | None = None  # "first" or "last"
     class_level: int | None = None
+    labels: tuple[str, ...] | None = None  # the columns of a table
+    label_kind: str | None = None  # one of LABEL_KINDS
     narrow: bool = False  # images are as Pillow alone gives them, in 8 bits
     guess: bool = False  # the images, classes and parts are those that such a run found
 
@@ -83,6 +86,7 @@ class Source(NamedTuple):
         originals = np.arange(len(self.train.images)) if self.originals is None else self.originals
         distinct, copy_of = np.unique(originals, return_inverse=True)
         labels = self.train.images.labels[distinct]
+        labels = np.zeros(len(labels), int) if labels.dtype.kind == "f" else labels
         # Unlike Generator's, RandomState's numbers stay the same from one NumPy to the next.
         order = np.lexsort((np.random.RandomState(0).random_sample(len(labels)), labels))
         held = np.zeros(len(labels), bool)

@@ -33,21 +33,26 @@ def resampled(image: NDArray[Any], window: Window, shape: Shape) -> NDArray[np.f
     """The window of a (C, H, W) array as `shape`, by Pillow's bilinear filter but not rounded."""
     _, height, width = image.shape
     left, top, right, bottom = window.box(height, width, shape)
-    rows = _filtered(image.astype(np.float32).swapaxes(1, 2), top, bottom, shape[1])
-    return np.broadcast_to(_filtered(rows.swapaxes(1, 2), left, right, shape[2]), shape)
+    rows = filtered(image, 1, top, bottom, shape[1])
+    return np.broadcast_to(filtered(rows, 2, left, right, shape[2]), shape)
 
 
-def _filtered(array: NDArray[Any], start: float, end: float, count: int) -> NDArray[np.float32]:
-    """`count` values from `start` to `end` of the last axis. The triangle widens to shrink."""
+def filtered(
+    array: NDArray[Any], axis: int, start: float, end: float, count: int
+) -> NDArray[np.float32]:
+    """`count` values from `start` to `end` of an axis. The triangle widens to shrink."""
     step = (end - start) / count
     reach = max(step, 1.0)
     centres = start + step * (np.arange(count) + 0.5) - 0.5
     taps = np.floor(centres - reach).astype(np.intp) + 1 + np.arange(np.ceil(2 * reach))[:, None]
     weights = np.maximum(1 - np.abs(taps - centres) / reach, 0)
-    weights *= (taps >= 0) & (taps < array.shape[-1])
+    weights *= (taps >= 0) & (taps < array.shape[axis])
     weights = (weights / weights.sum(axis=0)).astype(np.float32)
-    gathered = np.take(array, taps.astype(np.intp), axis=-1, mode="clip")
-    result: NDArray[np.float32] = (gathered * weights).sum(axis=-2)
+    result = np.zeros((*array.shape[:axis], count, *array.shape[axis + 1 :]), np.float32)
+    for cells, shares in zip(taps.astype(np.intp), weights, strict=True):
+        term = np.take(array, cells, axis, mode="clip").astype(np.float32, copy=False)
+        term *= shares.reshape(-1, *[1] * (array.ndim - axis - 1))
+        result += term
     return result
 
 

@@ -149,4 +149,4 @@ def _for_channels(filters: NDArray[Any], count: int) -> NDArray[Any]:
     """As in timm: one channel gets the sum of the three, and more get them in turn, scaled."""
     if count == 1:
         return filters.sum(1, keepdims=True)  # type: ignore[no-any-return]
-    return np.take(filters, np.arange(count) % 3, 1) * (3 / count)
+    return np.asarray(np.take(filters, np.arange(count) % 3, 1) * (3 / count))

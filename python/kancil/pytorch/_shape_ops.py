@@ -274,8 +274,8 @@ def _convert(y: Site, x: Tensor) -> Tensor:
         return x != 0
     rounds = y.dtype == torch.bfloat16 != source
     need(not rounds or y.autocast, "rounding to bfloat16")
-    x = y.cast(x)
-    return widened(x) if y.dtype == torch.float32 != source else x
+    cast: Tensor = y.cast(x)
+    return widened(cast) if y.dtype == torch.float32 != source else cast
 
 
 @translates("copy")

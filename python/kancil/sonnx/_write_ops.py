@@ -171,6 +171,11 @@ def _gather(w: Writer, op: index.Gather, node: Node, x: str, indices: str, *upda
 def _pad(w: Writer, op: shape.Pad, node: Node, x: str) -> str:
     old = node.inputs[0].shape
     after = [n - m - begin for m, n, begin in zip(old, op.shape, op.before, strict=True)]
+    if op.mode == "constant":
+        value = w.store(
+            np.array(op.value).astype("i4" if node.inputs[0].spec.dtype == int32 else "f4")
+        )
+        return w("Pad", x, w.ints([*op.before, *after]), value)
     if all(max(ends) < m for m, *ends in zip(old, op.before, after, strict=True) if any(ends)):
         return w("Pad", x, w.ints([*op.before, *after]), mode=op.mode)
     for axis, (m, *ends) in enumerate(zip(old, op.before, after, strict=True)):

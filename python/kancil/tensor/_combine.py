@@ -85,7 +85,8 @@ def _combined(function: str, a: Any, b: Any) -> Tensor:
     op = (Scale if function in ("mul", "div") and not right else Binary)(function)
     operands: list[Tensor] = [a]
     if function == "pow" and not right and b in _FIXED_POWERS and a.dtype == float32:
-        return call(Unary("square") if b == 2 else Unary("power", float(b)), *operands)
+        named = {2: "square", -1: "reciprocal"}.get(b)
+        return call(Unary(named) if named else Unary("power", float(b)), *operands)
     operands = [_operand(function, a, b, False), _operand(function, b, a, True)]
     if function in COMPARISONS:
         return call(op, *operands)

@@ -18,7 +18,8 @@ _VERSION_1_SAMPLE_BYTES = 4096
 
 def reading(args: argparse.Namespace, version: int) -> Reading:
     """A run's data are read as its format's version had it."""
-    return Reading(args.channels, args.class_level, narrow=version == 1, guess=version == 1)
+    columns, old = args.labels and tuple(map(str.strip, args.labels.split(","))), version == 1
+    return Reading(args.channels, args.class_level, columns, args.label_kind, narrow=old, guess=old)
 
 
 def read(path: Path | None, how: Reading) -> Source:
@@ -35,7 +36,8 @@ def apart(source: Source, train: Part, held: Part) -> tuple[Part, Part]:
     """With no image on both sides. Arrays that are all also in training are taken out of that."""
     if source.side is None and np.isin(held.digests, train.digests).all():
         others = ~np.isin(train.digests, held.digests)
-        if np.isin(train.images.labels, train.images.labels[others]).all():
+        labels = train.images.labels
+        if others.any() and (labels.dtype.kind == "f" or np.isin(labels, labels[others]).all()):
             return train.only(others), held
     return train, without_copies(held, train.digests)
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kancil._checkpoint import files
-from kancil._cli import sources
-from kancil._cli.seen import Seen
+from kancil._cli.classify import sources
+from kancil._cli.classify.seen import Seen
 from kancil._cli.trained import Trained
 from kancil.data._source import Part, Reading, Source, without_copies
 
@@ -24,7 +24,7 @@ class Scored(NamedTuple):
 
 
 def choose(path: Path | None, args: argparse.Namespace, run: Trained) -> Scored:
-    how, seen = sources.reading(args, run.version), run.seen
+    how, seen = sources.reading(args, run.version), Seen.from_aux(run.aux)
     source = sources.read(path, how)
     if own := _is_own(source, run):
         train, offered = source.split(run.settings["held_out"])

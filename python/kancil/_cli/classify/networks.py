@@ -9,16 +9,17 @@ from kancil import autograd, device, layer, model, models
 from kancil._checkpoint import files
 from kancil._cli.text import dimensions
 from kancil._ranks import World
+from kancil.models._base import Network
 from kancil.models._config import Inputs, inputs_of, network_of
+from kancil.models._create import default_weights
 from kancil.models._weight_files import read_config
 from kancil.tensor import Tensor
 
 SMALL_IMAGE = 64
 IMAGENET = "imagenet"
-_IMAGENET_WEIGHTS = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 
 
-class _ConvNet(model.Model):
+class _ConvNet(Network):
     """Three convolutions with batch norm, two poolings and two dense layers."""
 
     def __init__(self, num_classes: int) -> None:
@@ -34,11 +35,8 @@ class _ConvNet(model.Model):
         scores: Tensor = self.classifier(self.features(x))
         return scores
 
-    def train_one_batch(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        out = self.forward(x)
-        loss = autograd.softmax_cross_entropy(out, y, label_smoothing=0.1)
-        self.optimizer(loss)
-        return out, loss
+    def loss(self, out: Tensor, y: Tensor) -> Tensor:
+        return autograd.softmax_cross_entropy(out, y, label_smoothing=0.1)
 
 
 def _block(channels: int) -> layer.Layer:
@@ -59,16 +57,25 @@ NETWORKS: dict[str, Callable[[int, bool], model.Model]] = {
 }
 
 
+def is_classifier(name: str) -> bool:
+    return name in NETWORKS or name in models.names()
+
+
 def build(
     name: str,
     classes: int,
     shape: tuple[int, ...],
     pretrained: bool,
     dev: device.Device,
+    adapt: Callable[[model.Model, int, device.Device], model.Model],
     memory_limit: float | None = None,
 ) -> model.Model:
     """The network, with its parameters made, in eval mode."""
-    net = NETWORKS[name](classes, max(shape[1:]) <= SMALL_IMAGE and not pretrained)
+    if name in NETWORKS:
+        net = NETWORKS[name](classes, max(shape[1:]) <= SMALL_IMAGE and not pretrained)
+    else:
+        net = models.create(name, num_classes=classes, in_channels=shape[0])
+    net = adapt(net, classes, dev)
     try:
         x = Tensor((2, *shape), dev)
         net.compile([x], is_train=False, use_graph=bool(memory_limit), memory_limit=memory_limit)
@@ -81,27 +88,32 @@ def head(net: model.Model) -> layer.Linear:
     return [x for x in net._descendants() if isinstance(x, layer.Linear)][-1]
 
 
-def described(source: str, job: World) -> tuple[str | None, Inputs]:
+def _weights(name: str, source: str) -> str:
+    if source != IMAGENET:
+        return source
+    if weights := default_weights("mobilenetv2_100" if name == "mobilenet_v2" else name):
+        return weights
+    raise ValueError(f"--pretrained knows no ImageNet weights; for {name}, give it a SOURCE")
+
+
+def described(name: str | None, source: str, job: World) -> tuple[str | None, Inputs]:
     """The network and the inputs that some weights are for. Only rank 0 need have them."""
-    names, config = [None, *NETWORKS], {}
+    names, config = [None, *NETWORKS, *models.names()], {}
+    source = _weights(name or "resnet18", source)
     with files.naming("--pretrained", source):
-        if source != IMAGENET and job.rank == 0:
+        if job.rank == 0:
             config = read_config(source)
-        mean, std, side = inputs_of(config)
-    facts = np.array([names.index(network_of(config)), side, *mean, *std])
+        mean, std, side, *_ = inputs_of(config, Inputs())
+    known = network_of(config) if network_of(config) in names else None
+    facts = np.array([names.index(known), side, *mean, *std])
     index, side, *values = job.from_first(facts, "the weights' configuration").tolist()
-    return names[int(index)], Inputs(tuple(values[:3]), tuple(values[3:]), int(side))
+    return name or names[int(index)], Inputs(tuple(values[:3]), tuple(values[3:]), int(side))
 
 
 def start_from(net: model.Model, name: str, source: str) -> None:
     """Loads pretrained weights. The head starts at zero, so it sends no noise back into them."""
-    if source == IMAGENET and name not in _IMAGENET_WEIGHTS:
-        raise ValueError(
-            f"--pretrained knows ImageNet weights for {' and '.join(_IMAGENET_WEIGHTS)}; "
-            f"for {name}, give it a SOURCE"
-        )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fresh head")
-        models.load_pretrained(net, _IMAGENET_WEIGHTS[name] if source == IMAGENET else source)
+        models.load_pretrained(getattr(net, "body", net), _weights(name, source))
     for parameter in head(net).get_params().values():
         parameter.set_value(0.0)

@@ -1,0 +1,1 @@
+"""Whole images: one class, several labels, or numbers."""

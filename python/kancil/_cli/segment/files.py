@@ -1,0 +1,250 @@
+"""Images, scans and masks, read in one orientation and written back in their own.
+
+A scan's axes run upwards, forwards and to the patient's right. A picture is upright.
+"""
+
+import gzip
+import io
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kancil._cli.segment.cases import NIFTI
+from kancil._cli.text import dimensions
+from kancil._extras import require
+from kancil.data import _decode, _deep
+
+MOST_VALUES = 1 << 30
+COLOUR = 1 << 24  # added to a mask's 0xRRGGBB, to tell it from a grey value
+MARK = "kancil predict"
+_MILLIMETRES = {"meter": 1000, "micron": 0.001}
+_TIFF = (".tif", ".tiff")
+
+Array = NDArray[Any]
+
+
+class Image(NamedTuple):
+    values: Array  # (channels, spatial...)
+    spacing: tuple[float, ...] | None = None
+    nifti: Any = None  # nibabel's image, without its values
+    palette: Array | None = None  # of a mask whose values index it
+
+    @property
+    def suffix(self) -> str:
+        """That of its mask."""
+        return mask_suffix(bool(self.nifti), self.values.ndim - 1)
+
+
+def mask_suffix(nifti: bool, axes: int) -> str:
+    return ".nii.gz" if nifti else ".png" if axes == 2 else ".tif"
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ModuleNotFoundError, FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:  # readers raise errors of every type
+        problem = " ".join(str(error).removeprefix(f"{path}: ").split())
+        unsuitable = isinstance(error, _deep.Unsuitable) or str(error).startswith(path)
+        raise ValueError(f"{path}: {'cannot be read: ' * (not unsuitable)}{problem}") from None
+
+
+def _check(shape: Sequence[int], dtype: Any) -> None:
+    if not 0 < math.prod(shape) <= MOST_VALUES or min(shape) < 1:
+        raise _deep.Unsuitable(
+            f"its size, {dimensions(shape)}, is empty or past the limit of {MOST_VALUES:,} values"
+        )
+    if np.dtype(dtype).kind not in "biuf":
+        raise _deep.Unsuitable(f"has {dtype} values, and not real numbers")
+
+
+def _turns(nifti: Any) -> Any:
+    """How its axes become right, forwards and upwards."""
+    turns = require("nibabel", "scans").io_orientation(nifti.affine)
+    if np.isnan(turns).any():
+        raise _deep.Unsuitable("its affine gives an axis no direction")
+    return turns
+
+
+def _read_nifti(path: str) -> Image:
+    nibabel = require("nibabel", "scans")
+    _decode.opened(path).close()
+    nifti = nibabel.load(path, mmap=False)
+    _check(shape := nifti.shape, nifti.get_data_dtype())
+    turns = _turns(nifti)
+    values = np.asarray(nifti.dataobj).reshape((*(*shape, 1, 1)[:3], -1), order="F")
+    if path.lower().endswith(".gz"):  # nibabel stops short of the checksum
+        with gzip.open(path) as file:
+            file.seek(nifti.dataobj.offset + values.size * nifti.get_data_dtype().itemsize)
+            file.read(1)
+    unit = _MILLIMETRES.get(nifti.header.get_xyzt_units()[0], 1)
+    lengths = np.linalg.norm(nifti.affine[:3, :3], axis=0)[np.argsort(turns[:, 0])] * unit
+    spacing = tuple(float(f"{x:.5g}") for x in lengths[::-1])
+    return Image(nibabel.apply_orientation(values, turns).T, spacing, nifti)
+
+
+def _read_stack(path: str) -> Image | None:
+    """None for a TIFF that is an ordinary picture."""
+    require("imagecodecs", "images")
+    with _decode.opened(path) as file, require("tifffile", "images").TiffFile(file) as tiff:
+        series, page = tiff.series[0], tiff.pages[0]
+        axes, colours = series.axes, page.photometric > 1
+        whole = series.dtype.kind in "bu" and series.dtype.itemsize <= 2
+        if whole and (axes == "YX" or (colours and sorted(axes) == ["S", "X", "Y"])):
+            return None
+        if len(tiff.series) > 1 and not tiff.series[1].keyframe.is_reduced:
+            if any(other.shape != series.shape for other in tiff.series):
+                raise _deep.Unsuitable("its pages are of several sizes")
+            axes = "Z" + axes
+        parts = tiff.series if len(axes) > len(series.axes) else [series]
+        _check(shape := (len(parts),) * (len(parts) > 1) + series.shape, series.dtype)
+        for each in (each for part in parts for each in part.pages if each):
+            _deep.check_pieces(each.aspage())
+        values = np.stack([part.asarray(maxworkers=1) for part in parts]).reshape(shape)
+        notes, resolution = tiff.imagej_metadata or {}, page.get_resolution()
+    channels = [i for i, axis in enumerate(axes) if axis in "CS"]
+    values = np.moveaxis(values, channels, range(len(channels)))
+    values = values.reshape(-1, *values.shape[len(channels) :])
+    if values.ndim > 4:
+        raise _deep.Unsuitable(f"has the axes {axes}: save each volume alone")
+    if values.ndim == 3 or "spacing" not in notes or min(notes["spacing"], *resolution) <= 0:
+        return Image(values)
+    return Image(values, (float(notes["spacing"]), 1 / resolution[1], 1 / resolution[0]))
+
+
+def _read_array(path: str) -> Image | None:
+    if path.lower().endswith(NIFTI):
+        return _read_nifti(path)
+    return _read_stack(path) if path.lower().endswith(_TIFF) else None
+
+
+def read_image(paths: Sequence[str]) -> Image:
+    """The files' channels, in turn."""
+    parts = []
+    for path in paths:
+        with _naming(path):
+            image = _read_array(path) or Image(_decode.decode(path).values().transpose(2, 0, 1))
+            if not np.isfinite([image.values.min(), image.values.max()]).all():
+                raise _deep.Unsuitable("has values that are NaN or infinite")
+        parts.append(image)
+        check_alike(path, image, paths[0], parts[0])
+    if len(parts) == 1:
+        return parts[0]
+    return parts[0]._replace(values=np.concatenate([part.values for part in parts]))
+
+
+def check_alike(path: str, own: Image, other_path: str, other: Image) -> None:
+    sizes = [x.nifti.shape[:3] if x.nifti else x.values.shape[:0:-1] for x in (own, other)]
+    if own.values.shape[1:] != other.values.shape[1:] or bool(own.nifti) != bool(other.nifti):
+        raise ValueError(
+            f"{path}: its size is {dimensions(sizes[0])}, but that of {other_path} "
+            f"{dimensions(sizes[1])}"
+            + ", and only one is a NIfTI file"
+            * (own.suffix != other.suffix)
+        )
+    if own.nifti:
+        corners = np.array([[*np.multiply(x, (*sizes[0], 1)[:3]), 1] for x in np.ndindex(2, 2, 2)])
+        gap = np.abs(corners @ (own.nifti.affine - other.nifti.affine).T).max()
+        if not gap <= 0.1 * np.linalg.norm(own.nifti.affine[:3, :3], axis=0).min():
+            raise ValueError(
+                f"{path}: its affine is not that of {other_path}, and puts a corner {gap:.3g} "
+                "away: resample one to the other's grid"
+            )
+
+
+def _picture_mask(path: str) -> Image:
+    with _decode.opened(path) as file:
+        picture = _decode.open_picture(file, path)
+        picture.load()
+        picture = _decode.upright(picture)
+    if picture.mode in ("P", "PA"):
+        colours = np.zeros((256, 3), np.uint8)
+        listed = picture.getpalette()
+        colours.flat[: len(listed)] = listed
+        return Image(np.array(picture.getchannel(0))[None], palette=colours)
+    if picture.mode[0] in "IF":
+        return Image(np.array(picture)[None])
+    if len(picture.getbands()) == 1:
+        return Image(np.array(picture.convert("L"))[None])
+    values = np.array(picture.convert("RGBA")).transpose(2, 0, 1)
+    if not np.ptp(values[:3], axis=(1, 2)).any() and np.ptp(values[3]):
+        return Image(values[3:])  # it is drawn in its transparency alone
+    return Image(values[:3] * (values[3] > 0))
+
+
+def keys_of(colours: Array) -> Array:
+    """A number for each RGB along the first axis: the value of a grey, and else above COLOUR."""
+    r, g, b = colours.astype(np.int32)
+    return np.asarray(np.where((r == g) & (g == b), r, COLOUR | r << 16 | g << 8 | b))
+
+
+def read_mask(path: str) -> Image:
+    """With one channel, of whole numbers."""
+    with _naming(path):
+        mask = _read_array(path) or _picture_mask(path)
+        values = mask.values
+        if len(values) == 3 and values.dtype == np.uint8 and not mask.nifti:
+            return mask._replace(values=keys_of(values)[None])
+        if len(values) > 1:
+            raise _deep.Unsuitable(
+                f"has {len(values)} channels, and a mask one label for each place"
+            )
+        low, high = float(values.min()), float(values.max())
+        whole = np.rint(values) if values.dtype.kind == "f" else values
+        if not 0 <= low <= high < 1 << 16 or (
+            whole is not values and abs(whole - values).max() > 0.01
+        ):
+            raise _deep.Unsuitable(
+                f"a mask needs whole numbers from 0 to 65535, but its {values.dtype} values are "
+                f"from {low:g} to {high:g}"
+            )
+    return mask._replace(values=whole.astype(np.uint8 if high < 256 else np.uint16))
+
+
+def encoded(keys: Array, like: Image, palette: Array | None) -> bytes:
+    """The bytes of a mask file for that image."""
+    coloured, out = keys.dtype == np.int32, io.BytesIO()
+    if coloured:
+        rgb = np.stack([(keys >> n).astype(np.uint8) for n in (16, 8, 0)], -1)
+        keys = np.where((keys < COLOUR)[..., None], rgb[..., 2:], rgb)
+    if like.nifti:
+        nibabel, nifti = require("nibabel", "scans"), like.nifti
+        back = nibabel.orientations.ornt_transform([[0, 1], [1, 1], [2, 1]], _turns(nifti))
+        values = nibabel.apply_orientation(keys.T, back).reshape(nifti.shape[:3])
+        mask = type(nifti)(values, nifti.affine, nifti.header, dtype=values.dtype)
+        mask.header.extensions.clear()
+        mask.header["descrip"], mask.header["cal_min"], mask.header["cal_max"] = MARK, 0, 0
+        return gzip.compress(mask.to_bytes(), 1, mtime=0)
+    if like.suffix == ".tif":
+        kind = "rgb" if coloured else "minisblack"
+        require("tifffile", "images").imwrite(
+            out, keys, photometric=kind, software=MARK, compression="zlib"
+        )
+        return out.getvalue()
+    picture, notes = (
+        _decode.pillow().fromarray(keys),
+        require("PIL.PngImagePlugin", "images").PngInfo(),
+    )
+    if palette is not None:
+        picture.putpalette(palette.tobytes())
+    notes.add_text("Software", MARK)
+    picture.save(out, "PNG", pnginfo=notes)
+    return out.getvalue()
+
+
+def is_ours(path: str) -> bool:
+    """Whether `encoded` made it."""
+    with open(path, "rb") as file:
+        start = file.read(4096)
+    try:
+        start = zlib.decompressobj(31).decompress(start, 4096) if path.endswith(".gz") else start
+    except zlib.error:
+        return False
+    return MARK.encode() in start

@@ -1,0 +1,111 @@
+"""One pass over the cases, which checks each and chooses those to hold out."""
+
+import warnings
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kancil._cli import loop
+from kancil._cli.segment import files
+from kancil._cli.segment.cases import Case
+from kancil._cli.segment.labels import Contents
+from kancil._ranks import World
+from kancil.data._batches import default_workers, prefetched
+from kancil.data._source import digest, listed
+
+_SAMPLED = 4000
+_AIR, _TISSUE = -900, 0  # in Hounsfield units
+
+
+class Surveyed(NamedTuple):
+    case: Case
+    shape: tuple[int, ...]  # with the channels
+    spacing: tuple[float, ...] | None
+    suffix: str
+    contents: Contents
+    samples: NDArray[np.float32]  # of each channel, where the mask is not 0
+    like_ct: list[bool]
+    digests: tuple[int, int]  # of the image and of the mask
+
+
+def read_pair(case: Case) -> tuple[files.Image, files.Image]:
+    image, mask = files.read_image(case.images), files.read_mask(case.mask)
+    files.check_alike(case.mask, mask, case.images[0], image)
+    return image, mask
+
+
+def digest_of(image: files.Image) -> int:
+    planes = (
+        np.ascontiguousarray(x, "<f4")
+        for channel in image.values
+        for x in np.array_split(channel, 8)
+    )
+    return digest(np.array([digest(plane) for plane in planes], "<i8"))
+
+
+def _surveyed(case: Case, sampled: int) -> Surveyed:
+    image, mask = read_pair(case)
+    values, marked = image.values, np.flatnonzero(mask.values)
+    chosen = marked[np.linspace(0, len(marked) - 1, min(len(marked), sampled)).astype(np.intp)]
+    samples = np.array([x[np.unravel_index(chosen, x.shape)] for x in values], np.float32)
+    like_ct = [values.ndim == 4 and bool(x.min() <= _AIR and x.max() > _TISSUE) for x in values]
+    contents, digests = Contents.of(case.mask, mask), (digest_of(image), digest_of(mask))
+    return Surveyed(
+        case, values.shape, image.spacing, image.suffix, contents, samples, like_ct, digests
+    )
+
+
+def survey(cases: Sequence[Case], job: World) -> list[Surveyed]:
+    sampled = min(max(1_000_000 // len(cases), 100), _SAMPLED)
+    each = prefetched(lambda case: _surveyed(case, sampled), cases, min(default_workers(), 2))
+    with loop.progress(cases, "Checking", job) as bar:
+        return [found for _, found in zip(bar, each, strict=True)]
+
+
+def check_alike(found: Sequence[Surveyed]) -> None:
+    """Grey pictures may be among RGB ones."""
+    first = found[0]
+    for other in found:
+        channels = {other.shape[0], first.shape[0]}
+        if other.suffix != first.suffix or (
+            len(channels) > 1 and (channels, first.suffix) != ({1, 3}, ".png")
+        ):
+            raise ValueError(
+                f"{other.case.images[0]} has {other.shape[0]} channels and "
+                f"{len(other.shape) - 1} axes, but {first.case.images[0]} {first.shape[0]} and "
+                f"{len(first.shape) - 1}: all images must be of one kind"
+            )
+
+
+def checksum(parts: Sequence[Sequence[Surveyed]]) -> int:
+    facts = [[(x.shape, x.spacing, x.digests) for x in part] for part in parts]
+    return zlib.crc32(repr(facts).encode())
+
+
+def split(parts: Sequence[list[Surveyed]], share: float) -> tuple[list[Surveyed], list[Surveyed]]:
+    """The training and held-out cases. Copies, and the slices of one scan, stay on one side."""
+    train, held = parts[0], parts[1] if parts[1:] else []
+    if not held:
+        for key in "group", "name":
+            firsts: dict[int, str] = {}
+            names = [firsts.setdefault(x.digests[0], getattr(x.case, key)) for x in train]
+            if len(groups := sorted(set(names))) > 1:
+                break
+        # Unlike Generator's, RandomState's numbers stay the same from one NumPy to the next.
+        order = np.random.RandomState(0).permutation(len(groups))
+        chosen = {
+            groups[i] for i in order[: min(max(round(share * len(groups)), 1), len(groups) - 1)]
+        }
+        held = [x for x, name in zip(train, names, strict=True) if name in chosen]
+        return [x for x, name in zip(train, names, strict=True) if name not in chosen], held
+    return train, unseen(held, [x.digests[0] for x in train])
+
+
+def unseen(cases: Sequence[Surveyed], trained_on: Any) -> list[Surveyed]:
+    known = set(trained_on)
+    if copies := [x.case.name for x in cases if x.digests[0] in known]:
+        warnings.warn(f"left out of the score, as training images: {listed(copies)}", stacklevel=1)
+    return [x for x in cases if x.digests[0] not in known]

@@ -1,0 +1,63 @@
+"""The cells of a CSV file, however a spreadsheet has saved it."""
+
+import csv
+import io
+import json
+import re
+import unicodedata
+from pathlib import Path
+from typing import NamedTuple
+
+_MOST_MIB = 256
+_SAMPLE_ROWS = 50
+
+
+class Sheet(NamedTuple):
+    """Without its blank rows and columns."""
+
+    columns: list[list[str]]
+    lines: list[int]  # on which each row ends
+    delimiter: str
+
+
+def read_sheet(path: Path) -> Sheet:
+    if path.stat().st_size > _MOST_MIB << 20:
+        raise ValueError(f"is past the limit of {_MOST_MIB} MiB")
+    content = path.read_bytes()
+    try:
+        text = unicodedata.normalize("NFC", content.decode(json.detect_encoding(content)))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f'line {line} is not Unicode: save the file as "CSV UTF-8"') from None
+    stated = re.match(r'"?sep=(.)"?(?=[\r\n])', text)
+    text = text[stated.end() :] if stated else text
+    delimiter = stated[1] if stated else max("\t;,", key=lambda x: _agreement(text, x))
+    reader, rows, lines = _reader(text, delimiter), [], []
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows.append(cells)
+                lines.append(reader.line_num)
+    except csv.Error as error:
+        raise ValueError(f"line {reader.line_num}: {error}") from None
+    for row, line in zip(rows, lines, strict=True):
+        if any(row[len(rows[0]) :]):
+            raise ValueError(
+                f"line {line} has {len(row)} cells, and the first {len(rows[0])}: "
+                f"put a cell that contains {delimiter!r} in double quotes"
+            )
+        if any("\n" in cell or "\r" in cell for cell in row[-1:]) and line == lines[-1]:
+            raise ValueError(f"the row that ends on line {line} seems to lack a closing quote")
+    width = len(rows[0]) if rows else 0
+    columns = ([row[i] if i < len(row) else "" for row in rows] for i in range(width))
+    return Sheet([column for column in columns if any(column)], lines, delimiter)
+
+
+def _reader(text: str, delimiter: str) -> "csv.Reader":  # type: ignore[name-defined]
+    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+
+
+def _agreement(text: str, delimiter: str) -> int:
+    """The first rows that have as many cells as the very first, if that is several."""
+    widths = [len(row) for row in _reader(text[:20_000], delimiter) if row][:_SAMPLE_ROWS]
+    return widths.count(widths[0]) if widths and widths[0] > 1 else 0

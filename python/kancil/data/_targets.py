@@ -1,0 +1,133 @@
+"""What the label columns of a table mean: one class, several labels, or numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kancil.data._arrays import MOST_CLASSES
+from kancil.data._source import listed
+
+_MOST_VALUES = 1 << 28
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MISSING = re.compile(r"|nan|n/a|na|null|#.*[!?]|#n/a", re.IGNORECASE)
+_FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_OF_LABELS = re.compile(r"(label|class|categor(y|ie)|tag|target|y)(e?s)?([ _-]?(id|name|index))?")
+_OF_CLASSES = re.compile(r".*(label|class|categor|diagnos|digit|type).*")
+_OF_NUMBERS = re.compile(r"(.*[ _-])?(age|count|score|price|weight|height|angle|year|rating)s?")
+_SAY = "say which by --label-kind classes or numbers, or in Python by label_kind"
+
+Columns = Mapping[str, Sequence[str]]
+
+
+class Targets(NamedTuple):
+    labels: NDArray[Any]
+    names: list[str]
+
+
+def targets(columns: Columns, lines: Sequence[int], kind: str | None, commas: bool) -> Targets:
+    """With `commas`, a comma in a number is known to be its decimal point."""
+    numbers = {name: _numbers(name, cells, lines, commas) for name, cells in columns.items()}
+    if len(columns) == 1:
+        ((name, cells),) = columns.items()
+        if (values := numbers[name]) is None or (kind == "multi" and not _are_flags(values)):
+            return _of_words(name, cells, lines, kind)
+        if (kind or _kind_of(name, values)) == "classes":
+            distinct, first, labels = np.unique(values, return_index=True, return_inverse=True)
+            flags = cells[0].lower() in _FLAGS
+            names = [
+                cells[i].lower() if flags else f"{x:.15g}"
+                for x, i in zip(distinct, first, strict=True)
+            ]
+            return Targets(labels, names)
+    elif any(values is None for values in numbers.values()):
+        raise ValueError(
+            f"may have its labels in {listed([*columns], 10)}: say which by --labels, or in "
+            "Python by labels"
+        )
+    table = np.stack([values for values in numbers.values() if values is not None], 1)
+    one_hot = _are_flags(table) and len(columns) > 1 and (table.sum(1) == 1).all()
+    if one_hot and kind in (None, "classes"):
+        return Targets(table.argmax(1), [*columns])
+    if kind == "classes":
+        raise ValueError(f"{listed([*columns])} do not mark one class in each row")
+    return Targets(table, [*columns])
+
+
+def likeliest(columns: Columns) -> Columns:
+    """The one column that is named as labels are, or else all."""
+    named = [name for name in columns if _OF_LABELS.fullmatch(name.lower()) and name.lower() != "y"]
+    return {named[0]: columns[named[0]]} if len(named) == 1 else columns
+
+
+def _are_flags(values: NDArray[Any]) -> bool:
+    return bool(np.isin(values, (0, 1)).all())
+
+
+def _numbers(
+    name: str, cells: Sequence[str], lines: Sequence[int], commas: bool
+) -> NDArray[np.float64] | None:
+    """None for a column of words."""
+    words = [not (_NUMBER.fullmatch(cell) or cell.lower() in _FLAGS) for cell in cells]
+    odd = [i for i, word in enumerate(words) if word]
+    # A few slips among many different numbers must not turn those into classes.
+    slips = 10 * len(odd) < len(cells) and 2 * len(set(cells)) > len(cells)
+    if odd and len(odd) < len(cells) and (slips or all(_MISSING.fullmatch(cells[i]) for i in odd)):
+        raise ValueError(f"line {lines[odd[0]]}: {name!r} is {cells[odd[0]]!r}, and not a number")
+    if odd:
+        return None
+    marked = [cell for cell in cells if "," in cell]
+    if marked and (
+        any("." in x for x in cells) or (not commas and all(map(_GROUPED.fullmatch, marked)))
+    ):
+        raise ValueError(
+            f"the comma in {marked[0]!r} of {name!r} may mark thousands or decimals: save the "
+            "numbers without separators for thousands"
+        )
+    return np.array([float(_FLAGS.get(x.lower(), x.replace(",", "."))) for x in cells])
+
+
+def _kind_of(name: str, values: NDArray[Any]) -> str:
+    distinct = np.unique(values)
+    if (distinct % 1).any() or _OF_NUMBERS.fullmatch(name.lower()):
+        return "numbers"
+    counts_up = distinct[0] in (0, 1) and (np.diff(distinct) == 1).all()
+    if len(distinct) <= 2 or _OF_CLASSES.fullmatch(name.lower()):
+        return "classes"
+    if counts_up and 2 * len(distinct) <= len(values):
+        return "classes"
+    raise ValueError(
+        f"{name!r} has whole numbers from {distinct[0]:g} to {distinct[-1]:g}, which may be "
+        f"classes or amounts: {_SAY}"
+    )
+
+
+def _of_words(name: str, cells: Sequence[str], lines: Sequence[int], kind: str | None) -> Targets:
+    if kind == "numbers":
+        raise ValueError(f"{name!r} has words, such as {max(cells)!r}, and not only numbers")
+    marks = next((x for x in ";|," if any(x in cell for cell in cells)), " ")
+    tags = {cell: {tag.strip() for tag in cell.split(marks)} - {""} for cell in set(cells)}
+    uses = Counter(tag for each in tags.values() for tag in each)
+    # Class names have spaces and commas too, but then no part of one is another class.
+    alone = {tag for each in tags.values() if len(each) == 1 for tag in each}
+    recurring = {tag for tag, count in uses.items() if count > 1}
+    plural = name.lower() in ("tags", "labels", "classes", "categories")
+    evident = recurring if marks in ";|" or (plural and marks == ",") else recurring & alone
+    if kind == "multi" or (kind is None and evident and (marks != " " or plural)):
+        names = {tag: i for i, tag in enumerate(sorted(uses))}
+        if len(names) * len(cells) > _MOST_VALUES:
+            raise ValueError(f"its rows times its labels are past the limit of {_MOST_VALUES:,}")
+        table = np.zeros((len(cells), len(names)), np.float32)
+        for row, cell in zip(table, cells, strict=True):
+            row[[names[tag] for tag in tags[cell]]] = 1
+        return Targets(table, [*names])
+    if "" in tags:
+        raise ValueError(f"line {lines[cells.index('')]}: {name!r} is empty")
+    if len(tags) > MOST_CLASSES:
+        raise ValueError(f"has {len(tags):,} classes, past the limit of {MOST_CLASSES:,}")
+    index = {cell: i for i, cell in enumerate(sorted(tags))}
+    return Targets(np.array([index[cell] for cell in cells]), [*index])

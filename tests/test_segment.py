@@ -1,0 +1,279 @@
+"""Segmentation from the command line."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from image_files import kancil, no_pictures  # noqa: F401
+from kancil._checkpoint import files
+from kancil._cli import loop
+from kancil._cli.segment import plan, resample, training
+
+COLOURS = np.uint8([[0, 0, 0], [200, 10, 10], [10, 10, 200]])
+AFFINE = np.array([[-1.5, 0, 0, 9], [0, 1.5, 0, -4], [0, 0, 5, 2], [0, 0, 0, 1]])
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch, no_pictures):  # noqa: F811
+    monkeypatch.setattr(plan, "_WIDTHS", (8, 16))
+    monkeypatch.setattr(training, "_LEAST_EPOCH", 20)
+    monkeypatch.setattr(training, "_MOST_BATCH", 4)
+
+
+def scene(seed, size=(20, 26)):
+    """Two boxes, of shades that tell their classes."""
+    rng, labels = np.random.default_rng(seed), np.zeros(size, np.uint8)
+    for label in 1, 2:
+        starts = [rng.integers(label - 1, n // 3 + 1) + (label - 1) * (n // 3) for n in size]
+        labels[*(slice(a, a + n // 3) for a, n in zip(starts, size, strict=True))] = label
+    return np.uint8(labels * 100 + rng.integers(20, size=size)), labels
+
+
+def palette(labels, order=(0, 1, 2)):
+    image = Image.fromarray(np.uint8(np.argsort(order))[labels])
+    image.putpalette(COLOURS[list(order)].tobytes())
+    return image
+
+
+def write(mask=Image.fromarray, images="d/images/{}.png", masks="d/masks/{}.png", seeds=range(5)):
+    for seed in seeds:
+        shades, labels = scene(seed)
+        for pattern, picture in (images, Image.fromarray(shades)), (masks, mask(labels)):
+            (path := Path(pattern.format(seed))).parent.mkdir(parents=True, exist_ok=True)
+            picture.save(path)
+
+
+def write_scans(count=4, channels=1):
+    for folder in "imagesTr", "labelsTr":
+        Path("d", folder).mkdir(parents=True)
+    for seed in range(count):
+        shades, labels = scene(seed, (18, 21, 6))
+        values, affine = np.int16(shades) * 2, AFFINE @ np.diag([1 + seed / 20, 1, 1, 1])
+        values[0] = -1000
+        for i in range(channels):
+            nibabel.save(
+                nibabel.Nifti1Image(values + i, affine), f"d/imagesTr/c{seed}_000{i}.nii.gz"
+            )
+        nibabel.save(nibabel.Nifti1Image(labels * 3, affine), f"d/labelsTr/c{seed}.nii.gz")
+    names = {"background": 0, "=liver": 3, "spleen": 6}
+    Path("d/dataset.json").write_text(json.dumps({"labels": names}), "utf-8-sig")
+
+
+def train(kancil, *options, steps=60, **expected):  # noqa: F811
+    return kancil(
+        "train", "--data=d", "--output=r", f"--steps={steps}", "--lr=0.02", *options, **expected
+    )
+
+
+def table(path):
+    return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda labels: Image.fromarray(labels),
+        lambda labels: Image.fromarray(np.uint16(labels) * 1000),
+        lambda labels: Image.fromarray(np.uint8(labels == 2) * 255),
+        lambda labels: Image.fromarray(COLOURS[labels]),
+        palette,
+    ],
+)
+def test_masks_come_back_as_they_were_given(mask, kancil):  # noqa: F811
+    write(mask)
+    train(kancil)
+    shades, labels = scene(9, (21, 27))
+    Image.fromarray(np.uint16(shades) * 16).save("new.tif")
+    kancil("predict", "r", "new.tif", "--output=out")
+    actual, expected = Image.open("out/new.png"), mask(labels)
+    assert (actual.mode, actual.size) == (expected.mode, expected.size)
+    assert (np.array(actual) == np.array(expected)).mean() > 0.95
+
+
+def weights(kancil):  # noqa: F811
+    train(kancil, steps=2)
+    metrics = Path("r/metrics.csv").read_text()
+    shutil.rmtree("d"), shutil.rmtree("r")
+    return metrics
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"images": "d/Image/{}.tif", "masks": "d/label/{}_mask.PNG"},
+        {"images": "d/train/img/img_{}.bmp", "masks": "d/train/gt/seg_{}.tif"},
+        {"mask": lambda labels: Image.fromarray(labels).convert("RGBA")},
+        {"mask": lambda labels: Image.fromarray(np.float32(labels)), "masks": "d/masks/{}.tif"},
+        {"mask": palette},
+    ],
+)
+def test_data_as_people_have_them_train_as_clean_ones(how, kancil):  # noqa: F811
+    write()
+    clean = weights(kancil)
+    write(**how)
+    assert weights(kancil) == clean
+
+
+def test_palettes_that_differ_go_by_colour(kancil):  # noqa: F811
+    write(lambda labels: Image.fromarray(COLOURS[labels]))
+    clean = weights(kancil)
+    write(palette)
+    write(lambda labels: palette(labels, (2, 0, 1)), seeds=[1, 3])
+    assert weights(kancil) == clean
+
+
+def test_255_is_void_beside_indices_and_white_in_a_jpeg(kancil):  # noqa: F811
+    write(lambda labels: Image.fromarray(np.where(np.eye(20, 26), 255, labels).astype("u1")))
+    assert "'0', '1', '2', the first as background, 255 ignored" in train(kancil, steps=1)[0]
+    shutil.rmtree("d"), shutil.rmtree("r")
+    write(lambda labels: Image.fromarray(np.uint8(labels > 0) * 255), masks="d/masks/{}.jpg")
+    assert "'0', '255'" in train(kancil, steps=1)[0]
+
+
+def test_a_scan_gives_the_same_mask_in_any_orientation(kancil):  # noqa: F811
+    write_scans()
+    assert "CT clipped" in train(kancil, steps=100)[0]
+    scan = nibabel.load("d/imagesTr/c3_0000.nii.gz")
+    nibabel.save(scan, "a.nii")
+    nibabel.save(scan.as_reoriented(turns := [[2, -1], [0, 1], [1, -1]]), "b.nii.gz")
+    kancil("export", "r", "m.onnx")
+    kancil("predict", "r", "a.nii", "b.nii.gz", "--output=out")
+    kancil("predict", "m.onnx", "a.nii", "--output=again")
+    a, b, c, true = map(
+        nibabel.load, ["out/a.nii.gz", "out/b.nii.gz", "again/a.nii.gz", "d/labelsTr/c3.nii.gz"]
+    )
+    np.testing.assert_array_equal(a.affine, scan.affine)
+    np.testing.assert_array_equal(b.affine, nibabel.load("b.nii.gz").affine)
+    np.testing.assert_array_equal(a.as_reoriented(turns).get_fdata(), b.get_fdata())
+    assert (a.get_fdata() == true.get_fdata()).mean() > 0.97
+    assert (a.get_fdata() == c.get_fdata()).mean() > 0.999
+
+
+def test_the_tables_have_the_dice_of_the_written_masks(kancil):  # noqa: F811
+    write_scans(channels=2)
+    train(kancil, steps=20)
+    kancil("predict", "r", "d/imagesTr", "--output=out")
+    (row,) = table("r/per-case.csv")
+    given, true = (
+        nibabel.load(f"{x}/{row['case']}.nii.gz").get_fdata() == 3 for x in ("out", "d/labelsTr")
+    )
+    expected = 2 * (given & true).sum() / (given.sum() + true.sum())
+    assert float(row["'=liver"]) == pytest.approx(expected, abs=1e-5)
+    scored = json.loads(kancil("eval", "r", "--json")[0])
+    assert scored["classes"][1] == {"class": "=liver", "cases": 1, "dice": float(row["'=liver"])}
+
+
+def test_stacks_are_volumes(kancil):  # noqa: F811
+    for folder in "images", "masks":
+        Path("d", folder).mkdir(parents=True)
+    for seed in range(3):
+        shades, labels = scene(seed, (9, 12, 15))
+        tifffile.imwrite(
+            f"d/images/{seed}.tif", np.uint16(shades) * 9, imagej=True, metadata={"axes": "ZYX"}
+        )
+        first, *rest = map(Image.fromarray, labels)
+        first.save(f"d/masks/{seed}.tif", save_all=True, append_images=rest)
+    train(kancil)
+    kancil("predict", "r", "d/images/2.tif", "--output=out")
+    assert (tifffile.imread("out/2.tif") == labels).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda: Path("d/masks/3.png").unlink(), "no mask for 'd/images/3.png'"),
+        (lambda: Image.new("L", (5, 6)).save("d/masks/3.png"), "d/masks/3.png: its size is 5x6"),
+        (lambda: Path("d/images/3.png").write_bytes(b"x"), "d/images/3.png: is not an image"),
+        (lambda: Image.new("1", (9000, 9000)).save("d/masks/3.png"), "3.png: is past the limit"),
+        (lambda: shutil.copy("d/masks/3.png", "d/masks/3.bmp"), "have one stem"),
+        (lambda: write(lambda x: Image.fromarray(x * 0)), "needs two classes"),
+    ],
+)
+def test_bad_data_are_named_before_training(spoil, message, kancil):  # noqa: F811
+    write()
+    spoil()
+    assert message in train(kancil, status=1)[1]
+    assert not Path("r").exists()
+
+
+def test_a_mask_of_another_affine_and_a_cut_scan_are_named(kancil):  # noqa: F811
+    write_scans()
+    path, labels = Path("d/labelsTr/c0.nii.gz"), scene(0, (18, 21, 6))[1] * 3
+    nibabel.save(nibabel.Nifti1Image(labels, abs(AFFINE)), path)
+    assert "c0.nii.gz: its affine" in train(kancil, status=1)[1]
+    path.write_bytes(path.read_bytes()[:-20])
+    assert "c0.nii.gz: cannot be read" in train(kancil, status=1)[1]
+
+
+def test_slices_of_a_scan_stay_on_one_side(kancil):  # noqa: F811
+    for patient in range(3):
+        names = (f"d/{kind}/p{patient}_slice{{}}.png" for kind in ("images", "masks"))
+        write(Image.fromarray, *names, range(4 * patient, 4 * patient + 4))
+    train(kancil, steps=1)
+    assert [len(held := table("r/per-case.csv")), len({row["case"][:2] for row in held})] == [4, 1]
+
+
+def test_a_lone_case_is_not_called_held_out(kancil):  # noqa: F811
+    write(seeds=[0])
+    out, err = train(kancil, steps=1)
+    assert "Training Dice" in out and "no case can be held out" in err
+
+
+def test_nothing_but_a_prediction_is_replaced(kancil):  # noqa: F811
+    write()
+    train(kancil, steps=1)
+    before = {path: path.read_bytes() for path in Path("d").rglob("*.png")}
+    assert "is an input" in kancil("predict", "r", "d/images", "--output=d/images", status=1)[1]
+    assert "is no prediction" in kancil("predict", "r", "d/images", "--output=d/masks", status=1)[1]
+    assert before == {path: path.read_bytes() for path in Path("d").rglob("*.png")}
+    assert kancil("predict", "r", "d/images", "--output=o") == kancil(
+        "predict", "r", "d/images", "--output=o"
+    )
+
+
+def test_a_broken_run_resumes_bit_for_bit(kancil, monkeypatch):  # noqa: F811
+    write()
+    train(kancil, "--flip", steps=50)
+    Path("r").rename("whole")
+    train_epoch = loop.train_epoch
+
+    def broken(*args):
+        result = train_epoch(*args)
+        if args[-1] == "Epoch 2/3":
+            raise RuntimeError("broken")
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "train_epoch", broken)
+        train(kancil, "--flip", steps=50, status=1)
+    kancil("train", "--output=r", "--resume")
+    np.testing.assert_equal(*(files.read(Path(run, "last.zip")) for run in ("r", "whole")))
+    for name in "metrics.csv", "per-case.csv":
+        assert Path("r", name).read_bytes() == Path("whole", name).read_bytes()
+
+
+def test_the_overlays_are_drawn(kancil, monkeypatch):  # noqa: F811
+    write_scans()
+    drawn = {}
+    monkeypatch.setattr(
+        training.RunFolder,
+        "draw",
+        lambda run, task, history: drawn.update(task.pictures(history, run)),
+    )
+    train(kancil, steps=1)
+    assert drawn["overlays.png"].startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("size", [(7, 40, 9), (23, 11, 30), (12, 12, 3)])
+def test_labels_are_resized_as_their_one_hot_maps(size):
+    labels = scene(0, (12, 17, 9))[1]
+    shares = resample.resized(np.float32([labels == i for i in range(3)]), size)
+    chosen = np.take_along_axis(shares, resample.resized_labels(labels, size)[None].astype(int), 0)
+    np.testing.assert_allclose(chosen[0], shares.max(0), atol=2e-3)
