@@ -27,8 +27,10 @@ Layout flattened(const Layout& layout) {
 
 template <class T>
 Array upload(Device& device, const py::array_t<T, py::array::c_style>& source) {
-  const Layout layout({source.shape(), source.shape() + source.ndim()},
-                      std::is_integral_v<T> ? Type::s32 : Type::f32);
+  const Layout layout({source.shape(), source.shape() + source.ndim()}, sizeof(T) == 1 ? Type::s8
+                                                                        : std::is_integral_v<T>
+                                                                            ? Type::s32
+                                                                            : Type::f32);
   const Array array = device.allocate(layout);
 
   const auto copy = [&](auto&&) { copy_bytes(array.buffer.get(), source.data(), layout.bytes()); };
@@ -44,8 +46,10 @@ bool has_bytes(Device& device, const Array& array, const void* other) {
   const auto *a = array.buffer.get(), *b = static_cast<const std::byte*>(other);
   std::atomic<bool> same = true;
   compute(device, [&](Session&) {
-    parallel_spans(array.layout.bytes() / 2, [&](int64_t at, int64_t count) {
-      if (std::memcmp(a + 2 * at, b + 2 * at, 2 * count)) same = false;
+    parallel_spans(ceil_div(array.layout.bytes(), 2), [&](int64_t at, int64_t count) {
+      if (std::memcmp(a + 2 * at, b + 2 * at,
+                      std::min<size_t>(2 * count, array.layout.bytes() - 2 * at)))
+        same = false;
     });
   });
   return same;
@@ -85,7 +89,9 @@ void bind_arrays(py::module_& module) {
   py::enum_<Type>(module, "Storage")
       .value("float32", Type::f32)
       .value("bfloat16", Type::bf16)
-      .value("int32", Type::s32);
+      .value("int32", Type::s32)
+      .value("int8", Type::s8)
+      .value("uint8", Type::u8);
 
   py::class_<Layout>(module, "Layout")
       .def(py::init(&named_layout), py::arg("shape"), py::arg("integer") = false,
@@ -116,6 +122,7 @@ void bind_arrays(py::module_& module) {
 
   module.def("upload", upload<float>, py::arg(), py::arg().noconvert());
   module.def("upload", upload<int32_t>, py::arg(), py::arg().noconvert());
+  module.def("upload", upload<int8_t>, py::arg(), py::arg().noconvert());
   module.def("download", download);
   module.def("lend", lend);
   module.def("holds", holds);

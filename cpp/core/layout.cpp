@@ -192,7 +192,7 @@ std::string Layout::name() const {
   static const char* const names[] = {"plain", "channels_last", "blocked8", "blocked16"};
   const std::optional<Format> found = format();
   const std::string order = found ? names[static_cast<int>(*found)] : gaps() ? "strided" : "packed";
-  return type() == Type::bf16 ? order + ":bf16" : order;
+  return type() == Type::bf16 ? order + ":bf16" : is_byte(type()) ? order + ":int8" : order;
 }
 
 void Layout::clear_padding(void* data) const {

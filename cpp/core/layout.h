@@ -11,8 +11,8 @@
 namespace kancil {
 
 using Shape = std::vector<int64_t>;
-// How values are stored: f32, bf16 or s32. It is part of a Layout's key, as the scales of a
-// quantized type must be.
+// How values are stored: f32, bf16 or s32; or u8 or s8, for float32 values that are the whole
+// numbers of a quantized tensor. Their scales belong to the ops that read them.
 using Type = dnnl::memory::data_type;
 using Desc = dnnl::memory::desc;
 
@@ -20,7 +20,8 @@ int64_t product(const Shape& shape, size_t begin = 0, size_t end = DNNL_MAX_NDIM
 Shape row_major_strides(const Shape& shape);
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-constexpr size_t size_of(Type type) { return type == Type::bf16 ? 2 : 4; }
+constexpr bool is_byte(Type type) { return type == Type::u8 || type == Type::s8; }
+constexpr size_t size_of(Type type) { return is_byte(type) ? 1 : type == Type::bf16 ? 2 : 4; }
 
 // The layouts of (N, C, spatial...) that our loops read. Blocked ones pad C with zeros.
 enum class Format { plain, channels_last, blocked8, blocked16 };

@@ -38,6 +38,7 @@ Machine described() {
           .l2 = cache_bytes(2, 256, 2048),
           .bf16 = cpu_has(cpu_isa::avx512_core_bf16),
           .amx = cpu_has(cpu_isa::avx512_core_amx),
+          .vnni = cpu_has(isa == Isa::avx512 ? cpu_isa::avx512_core_vnni : cpu_isa::avx2_vnni),
           .bf16_speed = slow_bf16 ? 0.5 : 2};
 }
 

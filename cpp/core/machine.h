@@ -16,6 +16,7 @@ struct Machine {
   // since other cores and other virtual machines share it.
   int64_t l3_share = 8 << 20;
   bool bf16, amx;
+  bool vnni;          // whether it sums products of bytes in 32 bits
   double bf16_speed;  // the rate of multiply-adds in bfloat16 vectors, over that in float32
 
   // The cost of copying so many elements to another layout.

@@ -106,6 +106,8 @@ KernelPtr prepare(Device& device, const Request& op, const std::vector<Layout>& 
     key += i < family.leaders || i >= own ? inputs[i].key() : inputs[i].logical_key();
   return device.cache.get(key, [&] {
     std::vector<Layout> given = inputs, outputs = op.outputs;
+    for (Layout& x : given)
+      if (is_byte(x.type()) && !(family.takes & Family::kBytes)) x = x.with(Type::f32);
     const std::optional<Fusion> after = detach(epilogue, given, outputs);
     const std::optional<Fusion> before = detach(prologue, given, outputs);
     const Request alone = op.wishing(outputs);
@@ -133,14 +135,15 @@ Layout unpacked(const Layout& layout) {
 
 void copy_bytes(void* to, const void* from, size_t bytes) {
   if (to == from) return;
-  parallel_spans(bytes / 2, [&](int64_t at, int64_t count) {
-    std::memcpy(advance(to, at, true), advance(from, at, true), 2 * count);
+  parallel_spans(ceil_div(bytes, 2), [&](int64_t at, int64_t count) {
+    std::memcpy(advance(to, at, true), advance(from, at, true),
+                std::min<size_t>(2 * count, bytes - 2 * at));
   });
 }
 
 void zero_bytes(void* to, size_t bytes) {
-  parallel_spans(bytes / 2, [&](int64_t at, int64_t count) {
-    std::memset(advance(to, at, true), 0, 2 * count);
+  parallel_spans(ceil_div(bytes, 2), [&](int64_t at, int64_t count) {
+    std::memset(advance(to, at, true), 0, std::min<size_t>(2 * count, bytes - 2 * at));
   });
 }
 

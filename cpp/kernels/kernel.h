@@ -127,8 +127,9 @@ struct Problem {
 struct Family {
   static constexpr size_t kAll = SIZE_MAX;
   enum Takes : unsigned {
-    kEmpty = 1,   // without it, the maker never sees an empty input, and the outputs are zeros
-    kStrides = 2  // without it, no input has gaps, and `op.outputs` are plain
+    kEmpty = 1,    // without it, the maker never sees an empty input, and the outputs are zeros
+    kStrides = 2,  // without it, no input has gaps, and `op.outputs` are plain
+    kBytes = 4     // without it, what is stored in bytes comes as float32
   };
   Family(const char* name, size_t leaders, Kernel (*make)(const Problem&), unsigned takes = 0);
 

@@ -17,6 +17,9 @@ class Primitive {
   Primitive(Kernel& owner, const char* kind, const dnnl::primitive_desc_base& descriptor,
             const std::vector<int>& arguments);
 
+  // One more argument, which the descriptor does not describe.
+  void add(int id, const Desc& desc) { arguments_.emplace(arguments_.end() - 1, id, desc); }
+
   // Pointers past the arguments are ignored. Returns WholeTeam's `met_invalid`.
   bool run(const Call& call, std::initializer_list<const void*> pointers) const;
 

@@ -82,7 +82,7 @@ Kernel make_reorder(Device& device, const Layout& from, const Layout& to) {
   }
   const auto shared = to.padded() ? std::nullopt : Window{to.runs()}.inverse().through(from);
   std::vector<Move> moves;
-  if (from.type() == to.type())
+  if (from.type() == to.type() && !is_byte(to.type()))
     moves = shared          ? std::vector<Move>{{shared->runs}}
             : to.padded()   ? block_moves(to, from, true)
             : from.padded() ? block_moves(from, to, false)

@@ -295,7 +295,7 @@ def run(op: Op, *xs: Value) -> Value:
 
 
 def upload(array: NDArray[Any], device: Device) -> Value:
-    """A copy of a float32 or int32 array."""
+    """A copy of a float32 or int32 array. An int8 one becomes float32 that is stored in bytes."""
     spec = Spec(array.shape, int32 if array.dtype == np.int32 else float32)
     return Value(
         spec, device, _core.upload(device._native, np.require(array, requirements=["C", "A"]))

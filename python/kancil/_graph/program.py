@@ -19,6 +19,7 @@ from kancil._graph.passes.chains import chain_steps
 from kancil._graph.passes.expressions import grow_expressions, reshape_before_products
 from kancil._graph.passes.fold_norms import fold_norms
 from kancil._graph.passes.fuse_conv import fuse_convolutions, fuse_gradients
+from kancil._graph.passes.int8 import run_on_codes
 from kancil._graph.passes.lower import lower
 from kancil._graph.passes.pool_first import pool_before_clipping
 from kancil._graph.passes.prologues import give_prologues
@@ -65,6 +66,7 @@ class Program:
         hoists = inference and options.enabled("constants")
         if options.enabled("dead_nodes"):
             drop_dead_nodes(graph)
+        self.quantized = inference and run_on_codes(graph)
         if options.enabled("attention"):
             fuse_attention(graph)
         if inference and options.enabled("inference"):

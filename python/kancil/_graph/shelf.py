@@ -46,6 +46,8 @@ class Shelf:
             self._sightings.popitem(last=False)
         last = next((step for step in self.steps if step.key[0] == call.training), None)
         growth = _input_size(shapes) / _input_size(last.shapes) if last else 0
+        if last and last.program.quantized:  # an eager call would compute in float32
+            return True
         if last and last.program.main.unlimited * growth > _LARGE_ARENA:
             return True
         if self._is_full(spare=1):  # then one must have fallen out of use

@@ -1,8 +1,26 @@
-"""Running a trained network."""
+"""Running a trained network. `quantize` and ONNX files need the `onnx` extra."""
+
+import typing as _typing
 
 from kancil._engine import hints as _hints
+from kancil._extras import require as _require
+from kancil.inference._load import Loaded, load
 from kancil.inference._windows import sliding_window
 
-__all__ = ["sliding_window"]
+if _typing.TYPE_CHECKING:
+    from kancil.inference._quantized import Quantized, quantize
 
-_hints.module_hints(globals())
+__all__ = ["Loaded", "Quantized", "load", "quantize", "sliding_window"]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in __all__:
+        raise _hints.no_attribute(f"module {__name__!r}", __name__, name, __all__)
+    _require("onnx", "onnx")
+    from kancil.inference import _quantized
+
+    return getattr(_quantized, name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -16,7 +16,7 @@ from kancil._engine.ir import Shape, Spec, Specs, Value
 from kancil._engine.mode import setting
 from kancil._graph.record import Recording
 from kancil.device import Device
-from kancil.sonnx import _math_ops, _network_ops
+from kancil.sonnx import _math_ops, _network_ops, _quantized
 from kancil.sonnx._node import Call, Pieces
 from kancil.sonnx._shape_ops import pads_of, running_axis
 from kancil.sonnx._steps import Body, Run, Step
@@ -33,7 +33,7 @@ _ALONG_AN_AXIS = {
 }
 _ON_IMAGES = _network_ops.OPS.keys() - {"Gemm", "MatMul", "Dropout"}
 # These do not count axes from the front, or are checked for it.
-_ELEMENTWISE = {op for op in _math_ops.OPS if not op.startswith(("Reduce", "Arg"))}
+_ELEMENTWISE = {op for op in _math_ops.OPS | _quantized.OPS if not op.startswith(("Reduce", "Arg"))}
 _ON_ROWS = ("Identity", "Dropout", "MatMul", "Softmax", "LogSoftmax")
 
 

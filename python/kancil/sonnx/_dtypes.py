@@ -68,6 +68,12 @@ def of_output(
     if op in ("Constant", "ConstantOfShape"):
         name, value = next(iter(attributes.items()), ("value_float", 0))
         return np.dtype(np.float32) if name.startswith("value_float") else np.asarray(value).dtype
+    if op == "QuantizeLinear" and not (inputs[2:] and inputs[2] is not None):
+        return from_code(
+            "the result of QuantizeLinear", attributes.get("output_dtype") or TensorProto.UINT8
+        )
+    if op == "DequantizeLinear":
+        return inputs[1]
     if op == "If":
         branch = attributes["then_branch"]
         return branch.dtypes.get(branch.outputs[i]) if branch.outputs[i:] else None

@@ -16,6 +16,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, inliner, numpy_
 from kancil.sonnx._dtypes import from_code
 from kancil.sonnx._external import fill_in
 from kancil.sonnx._node import Array
+from kancil.sonnx._quantized import in_pairs
 from kancil.sonnx._table import OPS
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -95,6 +96,7 @@ def checked(source: Source) -> tuple[ModelProto, int]:
         )
     if model.functions:
         model = inliner.inline_local_functions(model)
+    model = in_pairs(model, opset)
     nodes = [node for graph in graphs(model.graph) for node in graph.node]
     for node in nodes:
         # protobuf gives bytes for a string that is not UTF-8.
@@ -117,6 +119,7 @@ def checked(source: Source) -> tuple[ModelProto, int]:
 @functools.cache
 def _context(op: str, opset: int) -> Any:
     """Runtimes take an op that ONNX has withdrawn. It is checked as its nearest valid version."""
+    opset = max(opset, 13) if op.endswith("uantizeLinear") else opset  # which brought their axis
     if onnx.defs.has(op, opset):
         versions = [v for v in range(1, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op, v)]
         valid = [v for v in versions if not onnx.defs.get_schema(op, v).deprecated]

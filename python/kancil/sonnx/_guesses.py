@@ -12,6 +12,7 @@ from kancil.sonnx._steps import Step, Use
 
 # Their inputs from this position on are read by the host, as numbers.
 _SETTINGS = {"Range": 0, "Resize": 1, "Upsample": 1, "Pad": 1, "Dropout": 1}
+_SETTINGS |= {"QuantizeLinear": 0, "DequantizeLinear": 0}
 _MOVING = REARRANGING | {"CastLike", "Concat", "Gather", "Slice", "Split", "Tile"}
 
 

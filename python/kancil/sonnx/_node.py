@@ -43,6 +43,7 @@ class Call:
     device: Device
     literal: bool  # whether the file, and not a model's mode, says what trains
     uploads: dict[int, Tensor | None]  # by id, so that the readers of a stored array share one
+    memo: dict[str, Any]  # what the node keeps from run to run
 
     def given(self, i: int) -> Operand | None:
         value = self.inputs[i] if i < len(self.inputs) else None

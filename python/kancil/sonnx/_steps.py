@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from kancil.device import Device
@@ -18,9 +19,11 @@ from kancil.sonnx._dtypes import DType
 from kancil.sonnx._files import read_tensor
 from kancil.sonnx._fold import fold, folds
 from kancil.sonnx._node import Call, Operand
+from kancil.sonnx._quantized import KEEPING_CODES
 from kancil.sonnx._table import OPS
-from kancil.tensor import Tensor
+from kancil.tensor import Tensor, float32, int32
 
+_BYTES = frozenset(map(np.dtype, ("int8", "uint8")))
 DTypes: TypeAlias = MutableMapping[str, DType | None]
 
 
@@ -47,6 +50,7 @@ class Step:
     _input_dtypes: list[DType | None] = field(repr=False)
     _dtype: DType | None = field(repr=False)
     _origin: str = field(repr=False)  # the call that PyTorch made it for
+    _memo: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, node: NodeProto, opset: int, dtypes: DTypes) -> Step:
@@ -75,9 +79,12 @@ class Step:
                 for name, body in self.branches().items()
             }
             inputs = [values[name] if name else None for name in self.inputs]
+            for i, dtype in enumerate(() if self.op_type in KEEPING_CODES else self._input_dtypes):
+                if dtype in _BYTES and isinstance(x := inputs[i], Tensor) and x.dtype == float32:
+                    inputs[i] = x.as_type(int32)
             call = Call(
                 *(self.op_type, self.opset, attributes, inputs, self._input_dtypes, self._dtype),
-                *(wanted, run.device, run.literal, run.uploads),
+                *(wanted, run.device, run.literal, run.uploads, self._memo),
             )
             results = fold(self, call) if folds(call) else call.results(OPS[self.op_type](call))
             if any(wanted[len(results) :]):

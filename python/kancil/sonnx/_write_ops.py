@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from kancil._engine.dispatch import download
 from kancil._engine.ir import Value, int32
 from kancil._graph.graph import Graph, Host, Node
 from kancil._ops import (
@@ -16,6 +17,7 @@ from kancil._ops import (
     conv,
     create,
     index,
+    int8,
     integers,
     matmul,
     norm,
@@ -184,6 +186,17 @@ def _pad(w: Writer, op: shape.Pad, node: Node, x: str) -> str:
     return x
 
 
+def _weights(w: Writer, op: int8.Weights, node: Node, codes: str, scales: str) -> str:
+    """Runtimes know a quantized layer by stored integers."""
+    stored, each = (download(x) for x in node.inputs)
+    zeros = np.zeros(each.size if each.size > 1 else (), np.int8 if op.largest <= 128 else np.int32)
+    whole = stored.astype(np.float64).clip(-(2**31), 2**31 - 1) if zeros.itemsize > 1 else stored
+    w.constants[codes], w.constants[scales] = whole.astype(zeros.dtype), each.reshape(zeros.shape)
+    return w(
+        "DequantizeLinear", codes, scales, w.store(zeros), axis=int(np.argmax(each.shape or 0))
+    )
+
+
 def _ranking(w: Writer, op: index.Ranking, node: Node, x: str) -> str:
     found = w.several("TopK", 2, x, w.ints([op.count]), axis=op.axis, largest=int(op.descending))
     return _cast(w, node, found[1])
@@ -227,6 +240,9 @@ _RULES: dict[type, Callable[..., str | Sequence[str]]] = {
     pool.Upsample: _write_windows.upsample,
     pool.GlobalAverage: lambda w, op, node, x: w("GlobalAveragePool", x),
     pointwise.Unary: _pointwise,
+    int8.Quantize: _pointwise,
+    int8.Dequantize: _pointwise,
+    int8.Weights: _weights,
     pointwise.Binary: _binary,
     pointwise.Scale: _binary,
     pointwise.Sum: _sum,
@@ -310,4 +326,6 @@ def write(graph: Graph, known: dict[Value, str], model: Sequence[Written] = ()) 
         else:
             w.nodes.append(Written("Identity", (name_of(value),), (name,), {}))
     w.rename(renamed)
+    read = {*outputs, *(x for node in w.nodes for x in node.inputs)}
+    w.nodes = [x for x in w.nodes if x.op_type != "Cast" or x.outputs[0] in read]
     return w

@@ -59,6 +59,9 @@ class Writer:
     def __call__(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         return self.several(op_type, 1, *inputs, **attributes)[0]
 
+    def maker(self, name: str) -> Written | None:
+        return next((node for node in reversed(self.nodes) if name in node.outputs), None)
+
     def rename(self, names: dict[str, str]) -> None:
         self.shapes = {names.get(name, name): shape for name, shape in self.shapes.items()}
         for i, node in enumerate(self.nodes):
