@@ -1,5 +1,7 @@
 """What PyTorch's two exporters write."""
 
+import copy
+import pickle
 import warnings
 
 import numpy as np
@@ -133,6 +135,18 @@ def test_constants_spread_over_the_batch_export_again_with_it_free(tmp_path, dyn
     twin, x = Token().eval(), noise(7, 3, 4)
     net = sonnx.SONNXModel(exported(twin, (2, 3, 4), tmp_path / "m.onnx", dynamo))
     assert_close(runtime(sonnx.export(net, [x[:2]]), x)[0], twin(torch.from_numpy(x)).detach())
+
+
+def test_an_imported_model_is_copied_and_pickled(tmp_path):
+    twin, x = trained_looking(Everything(False)), noise(2, 8, 8, 8)
+    net = sonnx.SONNXModel(exported(twin, x.shape, tmp_path / "m.onnx", False)).eval()
+    net.graph(True)
+    net(tensor.from_numpy(x))
+    for other in copy.deepcopy(net), pickle.loads(pickle.dumps(net)):
+        assert len(other.sg_ir.layers) == len(net.sg_ir.layers)
+        results = zip(other(tensor.from_numpy(x)), twin(torch.from_numpy(x)), strict=True)
+        for actual, expected in results:
+            assert_close(actual, expected.detach())
 
 
 class Unpooling(nn.Module):

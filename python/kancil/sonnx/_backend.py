@@ -95,6 +95,12 @@ class SingaRep(base.BackendRep):
         self._tensors = self._body.tensors()
         self.layers = _layers(self._body)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "layers"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, layers=_layers(state["_body"]))
+
     @property
     def states(self) -> dict[str, Any]:
         """A copy of each weight and constant, as it is now."""
