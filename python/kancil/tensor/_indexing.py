@@ -14,7 +14,7 @@ from kancil._engine import checks
 from kancil._engine.dispatch import upload
 from kancil._engine.ir import Shape, float32, int32
 from kancil._engine.mode import current
-from kancil._ops.index import Gather, Scatter
+from kancil._ops.index import Gather, Labels, Scatter
 from kancil._ops.pointwise import MASK, broadcast_shapes
 from kancil._ops.shape import Concat, Strided, row_major_strides
 from kancil.tensor._base import TensorBase, as_one_op, call, detached
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kancil.tensor._tensor import Tensor
 
 _ALL = slice(None)
+_MASKS = "index: a float32 Tensor is a mask of 0 and 1; for indices, convert it with as_type('int')"
 
 
 def constant(op: str, values: Any, beside: Tensor) -> Tensor:
@@ -100,10 +101,7 @@ def _marked(mask: Any) -> Sequence[Any]:
         current.scope.repeat(reads=True)
         mask = np.asarray(mask)
         if not np.isin(mask, (0, 1)).all():
-            raise ValueError(
-                f"index: a float32 Tensor is a mask of 0 and 1, but this one has {mask.min()} to "
-                f"{mask.max()}; for indices, convert it with as_type('int')"
-            )
+            raise ValueError(f"{_MASKS}. This one has {mask.min()} to {mask.max()}")
     return np.nonzero(mask)
 
 
@@ -221,6 +219,8 @@ def written(x: Tensor, key: Any, value: Tensor) -> Tensor:
         if value.size() == 1 or value.ndim() <= len(trailing):  # so the count does not matter
             _fitted(value, trailing)
             test = constant("index", mask, x).reshape(mask.shape + (1,) * len(trailing))
+            if isinstance(mask, TensorBase):  # a kernel checks it, so that a recording can replay
+                test = call(Labels(f"{_MASKS}. As a mask", 2, ()), test)
             return chosen(
                 shaped(
                     value, value.shape[value.ndim() - len(trailing) :] if value.size() > 1 else ()

@@ -148,20 +148,25 @@ def flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
     return x.reshape((*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
+def _as_slice(part: Tensor) -> Tensor:
+    part._is_slice = True
+    return part
+
+
 def select(x: Tensor, axis: int, index: int) -> Tensor:
     """The entry at `index` along `axis`, without that axis."""
     axis = checks.axis("select", axis, x.shape)
     index = checks.integer(
         "select", f"index into {x.shape}", index, -x.shape[axis], x.shape[axis] - 1
     )
-    return without_axes(along(x, axis, slice(index, index + 1 or None)), (axis,))
+    return _as_slice(without_axes(along(x, axis, slice(index, index + 1 or None)), (axis,)))
 
 
 def unbind(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
     """`select` for each index."""
     axis = checks.axis("unbind", axis, x.shape)
     entries = call_all(Split(axis, (1,) * x.shape[axis]), x) if x.shape[axis] else ()
-    return tuple(without_axes(entry, (axis,)) for entry in entries)
+    return tuple(_as_slice(without_axes(entry, (axis,))) for entry in entries)
 
 
 def chunk(x: Tensor, count: int, axis: int = 0) -> tuple[Tensor, ...]:
@@ -170,4 +175,4 @@ def chunk(x: Tensor, count: int, axis: int = 0) -> tuple[Tensor, ...]:
     length = x.shape[axis]
     size = -(-length // count)
     parts = [min(size, length - at) for at in range(0, length, size)] if length else [0]
-    return tuple(call_all(Split(axis, tuple(parts)), x))
+    return tuple(map(_as_slice, call_all(Split(axis, tuple(parts)), x)))

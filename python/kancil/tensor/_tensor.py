@@ -204,7 +204,7 @@ class Tensor(Methods):
 
     def __getstate__(self) -> dict[str, Any]:
         """Its place on the tape stays behind, and a layer gives it a home again."""
-        left = ("_creator", "_output", "_home", "_copies")
+        left = ("_creator", "_output", "_home", "_copies", "_is_slice")
         return {name: value for name, value in vars(self).items() if name not in left}
 
     def contiguous(self) -> Tensor:
