@@ -64,7 +64,12 @@ class DecayScheduler(Watched):
     def __mul__(self, factor: float) -> DecayScheduler:
         if not isinstance(factor, numbers.Real):
             return NotImplemented
-        return _Scaled(self, factor)
+        return self._passed_on(_Scaled(self, factor))
+
+    def _passed_on(self, schedule: DecayScheduler) -> DecayScheduler:
+        """A multiple is read at the same optimizer's step."""
+        vars(schedule)["_reader"] = self._reader
+        return schedule
 
     def __rmul__(self, factor: float) -> DecayScheduler:
         return self * factor
@@ -77,6 +82,12 @@ class DecayScheduler(Watched):
 
     def __gt__(self, other: float) -> bool:
         return float(self) > float(other)
+
+    def __le__(self, other: float) -> bool:
+        return float(self) <= float(other)
+
+    def __ge__(self, other: float) -> bool:
+        return float(self) >= float(other)
 
 
 class _Scaled(DecayScheduler):
@@ -91,7 +102,7 @@ class _Scaled(DecayScheduler):
         return self.schedule(step) * self.factor
 
     def __mul__(self, factor: float) -> DecayScheduler:
-        return self.schedule * (self.factor * factor)
+        return self._passed_on(self.schedule * (self.factor * factor))
 
 
 class Constant(DecayScheduler):
