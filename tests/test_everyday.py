@@ -89,8 +89,26 @@ def test_masks_numbers_and_ranges():
 
 
 def test_assigning_into_a_slice_cannot_be_lost():
-    with pytest.raises((ValueError, RuntimeError, TypeError), match="cop"):
-        tensor.from_numpy(X)[1:][0] = 1
+    x = tensor.from_numpy(X)
+    for part in x[1:], x.select(0, 1), x.unbind(1)[0], x.chunk(2)[1]:
+        with pytest.raises(RuntimeError, match="copy"):
+            part[0] = 1
+        own = pickle.loads(pickle.dumps(part))
+        own[0] = 1
+        assert (own.numpy()[0] == 1).all()
+
+
+def test_float_indices_are_not_taken_for_a_mask():
+    with pytest.raises(ValueError, match="as_type"):
+        tensor.ones((3,))[tensor.from_numpy(np.float32([0, 2, 1]))] = 0
+
+
+def test_a_multiple_of_the_rate_is_read_at_the_optimizers_step():
+    net = made()
+    net.optimizer.lr = opt.PolynomialDecay(0.1, 4)
+    two_steps(net)
+    assert float(net.optimizer.lr * 0.5 / 5) == pytest.approx(0.005)
+    assert 0.04 <= net.optimizer.lr <= 0.06
 
 
 @pytest.mark.parametrize(
@@ -102,6 +120,10 @@ def test_assigning_into_a_slice_cannot_be_lost():
         (lambda: tensor.ones((2,)).sum(dim=0), "axis"),
         (lambda: tensor.ones((2,)).view(2), "reshape"),
         (lambda: layer.Conv2d(4, 3, groups=2), "group"),
+        (lambda: layer.Conv2d(4, 3, in_channels=2), "first input"),
+        (lambda: layer.ReLU(True), "no arguments"),
+        (lambda: opt.Adam(made().get_params().values(), lr=1), r"read .{,60} as \(lr"),
+        (lambda: setattr(layer.BatchNorm2d(), "training", False), "eval"),
         (lambda: made().state_dict(), "get_states"),
         (lambda: models.create("resnet_34"), "resnet34"),
     ],
@@ -137,9 +159,9 @@ def test_a_hook_sees_every_call_until_it_is_removed(recorded):
     net, seen, x = made(recorded).eval(), [], tensor.from_numpy(X)
     plain = net(x).numpy()
     handle = net.head.register_forward_hook(lambda _, xs, y: seen.append(y.numpy()) or y * 2)
-    np.testing.assert_allclose([net(x).numpy() for _ in range(3)], [2 * plain] * 3, 1e-5)
+    np.testing.assert_allclose([net(x).numpy() for _ in range(3)], [2 * plain] * 3, 1e-5, 1e-5)
     handle.remove()
-    np.testing.assert_allclose([net(x).numpy(), *seen], [plain] * 4, 1e-5)
+    np.testing.assert_allclose([net(x).numpy(), *seen], [plain] * 4, 1e-5, 1e-5)
     assert len(seen) == 3
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -101,7 +102,8 @@ def with_hints(constructor: F) -> F:
         try:
             signature.bind(self, *args, **kwargs)
         except TypeError as error:
-            how = f"it read {args} as ({by_position})" if by_position else "it takes only keywords"
+            how = "it takes only keywords" if known else "it takes no arguments"
+            how = f"it read {reprlib.repr(args)} as ({by_position})" if by_position else how
             raise TypeError(f"{op}: {error}; {how}") from None
         constructor(self, *args, **kwargs)
 

@@ -172,5 +172,6 @@ KEYWORDS = {
 ADVICE = {
     "activation": "follow it with one, such as ReLU()",
     "inplace": "leave it out, since memory is reused without it",
+    "in_channels": "leave it out, since the first input gives it",
     "batch_first": "the batch always comes first",
 }

@@ -118,6 +118,14 @@ class Layer(Tree):
             wrap_method(cls, name, in_owners_mode, Layer)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if (
+            name == "training"
+            and not self._is_model
+            and type(self).__module__.startswith("kancil.")
+        ):
+            raise AttributeError(
+                f"{type(self).__name__}: training cannot be assigned; call its train() or eval()"
+            )
         if name in self._buffers and value is not None:
             check_tensors(f"the buffer {name}", value)
         old = vars(self).get(name)
