@@ -59,12 +59,34 @@ def test_a_full_shelf_gives_up_only_what_has_fallen_out_of_use(monkeypatch):
     assert len(set(programs(net)) - kept) == 1
 
 
+def caught(pole):
+    def weigh(x, t):
+        try:
+            1 / (t - pole)
+        except ZeroDivisionError:
+            return x * 7
+        return x * t
+
+    return weigh
+
+
+def iterated(x, t):
+    for _ in range(40):
+        t = (t + t) / 2
+    return x * t
+
+
 @pytest.mark.parametrize(
     ("weigh", "replays"),
     [
         (lambda x, t: x * t + 1 / (t + 1), True),
         (lambda x, t: x * np.sqrt(t / 50) if t > 20 else x - t, True),
         (lambda x, t: x * tensor.full((1,), t), True),
+        (lambda x, t: x * (t & 3) * (t == 5 + 0j), True),
+        (lambda x, t: x * isinstance(2 ** (4 - t), int), True),
+        (caught(1), True),
+        (caught(9), True),
+        (iterated, True),
         (lambda x, t: x * math.cos(t), False),
         (lambda x, t: x * [1, 2, 3][t % 3], False),
         (lambda x, t: x[..., : t % 4 + 1], False),

@@ -5,11 +5,17 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Function = Callable[[Sequence[Any]], Any]  # of all the numbers among a call's arguments
+
+class Known(NamedTuple):
+    given: Sequence[Any]  # the numbers among a call's arguments
+    results: list[Any]  # of the steps so far
+
+
+Function = Callable[[Known], Any]
 
 
 class Uses:
@@ -19,7 +25,16 @@ class Uses:
         self.scope = scope
         self.pinned = False  # whether it has read a value, so that the graph holds for no other
         self.inputs: list[tuple[Function, Any]] = []  # each with its device
-        self.conditions: list[tuple[Function, bool]] = []
+        self.steps: list[tuple[Function, object]] = []  # each with its outcome
+
+    def redo(self, given: Sequence[Any]) -> Known | None:
+        """The same arithmetic on other numbers, unless the body would have gone another way."""
+        known = Known(given, [])
+        for step, outcome in self.steps:
+            known.results.append(step(known))
+            if _outcome(known.results[-1]) is not outcome:
+                return None
+        return known
 
 
 class Varying:
@@ -60,24 +75,30 @@ class Varying:
         return getattr(ufunc, method)(*pinned, **options)
 
 
+def _outcome(result: Any) -> object:
+    """All that the body can learn of a result without pinning it."""
+    return bool(result) if isinstance(result, bool | np.bool_) else type(result)
+
+
 def _applied(function: Callable[..., Any], *operands: Any) -> Any:
     uses = next(x._uses for x in operands if type(x) is Varying)
     parts = [x._function if type(x) is Varying else (lambda _, x=x: x) for x in operands]
-    result = function(*(x._number if type(x) is Varying else x for x in operands))
-
-    def again(given: Sequence[Any]) -> Any:
-        return function(*[part(given) for part in parts])
-
+    try:
+        result = function(*(x._number if type(x) is Varying else x for x in operands))
+    except Exception:
+        uses.pinned = True  # the body may catch it
+        raise
+    place = operator.itemgetter(len(uses.steps))
+    uses.steps.append((lambda known: function(*[part(known) for part in parts]), _outcome(result)))
     if isinstance(result, bool | np.bool_):
-        uses.conditions.append((again, bool(result)))
         return result
     uses.pinned |= not isinstance(result, numbers.Real)
-    return result if uses.pinned else Varying(uses, again, result)
+    return result if uses.pinned else Varying(uses, lambda known: place(known.results), result)
 
 
 def _operator(function: Callable[..., Any], order: int) -> Callable[..., Any]:
     def method(self: Varying, *others: Any) -> Any:
-        if all(isinstance(other, numbers.Real) for other in others):
+        if all(isinstance(other, numbers.Number) for other in others):
             return _applied(function, *(self, *others)[::order])
         return NotImplemented
 
@@ -89,9 +110,11 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-for _name in (*_ARITHMETIC, "neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+for _name in ("neg", "pos", "abs", "invert", "lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Varying, f"__{_name}__", _operator(getattr(operator, _name), 1))
-for _name in _ARITHMETIC:
-    setattr(Varying, f"__r{_name}__", _operator(getattr(operator, _name), -1))
+for _name in _ARITHMETIC + _BITWISE:
+    for _side, _order in ("", 1), ("r", -1):
+        setattr(Varying, f"__{_side}{_name}__", _operator(vars(operator)[f"__{_name}__"], _order))
 for _reader in (float, int, operator.index, hash, str, repr, format, round, np.array):
     setattr(Varying, f"__{_reader.__name__}__", _pinning(_reader))

@@ -155,7 +155,7 @@ class Step:
 
         def stand_in(leaf: Any) -> Any:
             if is_number(leaf) and (i := next(places)) in free:
-                return Varying(self._uses, operator.itemgetter(i), leaf)
+                return Varying(self._uses, lambda known: known.given[i], leaf)
             return leaf
 
         if free:
@@ -244,9 +244,9 @@ class Step:
         if not all(own is None or same(own, given) for own, given in pairs):
             return False
         try:
-            if any(bool(test(call.numbers)) != answer for test, answer in self._uses.conditions):
+            if (known := self._uses.redo(call.numbers)) is None:
                 return False
-            call.inputs = [scalar(f(call.numbers), device) for f, device in self._uses.inputs]
+            call.inputs = [scalar(f(known), device) for f, device in self._uses.inputs]
         except (ArithmeticError, TypeError, ValueError):  # which the body will raise in its turn
             return False
         return True
