@@ -53,6 +53,9 @@ def column(title, *cells):
         text(ROWS, "\t", "\r").encode("utf-16"),
         "sep=|\n" + text(ROWS, "|"),
         text(ROWS[1:]),
+        "Details,\n" + text(ROWS),
+        "My pets\n\n" + text(ROWS, ";"),
+        "My pets,\n,\n" + text(ROWS),
         text([("", "", ""), *((f" {a} ", b, "") for a, b in ROWS), ("", "", "")]) + "\n\n",
         text([(i - 1 if i else "", *row[::-1]) for i, row in enumerate(ROWS)]),
         text([ROWS[0], *((f"C:\\data\\images\\{a.upper()}", b) for a, b in ROWS[1:])]),
@@ -72,6 +75,11 @@ def test_a_table_as_people_save_it_reads_as_a_clean_one(content):
         (text(column("tags", "a b", "b")), {}, ("a", "b"), [[1, 1], [0, 1]]),
         (text(column("dog", "red setter", "red kelpie")), {}, ("red kelpie", "red setter"), [1, 0]),
         (text(column("mass", "1,5", "-2"), ";"), {}, ("mass",), [[1.5], [-2]]),
+        (text(column("labels", "1,2", "2")), {}, ("1", "2"), [[1, 1], [0, 1]]),
+        (text(column("y", "['a', 'b']", "['b']", "[]")), {}, ("a", "b"), [[1, 1], [0, 1], [0, 0]]),
+        (text(column("code", "1.1", "1.10")), {"label_kind": "classes"}, ("1.1", "1.10"), [0, 1]),
+        (text(column("label", 10**17, 10**17 + 1)), {}, (f"{10**17}", f"{10**17 + 1}"), [0, 1]),
+        (text(column("angle", "\N{MINUS SIGN}3", 7)), {}, ("angle",), [[-3], [7]]),
         (text(column("age", 30, 7)), {}, ("age",), [[30], [7]]),
         (text(column("n", 3, 7, 20)), {"label_kind": "numbers"}, ("n",), [[3], [7], [20]]),
         (
@@ -100,6 +108,15 @@ def test_the_kinds_of_labels(content, options, names, labels):
         (text(column("n", 3, 7, 20)), "classes or amounts"),
         (text(column("mass", 1.5, "#DIV/0!")), "line 3.*not a number"),
         (text(column("mass", "1,500", "2")), "thousands or decimals"),
+        (text(column("price", "1.500", "950"), ";"), "thousands or decimals"),
+        (text(column("share", "10%", "25%")), "line 2.*plain number"),
+        (text(column("cost", 3.5, "1,200.50")), "line 3.*plain number"),
+        (text(column("weight", "2 kg", "3 kg")), "line 2.*plain number"),
+        (text(column("label", "a", "#N/A")), "line 3.*plain number or a class"),
+        (
+            text(column("age;fold", "30;0", "7;2"), "|").replace("|", ";"),
+            "'fold' has whole numbers",
+        ),
         (text(column("label", "a", "")), "line 3.*empty"),
         (text([*ROWS, ("d.png", "other")]), "lines 4 and 14"),
         (text(ROWS) + "d.png,chat, gris\n", "line 14 has 3 cells"),
@@ -118,6 +135,25 @@ def test_a_split_column_and_a_missing_file():
     Path("t.csv").write_text(text([*rows, ("gone.png", "chien", "train")]), "utf-8")
     with pytest.warns(UserWarning, match="skipped"):
         assert [len(part) for part in data.load(".")] == [8, 4]
+
+
+def test_a_row_without_its_file_gives_no_class_and_takes_no_other_image():
+    Path("test").mkdir()
+    with pytest.warns(UserWarning, match="skipped"):
+        found = read(text([*ROWS, ROWS[0], ("test/d.png", "other")]))
+    assert found == (("chat, gris", "chien"), [0, 1] * 6)
+
+
+def test_two_spellings_of_a_class_are_named():
+    with pytest.warns(UserWarning, match="'Cat', 'cat' count as different"):
+        read(text(column("label", "cat", "Cat", "dog")))
+
+
+def test_eval_names_the_labels_that_another_table_lacks(kancil, no_pictures):  # noqa: F811
+    Path("t.csv").write_text(text(column("tags", "a;b", "b", "a")), "utf-8")
+    kancil("train", "--data=t.csv", "--steps=2", "--output=r")
+    Path("u.csv").write_text(text(column("tags", "b", "b", "")), "utf-8")
+    assert "never mention 'a'" in kancil("eval", "r", "--data=u.csv")[1]
 
 
 def test_batches_draw_by_weight_and_keep_float_labels():

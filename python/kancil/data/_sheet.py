@@ -8,6 +8,8 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
+from kancil.data._layout import SUFFIXES
+
 _MOST_MIB = 256
 _SAMPLE_ROWS = 50
 
@@ -40,6 +42,8 @@ def read_sheet(path: Path) -> Sheet:
                 lines.append(reader.line_num)
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num}: {error}") from None
+    while len(rows) > 1 and _is_title(rows[0]) and any(any(row[1:]) for row in rows[1:9]):
+        del rows[0], lines[0]
     for row, line in zip(rows, lines, strict=True):
         if any(row[len(rows[0]) :]):
             raise ValueError(
@@ -53,11 +57,16 @@ def read_sheet(path: Path) -> Sheet:
     return Sheet([column for column in columns if any(column)], lines, delimiter)
 
 
+def _is_title(row: list[str]) -> bool:
+    """A file's name or stem alone is a row without labels."""
+    return not any(row[1:]) and " " in row[0] and not row[0].lower().endswith(SUFFIXES)
+
+
 def _reader(text: str, delimiter: str) -> "csv.Reader":  # type: ignore[name-defined]
     return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
 
 
 def _agreement(text: str, delimiter: str) -> int:
-    """The first rows that have as many cells as the very first, if that is several."""
+    """The first rows that have as many cells as the first that has several."""
     widths = [len(row) for row in _reader(text[:20_000], delimiter) if row][:_SAMPLE_ROWS]
-    return widths.count(widths[0]) if widths and widths[0] > 1 else 0
+    return widths.count(next((width for width in widths if width > 1), 0))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from functools import cached_property
@@ -18,7 +19,9 @@ from kancil.data._targets import Columns, likeliest, targets
 SUFFIXES = (".csv", ".tsv")
 _PROBED = 20
 _OF_ROWS = re.compile(r"|id|index|unnamed: \d+|(image|file)[ _-]?(id|name|path)")
-_PARTS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
+_OF_FILES = re.compile(r"id|name|path|(image|file)[ _-]?(id|name|path)?")
+_PARTS = {"train": 0, "training": 0, "test": 2, "testing": 2}
+_PARTS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), 1)
 
 
 def tables_in(folder: Path) -> list[Path]:
@@ -48,7 +51,10 @@ class _Finder:
     def __call__(self, cell: str) -> list[str]:
         """A path from another machine is known by its longest ending that is here."""
         parts = PurePath(cell.replace("\\", "/").lower()).parts
-        endings = (self._by_ending.get("/".join(parts[i:])) for i in range(len(parts)))
+        folder = os.path.dirname(cell.replace("\\", "/"))
+        is_here = folder not in ("", ".") and (self._folder / folder).is_dir()
+        starts = range(1 if is_here and not os.path.isabs(folder) else len(parts))
+        endings = (self._by_ending.get("/".join(parts[i:])) for i in starts)
         return self.direct(cell) or next(filter(None, endings), [])
 
     def only(self, cell: str, line: int) -> str:
@@ -88,8 +94,10 @@ def _parsed(path: Path, find: _Finder) -> tuple[list[str], Columns, list[int], b
     files = cells.pop(best)
     names = [f"column {i + 1 + (i >= best)}" for i in range(len(cells))]
     if not (find(files[0]) or files[0].isdigit() or files[0].lower().endswith(_layout.SUFFIXES)):
-        names = [column.pop(0) for column in cells]
-        del files[0], lines[0]
+        twice = len(files) > 1 and _OF_FILES.fullmatch(files[1].lower()) and not find(files[1])
+        for _ in range(2 if twice else 1):  # the upper of two headers only groups the columns
+            names = [column.pop(0) for column in cells]
+            del files[0], lines[0]
     if len(set(names)) < len(names):
         raise ValueError(f"has two columns named {max(names, key=names.count)!r}")
     return files, dict(zip(names, cells, strict=True)), lines, delimiter == ";"
@@ -110,10 +118,17 @@ def _source(path: Path, reading: Reading) -> Source:
     held = min(filter(None, sides), default=0)
     if unused := sum(side > held for side in sides):
         warnings.warn(f"{path}: {unused:,} test rows left unused", stacklevel=2)
-    rows = [i for i, side in enumerate(sides) if side <= held]
-    paths = [find.only(names[i], lines[i]) for i in rows]
+    named = {i: find.only(names[i], lines[i]) for i, side in enumerate(sides) if side <= held}
+    # A total or a second header names no file, and must not shape the labels.
+    missing = dict.fromkeys(file for file in named.values() if not os.path.exists(file))
+    for gone in missing:
+        warnings.warn(f"skipped {gone}: No such file or directory", stacklevel=2)
+    if not (rows := [i for i, file in named.items() if file not in missing]):
+        raise ValueError("has no readable image to train on")
+    paths = [named[i] for i in rows]
     chosen = {k: [cells[i] for i in rows] for k, cells in _labelling(columns, reading).items()}
     labels, classes = targets(chosen, [lines[i] for i in rows], reading.label_kind, commas)
+    _warn_of_twins(path, classes)
     surveys, first, kept = _folders.surveyed(paths, False), dict[str, int](), {}
     for at, (row, file) in enumerate(zip(rows, surveys, strict=True)):
         if (earlier := first.setdefault(paths[at], at)) != at:
@@ -136,7 +151,16 @@ def _source(path: Path, reading: Reading) -> Source:
     )
     _folders.check_scales(path.parent, [*kept.values()], train, rest)
     _, starts, copies = np.unique(train.digests, return_index=True, return_inverse=True)
-    return Source(train, rest[0] if rest else None, side, len(first) - len(kept), starts[copies])
+    skipped = len(missing) + len(first) - len(kept)
+    return Source(train, rest[0] if rest else None, side, skipped, starts[copies])
+
+
+def _warn_of_twins(path: Path, classes: list[str]) -> None:
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    if twins := next((names for names in spellings.values() if len(names) > 1), None):
+        warnings.warn(f"{path}: {listed(twins)} count as different labels", stacklevel=2)
 
 
 def _labelling(columns: Columns, reading: Reading) -> Columns:

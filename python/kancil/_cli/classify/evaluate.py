@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -73,6 +74,10 @@ def _relabelled(images: data.Dataset, classes: tuple[str, ...], kind: str) -> da
     if kind == "classes":
         view.labels = places[images.labels]
     else:
+        if absent := [name for name in classes if name not in names]:
+            warnings.warn(
+                f"the data never mention {listed(absent)}: scored as on no image", stacklevel=2
+            )
         view.labels = np.zeros((len(images), len(classes)), np.float32)
         view.labels[:, places] = images.labels
     view._names = classes
