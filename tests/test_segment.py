@@ -14,7 +14,8 @@ from PIL import Image
 from image_files import kancil, no_pictures  # noqa: F401
 from kancil._checkpoint import files
 from kancil._cli import loop
-from kancil._cli.segment import plan, resample, training
+from kancil._cli.segment import cases, plan, resample, training
+from kancil._cli.segment.files import read_image, read_mask
 
 COLOURS = np.uint8([[0, 0, 0], [200, 10, 10], [10, 10, 200]])
 AFFINE = np.array([[-1.5, 0, 0, 9], [0, 1.5, 0, -4], [0, 0, 5, 2], [0, 0, 0, 1]])
@@ -112,6 +113,7 @@ def weights(kancil):  # noqa: F811
         {"mask": lambda labels: Image.fromarray(labels).convert("RGBA")},
         {"mask": lambda labels: Image.fromarray(np.float32(labels)), "masks": "d/masks/{}.tif"},
         {"mask": palette},
+        {"images": "d/images/{}.ome.tif"},
     ],
 )
 def test_data_as_people_have_them_train_as_clean_ones(how, kancil):  # noqa: F811
@@ -277,3 +279,101 @@ def test_labels_are_resized_as_their_one_hot_maps(size):
     shares = resample.resized(np.float32([labels == i for i in range(3)]), size)
     chosen = np.take_along_axis(shares, resample.resized_labels(labels, size)[None].astype(int), 0)
     np.testing.assert_allclose(chosen[0], shares.max(0), atol=2e-3)
+
+
+def test_a_corrected_prediction_is_not_replaced(kancil):  # noqa: F811
+    write_scans()
+    train(kancil, steps=1)
+    command = "predict", "r", "d/imagesTr/c0_0000.nii.gz", "--output=o"
+    kancil(*command), kancil(*command)
+    mask = nibabel.load(path := "o/c0_0000.nii.gz")
+    values = np.uint8(mask.get_fdata())
+    values[0, 0, 0] += 1
+    nibabel.save(nibabel.Nifti1Image(values, mask.affine, mask.header), path)
+    assert "has been edited" in kancil(*command, status=1)[1]
+
+
+@pytest.mark.parametrize("name", ["all/p{}_slice{{}}", "p{}_z{{}}_ch0"])
+def test_slices_stay_together_in_one_subfolder_and_with_a_tail(name, kancil):  # noqa: F811
+    for patient in range(3):
+        names = (f"d/{kind}/{name.format(patient)}.png" for kind in ("images", "masks"))
+        write(Image.fromarray, *names, range(4 * patient, 4 * patient + 4))
+    train(kancil, steps=1)
+    held = [row["case"].split("_")[0] for row in table("r/per-case.csv")]
+    assert held == held[:1] * 4
+
+
+def test_renamed_cases_do_not_move_into_the_score(kancil):  # noqa: F811
+    write(images="d/images/a_z{}.png", masks="d/masks/a_z{}.png", seeds=range(6))
+    assert "slices of one scan" in train(kancil, steps=1)[1]
+    for path in [*Path("d").rglob("a_z[345].png")]:
+        path.rename(path.with_name("b" + path.name[1:]))
+    assert len(json.loads(kancil("eval", "r", "--json")[0])["cases"]) == 1
+
+
+@pytest.mark.parametrize("pair", [("0_L", "0_L_mask"), ("0_ct", "0_ct_seg"), ("img_0", "gt_img_0")])
+def test_a_mask_may_add_an_affix_to_a_name_that_has_one(pair, kancil):  # noqa: F811
+    write(Image.fromarray, f"d/images/{pair[0]}.png", f"d/masks/{pair[1]}.png", [0])
+    assert Path(cases.read_cases(Path("d"))[0][0].mask).stem == pair[1]
+
+
+def test_a_missing_channel_is_not_taken_for_grey(kancil):  # noqa: F811
+    for i in range(3):
+        write(images=f"d/images/{{}}_000{i}.png")
+    train(kancil, steps=1)
+    for i in 1, 2:
+        Path(f"d/images/3_000{i}.png").unlink()
+    assert "has 1 channels" in kancil("predict", "r", "d/images", "--output=o", status=1)[1]
+    shutil.rmtree("r")
+    assert "3_0000.png: lacks a channel" in train(kancil, steps=1, status=1)[1]
+
+
+def test_ignore_is_no_class_beside_regions(kancil):  # noqa: F811
+    write(lambda labels: Image.fromarray(np.where(np.eye(20, 26), 3, labels).astype("u1")))
+    names = {"background": 0, "whole": [1, 2], "core": 2, "ignore": 3}
+    Path("d/dataset.json").write_text(json.dumps({"labels": names}))
+    assert "'2', the first as background, 3 ignored" in train(kancil, steps=1)[0]
+
+
+def test_classes_in_light_greys_are_not_rounded(kancil):  # noqa: F811
+    values = np.zeros((20, 26), np.uint8)
+    values[0, :5] = 100, 200, 210, 220, 230
+    write(lambda _: Image.fromarray(values))
+    assert "6 classes" in train(kancil, steps=1)[0]
+
+
+def test_a_reordered_palette_is_scored_by_colour(kancil):  # noqa: F811
+    write(palette)
+    train(kancil, steps=20)
+    before = kancil("eval", "r", "--json")[0]
+    write(lambda labels: palette(labels, (2, 0, 1)))
+    assert kancil("eval", "r", "--json")[0] == before
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.uint16])
+def test_a_tiff_mask_that_shows_0_as_white_keeps_its_values(dtype, tmp_path):
+    labels = scene(0)[1].astype(dtype)
+    tifffile.imwrite(path := str(tmp_path / "m.tif"), labels, photometric="miniswhite")
+    np.testing.assert_array_equal(read_mask(path).values[0], labels * (255 if dtype is bool else 1))
+
+
+@pytest.mark.parametrize(
+    ("notes", "across"), [({"unit": "micron"}, 0.25), ({"unit": "nm", "spacing": 1000}, 250)]
+)
+def test_a_stack_has_its_spacing_in_mm(notes, across, tmp_path):
+    how = {"imagej": True, "resolution": (1 / across,) * 2, "metadata": {"axes": "ZYX"} | notes}
+    tifffile.imwrite(path := str(tmp_path / "s.tif"), scene(0, (9, 12, 15))[0], **how)
+    assert read_image([path]).spacing == pytest.approx((1e-3, 2.5e-4, 2.5e-4))
+
+
+def test_odd_headers_are_read_or_named(kancil):  # noqa: F811
+    write_scans()
+    train(kancil, steps=1)
+    scan = nibabel.load("d/imagesTr/c0_0000.nii.gz")
+    for name, units in ("odd.nii", 255), ("micron.nii", 3):
+        scan.header["xyzt_units"] = units
+        nibabel.save(scan, name)
+    Path("cut.nii").write_bytes(Path("odd.nii").read_bytes()[:400])
+    kancil("predict", "r", "odd.nii", "--output=o")
+    errors = kancil("predict", "r", "micron.nii", "cut.nii", "--output=o", status=1)[1]
+    assert "check its unit" in errors and "too short for its size" in errors

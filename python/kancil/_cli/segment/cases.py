@@ -22,7 +22,8 @@ _TRAIN, _HELD = ("train", "training"), ("val", "valid", "validation", "test", "t
 _WORDS = "image|img|volume|scan|ct|sat|masks?|seg|segmentation|labels?|gt|annotation|anno|l"
 _AFFIXES = re.compile(rf"^({_WORDS})[-_. ]|[-_. ]({_WORDS})$|(?<=\d)({_WORDS})$|^({_WORDS})(?=\d)")
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
-_SLICE = re.compile(r"(.+?)[-_. ](slice|frame|z)[-_. ]?\d+", re.IGNORECASE)
+_SLICE = re.compile(r"(.+?)[-_. ](slice|frame|z)[-_. ]?\d+([-_. ].*)?", re.IGNORECASE)
+_DOUBLE_SUFFIX = re.compile(r"\.(nii\.gz|ome\.tiff?)$", re.IGNORECASE)
 _JSON_MIB = 16
 
 
@@ -32,10 +33,11 @@ class Case(NamedTuple):
     mask: str = ""
 
     @property
-    def group(self) -> str:
-        """Slices of one scan share a subfolder, or a name but for the slice's number."""
+    def groups(self) -> tuple[str, str, str]:
+        """What the slices of one scan may share, widest first: a subfolder, or a name's start."""
         folder, _, name = self.name.rpartition("/")
-        return folder or (found[1] if (found := _SLICE.fullmatch(name)) else name)
+        scan = found[1] if (found := _SLICE.fullmatch(name)) else name
+        return folder or scan, scan, self.name
 
 
 class Notes(NamedTuple):
@@ -46,7 +48,9 @@ class Notes(NamedTuple):
 
 
 def stem(path: str) -> str:
-    return path[:-7] if path.lower().endswith(".nii.gz") else os.path.splitext(path)[0]
+    return (
+        _DOUBLE_SUFFIX.sub("", path) if _DOUBLE_SUFFIX.search(path) else os.path.splitext(path)[0]
+    )
 
 
 def files_in(folder: Path) -> list[str]:
@@ -111,19 +115,23 @@ def by_channels(named: Iterable[tuple[str, str]]) -> list[Case]:
     return [Case(name, tuple(path for _, path in members)) for name, members in groups.items()]
 
 
-def _bare(name: str) -> str:
+def _forms(name: str) -> list[str]:
+    """It whole, without one affix, and without both."""
     folder, _, last = name.lower().rpartition("/")
-    return f"{folder}/{_AFFIXES.sub('', last)}"
+    cuts = [last[: x.start()] + last[x.end() :] for x in _AFFIXES.finditer(last)]
+    return [f"{folder}/{x}" for x in (last, *cuts, _AFFIXES.sub("", last))]
 
 
 def _paired(image_folder: Path, mask_folder: Path) -> list[Case]:
     images, masks = _by_name(image_folder), _by_name(mask_folder)
-    loose = defaultdict(list)
+    loose = defaultdict(set)
     for name in masks.keys() - images.keys():
-        loose[_bare(name)].append(name)
+        for form in _forms(name):
+            loose[form].add(name)
 
     def masks_of(name: str) -> list[str]:
-        return [name] if name in masks else sorted(loose[_bare(name)])
+        found = (sorted(loose[form]) for form in _forms(name))
+        return [name] if name in masks else next(filter(None, found), [])
 
     firsts = [name[:-5] for name in images if name.endswith("_0000") and not masks_of(name)]
     if any(map(masks_of, firsts)):
@@ -158,7 +166,10 @@ def read_notes(root: Path) -> Notes:
         saved = json.loads(path.read_bytes())
         labels = saved.get("labels") or {}
         if any(isinstance(value, list) and len(value) > 1 for value in labels.values()):
-            labels = {}  # regions, which overlap. The masks' own values are learned
+            # Regions, which overlap. The masks' own values are learned.
+            values = (x for v in labels.values() for x in (v if isinstance(v, list) else [v]))
+            ignored = {int(labels["ignore"]): "ignore"} if "ignore" in labels else {}
+            labels = {int(x): str(x) for x in (0, *values)} | ignored
         elif all(str(key).isdigit() and isinstance(name, str) for key, name in labels.items()):
             labels = {int(key): name for key, name in labels.items()}
         else:

@@ -6,6 +6,7 @@ A scan's axes run upwards, forwards and to the patient's right. A picture is upr
 import gzip
 import io
 import math
+import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,8 +23,10 @@ from kancil.data import _decode, _deep
 MOST_VALUES = 1 << 30
 COLOUR = 1 << 24  # added to a mask's 0xRRGGBB, to tell it from a grey value
 MARK = "kancil predict"
-_MILLIMETRES = {"meter": 1000, "micron": 0.001}
-_TIFF = (".tif", ".tiff")
+_NIFTI_MM = {1: 1000, 3: 0.001}  # by the unit's code
+_IMAGEJ_MM = {"nm": 1e-6, "nanometer": 1e-6, "mm": 1, "millimeter": 1, "cm": 10, "inch": 25.4}
+_MOST_DEFLATED = 1032  # times
+_TIFF, _PHOTOMETRIC = (".tif", ".tiff"), 262
 
 Array = NDArray[Any]
 
@@ -78,13 +81,16 @@ def _read_nifti(path: str) -> Image:
     _decode.opened(path).close()
     nifti = nibabel.load(path, mmap=False)
     _check(shape := nifti.shape, nifti.get_data_dtype())
-    turns = _turns(nifti)
+    turns, zipped = _turns(nifti), path.lower().endswith(".gz")
+    end = nifti.dataobj.offset + math.prod(shape) * nifti.get_data_dtype().itemsize
+    if end > os.path.getsize(path) * (_MOST_DEFLATED if zipped else 1):
+        raise ValueError(f"it is too short for its size, {dimensions(shape)}")
     values = np.asarray(nifti.dataobj).reshape((*(*shape, 1, 1)[:3], -1), order="F")
-    if path.lower().endswith(".gz"):  # nibabel stops short of the checksum
+    if zipped:  # nibabel stops short of the checksum
         with gzip.open(path) as file:
-            file.seek(nifti.dataobj.offset + values.size * nifti.get_data_dtype().itemsize)
+            file.seek(end)
             file.read(1)
-    unit = _MILLIMETRES.get(nifti.header.get_xyzt_units()[0], 1)
+    unit = _NIFTI_MM.get(int(nifti.header["xyzt_units"]) % 8, 1)
     lengths = np.linalg.norm(nifti.affine[:3, :3], axis=0)[np.argsort(turns[:, 0])] * unit
     spacing = tuple(float(f"{x:.5g}") for x in lengths[::-1])
     return Image(nibabel.apply_orientation(values, turns).T, spacing, nifti)
@@ -114,9 +120,14 @@ def _read_stack(path: str) -> Image | None:
     values = values.reshape(-1, *values.shape[len(channels) :])
     if values.ndim > 4:
         raise _deep.Unsuitable(f"has the axes {axes}: save each volume alone")
-    if values.ndim == 3 or "spacing" not in notes or min(notes["spacing"], *resolution) <= 0:
+    # ImageJ leaves out a spacing of 1. A microscope's unit is the micron, however it is spelled.
+    depth, unit = (
+        abs(notes.get("spacing", "unit" in notes)),
+        _IMAGEJ_MM.get(notes.get("unit", ""), 0.001),
+    )
+    if values.ndim == 3 or not all(0 < x < math.inf for x in (depth, *resolution)):
         return Image(values)
-    return Image(values, (float(notes["spacing"]), 1 / resolution[1], 1 / resolution[0]))
+    return Image(values, (unit * depth, unit / resolution[1], unit / resolution[0]))
 
 
 def _read_array(path: str) -> Image | None:
@@ -163,6 +174,8 @@ def _picture_mask(path: str) -> Image:
     with _decode.opened(path) as file:
         picture = _decode.open_picture(file, path)
         picture.load()
+        # Pillow inverts a TIFF that shows 0 as white, as ImageJ's and tifffile's masks often do.
+        inverted = picture.format == "TIFF" and picture.tag_v2.get(_PHOTOMETRIC) == 0
         picture = _decode.upright(picture)
     if picture.mode in ("P", "PA"):
         colours = np.zeros((256, 3), np.uint8)
@@ -172,7 +185,7 @@ def _picture_mask(path: str) -> Image:
     if picture.mode[0] in "IF":
         return Image(np.array(picture)[None])
     if len(picture.getbands()) == 1:
-        return Image(np.array(picture.convert("L"))[None])
+        return Image(np.array(picture.convert("L"))[None] ^ np.uint8(255 * inverted))
     values = np.array(picture.convert("RGBA")).transpose(2, 0, 1)
     if not np.ptp(values[:3], axis=(1, 2)).any() and np.ptp(values[3]):
         return Image(values[3:])  # it is drawn in its transparency alone
@@ -208,9 +221,17 @@ def read_mask(path: str) -> Image:
     return mask._replace(values=whole.astype(np.uint8 if high < 256 else np.uint16))
 
 
+def _mark(keys: Array) -> str:
+    """Editors keep a file's notes, so it has a checksum of the labels."""
+    crc = 0
+    for part in np.array_split(keys, 8):
+        crc = zlib.crc32(np.ascontiguousarray(part, "<i4").data, crc)
+    return f"{MARK} {crc:08x}"
+
+
 def encoded(keys: Array, like: Image, palette: Array | None) -> bytes:
     """The bytes of a mask file for that image."""
-    coloured, out = keys.dtype == np.int32, io.BytesIO()
+    coloured, out, mark = keys.dtype == np.int32, io.BytesIO(), _mark(keys)
     if coloured:
         rgb = np.stack([(keys >> n).astype(np.uint8) for n in (16, 8, 0)], -1)
         keys = np.where((keys < COLOUR)[..., None], rgb[..., 2:], rgb)
@@ -220,12 +241,12 @@ def encoded(keys: Array, like: Image, palette: Array | None) -> bytes:
         values = nibabel.apply_orientation(keys.T, back).reshape(nifti.shape[:3])
         mask = type(nifti)(values, nifti.affine, nifti.header, dtype=values.dtype)
         mask.header.extensions.clear()
-        mask.header["descrip"], mask.header["cal_min"], mask.header["cal_max"] = MARK, 0, 0
+        mask.header["descrip"], mask.header["cal_min"], mask.header["cal_max"] = mark, 0, 0
         return gzip.compress(mask.to_bytes(), 1, mtime=0)
     if like.suffix == ".tif":
         kind = "rgb" if coloured else "minisblack"
         require("tifffile", "images").imwrite(
-            out, keys, photometric=kind, software=MARK, compression="zlib"
+            out, keys, photometric=kind, software=mark, compression="zlib"
         )
         return out.getvalue()
     picture, notes = (
@@ -234,17 +255,17 @@ def encoded(keys: Array, like: Image, palette: Array | None) -> bytes:
     )
     if palette is not None:
         picture.putpalette(palette.tobytes())
-    notes.add_text("Software", MARK)
+    notes.add_text("Software", mark)
     picture.save(out, "PNG", pnginfo=notes)
     return out.getvalue()
 
 
 def is_ours(path: str) -> bool:
-    """Whether `encoded` made it."""
+    """Whether `encoded` made it, and nobody has corrected it since."""
     with open(path, "rb") as file:
         start = file.read(4096)
     try:
         start = zlib.decompressobj(31).decompress(start, 4096) if path.endswith(".gz") else start
-    except zlib.error:
+        return MARK.encode() in start and _mark(read_mask(path).values[0]).encode() in start
+    except (zlib.error, ValueError):
         return False
-    return MARK.encode() in start

@@ -100,7 +100,11 @@ class Labels(NamedTuple):
         keys = mask.values[0]
         if mask.palette is not None and self.palette is None:
             keys = keys_of(mask.palette.T)[keys]
+        elif mask.palette is not None and self.palette is not None:
+            keys = _in_palette(keys, mask.palette, np.reshape(self.palette, (-1, 3)), self.values)
         if self.blurred:
+            if keys.max() == 1 or keys.max() > 255:
+                raise ValueError(f"{path}: is not black and white, as the other masks are")
             return (keys >= 128).astype(np.uint8)  # type: ignore[no-any-return]
         table = np.full(max(int(keys.max()), self.ignored or 0, *self.values) + 1, -1, np.int16)
         table[list(self.values)] = range(len(self.values))
@@ -115,6 +119,20 @@ class Labels(NamedTuple):
         high = max(self.values)
         dtype = np.int32 if high >= COLOUR else np.uint16 if high > 255 else np.uint8
         return np.array(self.values, dtype)[indices]
+
+
+def _in_palette(indices: Array, own: Array, wanted: Array, values: Sequence[int]) -> Array:
+    """By colour, if the mask has the classes' colours in another order."""
+    colours, theirs = keys_of(own.T), keys_of(wanted.T)
+    places = {theirs[value]: value for value in values if value < len(theirs)}
+    used = np.unique(indices)
+    if all(i < len(theirs) and colours[i] == theirs[i] for i in used):
+        return indices
+    if len(places) < len(values) or any(colours[i] not in places for i in used if i != IGNORED):
+        return indices
+    table = [places.get(colours[i], i) for i in range(IGNORED)]
+    last = places.get(colours[IGNORED], IGNORED) if IGNORED in values else IGNORED
+    return np.array([*table, last], np.uint8)[indices]
 
 
 def _counts(mask: Contents, by_colour: bool) -> Counter[int]:
@@ -146,7 +164,9 @@ def _common_palette(masks: Sequence[Contents]) -> tuple[int, ...] | None:
 def _are_blurred(counts: Counter[int]) -> bool:
     at_ends = sum(n for value, n in counts.items() if not 16 <= value < 240)
     shades = sum(192 <= value < 255 for value in counts)
-    return max(counts) <= 255 and shades >= 4 and at_ends > 0.8 * counts.total()
+    # Numbered cells, or classes in shades of grey, have no peak at white.
+    peak = max((value for value in counts if value >= 128), key=counts.__getitem__, default=0)
+    return max(counts) <= 255 and shades >= 4 and peak >= 253 and at_ends > 0.8 * counts.total()
 
 
 def _void(

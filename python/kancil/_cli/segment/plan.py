@@ -23,6 +23,7 @@ _LEAST_PATCH = 1 << 12
 _BYTES, _BYTES_FOR_A_CLASS = 1500, 24  # for each position of a training step's batch
 _LEAST_SIDE = 4  # at the deepest level
 _THICK = 3  # times the finest spacing
+_OTHER_UNIT = 50  # times the run's spacing, on every axis
 
 Shape = tuple[int, ...]
 _STEPS = (
@@ -126,13 +127,18 @@ class Plan(NamedTuple):
 
     def size_of(self, path: str, shape: Shape, spacing: Sequence[float] | None) -> Shape:
         """That of an image of this shape, with its channels, once it is resampled."""
-        coloured = len(self.patch) == 2 and {shape[0], self.channels} == {1, 3}
+        coloured = len(self.patch) == 2 and self.files == 1 and {shape[0], self.channels} == {1, 3}
         if len(shape) - 1 != len(self.patch) or (shape[0] != self.channels and not coloured):
             raise ValueError(
                 f"{path}: has {shape[0]} channels and {len(shape) - 1} axes, but the run takes "
                 f"{self.channels} and {len(self.patch)}"
             )
         size = size_at(shape[1:], spacing, self.spacing)
+        ratios = np.divide(spacing, self.spacing) if spacing and self.spacing else np.ones(1)
+        if ratios.min() > _OTHER_UNIT or ratios.max() < 1 / _OTHER_UNIT:
+            raise ValueError(
+                f"{path}: its spacing is {spacing} mm, but the run's {self.spacing}: check its unit"
+            )
         if self.channels * math.prod(size) > MOST_VALUES:
             raise ValueError(
                 f"{path}: from its spacing {spacing} to the run's {self.spacing}, it would be "

@@ -70,6 +70,11 @@ def check_alike(found: Sequence[Surveyed]) -> None:
     first = found[0]
     for other in found:
         channels = {other.shape[0], first.shape[0]}
+        fewer, more = sorted((first.case, other.case), key=lambda case: len(case.images))
+        if len(fewer.images) < len(more.images):
+            raise ValueError(
+                f"{fewer.images[0]}: lacks a channel's file, as {more.name} has {len(more.images)}"
+            )
         if other.suffix != first.suffix or (
             len(channels) > 1 and (channels, first.suffix) != ({1, 3}, ".png")
         ):
@@ -82,25 +87,32 @@ def check_alike(found: Sequence[Surveyed]) -> None:
 
 def checksum(parts: Sequence[Sequence[Surveyed]]) -> int:
     facts = [[(x.shape, x.spacing, x.digests) for x in part] for part in parts]
-    return zlib.crc32(repr(facts).encode())
+    return zlib.crc32(repr((facts, _groups(parts[0])[0])).encode())
+
+
+def _groups(cases: Sequence[Surveyed]) -> tuple[list[int], bool]:
+    """A number for each case, which its copies share, and whether they split a scan."""
+    for level in range(3):
+        firsts: dict[int, str] = {}
+        names = [firsts.setdefault(x.digests[0], x.case.groups[level]) for x in cases]
+        if len(numbers := {name: i for i, name in enumerate(sorted(set(names)))}) > 1:
+            break
+    return [numbers[name] for name in names], level == 2 and len(numbers) > 1
 
 
 def split(parts: Sequence[list[Surveyed]], share: float) -> tuple[list[Surveyed], list[Surveyed]]:
     """The training and held-out cases. Copies, and the slices of one scan, stay on one side."""
     train, held = parts[0], parts[1] if parts[1:] else []
     if not held:
-        for key in "group", "name":
-            firsts: dict[int, str] = {}
-            names = [firsts.setdefault(x.digests[0], getattr(x.case, key)) for x in train]
-            if len(groups := sorted(set(names))) > 1:
-                break
+        groups, sliced = _groups(train)
+        if sliced:
+            warnings.warn("all cases are slices of one scan, so the scores flatter", stacklevel=1)
+        count = max(groups) + 1
         # Unlike Generator's, RandomState's numbers stay the same from one NumPy to the next.
-        order = np.random.RandomState(0).permutation(len(groups))
-        chosen = {
-            groups[i] for i in order[: min(max(round(share * len(groups)), 1), len(groups) - 1)]
-        }
-        held = [x for x, name in zip(train, names, strict=True) if name in chosen]
-        return [x for x, name in zip(train, names, strict=True) if name not in chosen], held
+        order = np.random.RandomState(0).permutation(count)
+        chosen = set(order[: min(max(round(share * count), 1), count - 1)].tolist())
+        held = [x for x, group in zip(train, groups, strict=True) if group in chosen]
+        return [x for x, group in zip(train, groups, strict=True) if group not in chosen], held
     return train, unseen(held, [x.digests[0] for x in train])
 
 

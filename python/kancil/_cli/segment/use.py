@@ -117,4 +117,4 @@ def _check_free(path: Path, inputs: set[str]) -> None:
             f"{path} is an input, which its mask would replace: choose another --output"
         )
     if path.is_file() and not files.is_ours(str(path)):
-        raise ValueError(f"{path} is there already, and is no prediction: choose another --output")
+        raise ValueError(f"{path} is no prediction, or has been edited: choose another --output")
