@@ -73,15 +73,15 @@ KANCIL_INLINE void store_words(uint8_t* p, Words v, int64_t n) {
 struct Pair {
   Vec first, second;
 
-  static KANCIL_INLINE Pair of(Words v) {
+  KANCIL_INLINE static Pair of(Words v) {
     return {floats(Ints(low_pairs(v, Words{}))), floats(Ints(high_pairs(v, Words{})))};
   }
-  static KANCIL_INLINE Pair at(const float* p) { return {load(p), load(p + W)}; }
+  KANCIL_INLINE static Pair at(const float* p) { return {load(p), load(p + W)}; }
   KANCIL_INLINE Pair times(Pair gain, Pair plus) const {
     return {first * gain.first + plus.first, second * gain.second + plus.second};
   }
   KANCIL_INLINE Pair times(float gain, Pair plus) const { return times(all(gain), plus); }
-  static KANCIL_INLINE Pair all(float value) { return {splat(value), splat(value)}; }
+  KANCIL_INLINE static Pair all(float value) { return {splat(value), splat(value)}; }
   KANCIL_INLINE Pair clipped(float low, float high) const {
     return {clip(first, splat(low), splat(high)), clip(second, splat(low), splat(high))};
   }

@@ -45,7 +45,7 @@ Kernel to_codes(const Problem& p) {
       }
     });
     if (invalid)
-      fail("quantize: a tensor of shape ", y.shape(), " has NaN, which int8 cannot hold");
+      fail("quantize: a tensor of ", y.count(), " values has NaN, which int8 cannot hold");
   };
   return kernel;
 }

@@ -99,7 +99,7 @@ class Seen:
 def observe(
     net: Network, axes: dict[str, set[int]], chunks: Sequence[Sequence[Array]], device: Device
 ) -> tuple[dict[str, Seen], float]:
-    """For the tensors in `axes`, which names their channel axes. Also the outputs' summed squares."""
+    """For the tensors in `axes`, which has their channel axes. Also the outputs' squares."""
     seen = {name: Seen(sums=dict.fromkeys(each, np.zeros(()))) for name, each in axes.items()}
     rep, rng, energy = SingaRep(net.proto(), device), np.random.default_rng(0), 0.0
     for chunk in chunks:

@@ -31,7 +31,7 @@ class _Rounded(NamedTuple):
 
 
 def _rounded(net: Network, node: Node, x: Seen, y: Seen, step: float, energy: float) -> _Rounded:
-    """Seven bits, since a CPU without VNNI sums pairs of products in 16. Depthwise needs no pairs."""
+    """Seven bits, since a CPU without VNNI sums pairs of products in 16. Depthwise has none."""
     w, bias = net.filters(node), net.bias(node)
     most = 127 if w.shape[1:3] == (1, 1) and len(w) > 1 else 64
     # The bias must fit int32, in steps of both scales.

@@ -118,7 +118,7 @@ class Quantized(Model):
             for x in self.layers
         ]
         count = sum(x.int8 for x in self.layers)
-        agrees = f"On the calibration inputs, the top class is the float model's for {self.agreement:.1%}."
+        agrees = f"{self.agreement:.1%} of the calibration inputs keep their top class."
         return "\n".join([*lines, "", f"{count} of {len(self.layers)} layers are int8. {agrees}"])
 
 
@@ -197,7 +197,7 @@ def quantize(net: Layer, batches: Iterable[Any]) -> Quantized:
 
 
 def _top(result: Any) -> Array:
-    """Along the first output's channels, or its last axis if it has three. One channel has a sign."""
+    """Along the first output's channels, or the last of three axes. One channel has a sign."""
     y = take_tensors(result)[1][0].numpy()
     axis = -1 if y.ndim == 3 else 1
     return np.ravel(y.argmax(axis) if y.ndim > 1 and y.shape[axis] > 1 else y > 0)

@@ -16,7 +16,7 @@ from kancil.tensor import Tensor
 from kancil.tensor._base import call
 
 KEEPING_CODES = frozenset(
-    "DequantizeLinear MaxPool Reshape Flatten Squeeze Unsqueeze Transpose Identity Shape".split()
+    ("DequantizeLinear", "MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Shape")
 )
 
 
@@ -138,7 +138,7 @@ def _spelled_out(node: NodeProto, opset: int) -> Iterator[NodeProto]:
 
 
 def in_pairs(model: ModelProto, opset: int) -> ModelProto:
-    """The model with each of those ops as a float one between DequantizeLinear and QuantizeLinear."""
+    """With each of those ops as a float one between DequantizeLinear and QuantizeLinear."""
     if not any(node.op_type in _SPELLED_OUT for node in model.graph.node):
         return model
     copy = ModelProto()
