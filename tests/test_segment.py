@@ -146,12 +146,15 @@ def test_a_scan_gives_the_same_mask_in_any_orientation(kancil):  # noqa: F811
     nibabel.save(scan, "a.nii")
     nibabel.save(scan.as_reoriented(turns := [[2, -1], [0, 1], [1, -1]]), "b.nii.gz")
     kancil("export", "r", "m.onnx")
+    kancil("export", "r", "int8.onnx", "--int8")
+    kancil("predict", "int8.onnx", "a.nii", "--output=int8")
     kancil("predict", "r", "a.nii", "b.nii.gz", "--output=out")
     kancil("predict", "m.onnx", "a.nii", "--output=again")
     a, b, c, true = map(
         nibabel.load, ["out/a.nii.gz", "out/b.nii.gz", "again/a.nii.gz", "d/labelsTr/c3.nii.gz"]
     )
     np.testing.assert_array_equal(a.affine, scan.affine)
+    assert (nibabel.load("int8/a.nii.gz").get_fdata() == a.get_fdata()).mean() > 0.99
     np.testing.assert_array_equal(b.affine, nibabel.load("b.nii.gz").affine)
     np.testing.assert_array_equal(a.as_reoriented(turns).get_fdata(), b.get_fdata())
     assert (a.get_fdata() == true.get_fdata()).mean() > 0.97

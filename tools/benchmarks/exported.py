@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 MODEL, STATES, INPUT, OUTPUT = "model.onnx", "states.npz", "input.npy", "output.npy"
 
-_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
+_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1, "int8": 0.1}
 
 
 def check(output: NDArray[Any], folder: str, precision: str) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -128,3 +128,7 @@ class Use(ABC):
 
     @abstractmethod
     def predict(self, args: argparse.Namespace) -> None: ...
+
+    @abstractmethod
+    def samples(self, path: Path | None, count: int) -> Iterable[Any]:
+        """Batches with about so many inputs in all, from the training part of these data."""

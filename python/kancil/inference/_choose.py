@@ -118,7 +118,7 @@ def _insert(net: Network, grids: dict[str, Grid], weights: dict[Node, _Rounded])
     nodes: list[Node] = []
 
     def dequantized(name: str, codes: Array, scales: Array, axis: int) -> str:
-        parts = {
+        parts: dict[str, Array] = {
             f"{name}.codes": codes,
             f"{name}.scale": scales,
             f"{name}.zero": np.zeros(len(scales), codes.dtype),

@@ -44,12 +44,12 @@ def _as_words(model: ModelProto) -> Array:
 
 
 def from_words(words: Array) -> ModelProto:
+    model = ModelProto()
     try:
-        return ModelProto.FromString(words.astype("<i4")[1:].tobytes()[: words[0]])
+        model.ParseFromString(words.astype("<i4")[1:].tobytes()[: words[0]])
     except (DecodeError, IndexError):
         raise ValueError(f"its {STATE} is not a quantized model") from None
-
-
+    return model
 class Quantized(Model):
     """What `quantize` returns. It is always in eval mode, and recorded.
 
@@ -73,6 +73,9 @@ class Quantized(Model):
         rep.is_graph, self._rep, self._opened = True, rep, words._slot.value
         self._results, self.agreement = notes["results"], notes["agreement"]
         self.layers = [Verdict(*row) for row in notes["layers"]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_rep": None, "_opened": None}
 
     def forward(self, *inputs: Tensor) -> Any:
         """It returns what the float model does, with lists for tuples."""

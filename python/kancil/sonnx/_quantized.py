@@ -16,7 +16,17 @@ from kancil.tensor import Tensor
 from kancil.tensor._base import call
 
 KEEPING_CODES = frozenset(
-    ("DequantizeLinear", "MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Shape")
+    (
+        "DequantizeLinear",
+        "MaxPool",
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Transpose",
+        "Identity",
+        "Shape",
+    )
 )
 
 
@@ -76,7 +86,8 @@ def _stored(n: Call, codes: Array, scale: Array, zero: Any) -> Tensor:
     for t in n.memo["tensors"]:
         if t.device is not n.device:
             t.to_device(n.device)
-    return call(n.memo["op"], *n.memo["tensors"])
+    op: Weights = n.memo["op"]
+    return call(op, *n.memo["tensors"])
 
 
 def _dequantize(n: Call) -> Tensor:
@@ -114,7 +125,7 @@ def _spelled_out(node: NodeProto, opset: int) -> Iterator[NodeProto]:
     if attributes.pop("channels_last", 0) or (own_opset < 13) != (opset < 13):
         raise NotImplementedError(f"{node.op_type} {y!r} has channels last, or another opset")
     if op == "Concat":
-        inputs, operands, grid, bias = [], xs[2:], xs[:2], []
+        inputs, operands, grid, bias = list[str](), xs[2:], xs[:2], []
     elif op == "Gemm":
         inputs, operands, grid, bias = [], xs[:6], xs[7:], xs[6:7]
     else:

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import exported
 from benchmarks.networks import NETWORKS, NORM_MOMENTUM
 from benchmarks.ours import networks
-from kancil import autograd, tensor
+from kancil import autograd, inference, sonnx, tensor
 
 
 def export(name: str, batch: int, folder: str, size: Sequence[int] = ()) -> None:
@@ -30,3 +30,15 @@ def export(name: str, batch: int, folder: str, size: Sequence[int] = ()) -> None
     np.savez(Path(folder, exported.STATES), **{k: tensor.to_numpy(t) for k, t in states.items()})
     np.save(Path(folder, exported.INPUT), x[:batch])
     np.save(Path(folder, exported.OUTPUT), tensor.to_numpy(net(tensor.from_numpy(x[:batch]))))
+
+
+def quantize(name: str, folder: str) -> None:
+    """Replaces the folder's model and output by int8 ones."""
+    net, x = networks.build(name), np.load(Path(folder, exported.INPUT))
+    net.compile([tensor.from_numpy(x[:1])], is_train=False)
+    net.set_states(dict(np.load(Path(folder, exported.STATES))))
+    small = inference.quantize(net, [NETWORKS[name].batch()[0]])
+    if spared := [row.layer for row in small.layers if not row.int8]:
+        raise RuntimeError(f"{spared} stay in float32, so this would not time int8")
+    sonnx.export(small, [x], Path(folder, exported.MODEL), dynamic_batch=False)
+    np.save(Path(folder, exported.OUTPUT), small(tensor.from_numpy(x)).numpy())

@@ -20,7 +20,7 @@ def onnx_runtime(folder: str, precision: str, threads: int) -> Step:
     session = onnxruntime.InferenceSession(
         Path(folder, exported.MODEL), options, providers=["CPUExecutionProvider"]
     )
-    feed = {"x": np.load(Path(folder, exported.INPUT))}
+    feed = {session.get_inputs()[0].name: np.load(Path(folder, exported.INPUT))}
     exported.check(session.run(None, feed)[0], folder, precision)
     return lambda: session.run(None, feed)
 
@@ -34,7 +34,7 @@ def openvino(folder: str, precision: str, threads: int) -> Step:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[precision],
+        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
     }
     compiled = ov.Core().compile_model(Path(folder, exported.MODEL), "CPU", settings)
     request = compiled.create_infer_request()

@@ -26,7 +26,7 @@ class Scored(NamedTuple):
 def choose(path: Path | None, args: argparse.Namespace, run: Trained) -> Scored:
     how, seen = sources.reading(args, run.version), Seen.from_aux(run.aux)
     source = sources.read(path, how)
-    if own := _is_own(source, run):
+    if own := is_own(source, run):
         train, offered = source.split(run.settings["held_out"])
         seen, whole = seen or Seen.of(train, offered), False
     else:
@@ -42,7 +42,7 @@ def choose(path: Path | None, args: argparse.Namespace, run: Trained) -> Scored:
     return Scored(source, own, part, whole, len(offered.images) - len(part.images))
 
 
-def _is_own(source: Source, run: Trained) -> bool:
+def is_own(source: Source, run: Trained) -> bool:
     return bool(sources.checksum(source, run.version) == run.settings.get("data_checksum"))
 
 
@@ -68,7 +68,7 @@ def _recovered(run: Trained) -> Seen | None:
     """Format version 1 keeps no record of the images, but they may still be where they were."""
     with suppress(OSError, ValueError), warnings.catch_warnings(action="ignore"):
         source = sources.read(run.settings["data"], Reading(narrow=True, guess=True))
-        if _is_own(source, run):
+        if is_own(source, run):
             return Seen.of(*source.split(run.settings["held_out"]))
     return None
 

@@ -1,14 +1,21 @@
 """A trained classifier."""
 
 import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
-from kancil._cli.classify import networks
+import numpy as np
+
+from kancil._cli.classify import networks, sources
 from kancil._cli.classify.evaluate import evaluate
 from kancil._cli.classify.objectives import OBJECTIVES
 from kancil._cli.classify.predict import predict
 from kancil._cli.classify.preprocessing import Preprocessing
+from kancil._cli.classify.scored import is_own
 from kancil._cli.task import Use
 from kancil._cli.trained import Trained
+from kancil.data._source import Source
 
 
 class Classifier(Use):
@@ -26,3 +33,15 @@ class Classifier(Use):
 
     def predict(self, args: argparse.Namespace) -> None:
         predict(self, args)
+
+    def samples(self, path: Path | None, count: int) -> Iterable[Any]:
+        saved, preprocessing = self.run.settings, self.preprocessing
+        source = sources.read(path, sources.reading(argparse.Namespace(**saved), self.run.version))
+        if is_own(source, self.run):
+            part = source.split(saved["held_out"])[0]
+        else:
+            part = source.train
+            preprocessing = preprocessing.for_levels(part.levels, bool(source.side))
+        part = part.only(np.random.default_rng(0).permutation(len(part.images)) < count)
+        images = Source(part, None, source.side).resized(self.shape).train.images
+        return preprocessing.batches(images, self.batch_size)

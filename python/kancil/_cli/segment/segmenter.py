@@ -18,6 +18,13 @@ from kancil._ranks import World
 from kancil.inference import sliding_window
 
 
+def prepared(plan: Plan, case: Case) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Its values and labels, on the network's grid."""
+    image, mask = read_pair(case)
+    values = plan.prepared(case.images[0], image)
+    return values, resized_labels(plan.labels.indices(case.mask, mask), values.shape[1:])
+
+
 def segmented(net: model.Model, plan: Plan, path: str, image: files.Image) -> NDArray[np.uint8]:
     for values, window in zip(image.values, plan.windows, strict=False):
         if window and not (values.min() <= window[1] and window[0] <= values.max() > 1.5):

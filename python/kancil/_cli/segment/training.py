@@ -14,13 +14,12 @@ from kancil._cli import loop, options
 from kancil._cli.history import History, Score
 from kancil._cli.run_folder import RunFolder
 from kancil._cli.segment import scores, survey
-from kancil._cli.segment.cases import Case, read_cases, read_notes
+from kancil._cli.segment.cases import read_cases, read_notes
 from kancil._cli.segment.labels import IGNORED, Labels
 from kancil._cli.segment.overlays import Slice, overlays
 from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
-from kancil._cli.segment.resample import resized_labels
-from kancil._cli.segment.segmenter import counted, segmented
+from kancil._cli.segment.segmenter import counted, prepared, segmented
 from kancil._cli.task import Rows, Setup, Task
 from kancil.data._batches import prefetched
 from kancil.data._source import listed
@@ -117,14 +116,9 @@ class Segmentation(Task):
             "Plan": [*filter(None, self._plan.facts()), f"epochs of {len(self.batches):,} steps"],
         }
 
-    def _prepared(self, case: Case) -> tuple[Array, Array]:
-        image, mask = survey.read_pair(case)
-        values = self._plan.prepared(case.images[0], image)
-        return values, resized_labels(self._plan.labels.indices(case.mask, mask), values.shape[1:])
-
     def prepare(self, folder: Path | None) -> None:
         with loop.progress([x.case for x in self._train], "Preparing", self.job) as bar:
-            self._patches.store(prefetched(self._prepared, bar, 2), folder)
+            self._patches.store(prefetched(lambda case: prepared(self._plan, case), bar, 2), folder)
 
     def tally(self, out: Tensor, targets: Array) -> Array:
         return scores.count(out.argmax(1).numpy(), targets, len(self.classes)).ravel()

@@ -4,19 +4,24 @@ import argparse
 import json
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kancil._checkpoint.atomic import replacing
 from kancil._cli.segment import cases, files, scores, survey
+from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
-from kancil._cli.segment.segmenter import counted, segmented
+from kancil._cli.segment.segmenter import counted, prepared, segmented
 from kancil._cli.task import Use
 from kancil._cli.text import dimensions, printable
 from kancil._cli.trained import Trained
 from kancil._ranks import World
 from kancil.data._folders import attempt
+
+_MOST_SAMPLED_CASES = 16
 
 
 class Segmenter(Use):
@@ -84,6 +89,13 @@ class Segmenter(Use):
             print(json.dumps(written, indent=2))
         if len(written) < len(inputs):
             raise ValueError(f"skipped {len(inputs) - len(written):,} of {len(inputs):,} images")
+
+    def samples(self, path: Path | None, count: int) -> Iterable[Any]:
+        assert path is not None
+        found, patches = cases.read_cases(path)[0], Patches(self.plan, count, 1, 0, False, World())
+        few = found[:: len(found) // _MOST_SAMPLED_CASES + 1]
+        patches.store((prepared(self.plan, case) for case in few), None)
+        return patches
 
     def _inputs(self, names: list[str]) -> list[cases.Case]:
         """A folder's subfolders recur in the output."""

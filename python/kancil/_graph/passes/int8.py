@@ -52,6 +52,7 @@ class _Rewriting:
         self.makers, self.readers = graph.producers(), graph.readers()
         self.nodes: list[Node] = []
         self.coded: dict[Value, _Coded] = {}  # how each such value of the old graph is held
+        self.repeated: dict[Value, _Grid] = {}  # floats that are copies of a grid's values
         self.layers: dict[Value, _Layer] = {}
         self.rounded: dict[Value, tuple[_Layer, _Grid, tuple[float, float]]] = {}  # by codes
 
@@ -76,7 +77,9 @@ class _Rewriting:
         elif x and self.is_plain_maximum(node):
             x = x._replace(codes=self.emit(_pooling(op), x.codes))
         else:
-            if layer := self.layer(node):
+            if type(op) in (Expand, Reshape) and (x or node.inputs[0] in self.repeated):
+                self.repeated[y] = x.grid if x else self.repeated[node.inputs[0]]
+            elif layer := self.layer(node):
                 self.layers[y] = layer
                 node = Node(layer.op, layer.inputs, [y], node.device)
             return self.nodes.append(node)
@@ -178,13 +181,15 @@ class _Rewriting:
         by_channel = scales.spec.size == 1 or scales.shape[axis] == scales.spec.size
         if not (fits and by_channel and w.spec.size // channels <= _MOST_TERMS):
             return None
-        if not (given := self.coded.get(x)):
+        grid = self.repeated.get(x)
+        if not (given := _Coded(self.converted(x, grid, x), grid) if grid else self.coded.get(x)):
             return None
         scales = self.emit(Reshape((1, scales.spec.size)), scales)
         if scales.spec.size < channels:
             scales = self.emit(
                 Expand((channels // scales.spec.size, scales.spec.size)), scales, scales
             )
+        scales = self.emit(Reshape((channels,)), scales)
         bias = bias or [self.emit(Fill((channels,), x.spec.dtype, 0), scales)]
         how = given.grid.zero, maker.op.largest <= 64, (given.grid.scale, 1, 0)
         return _Layer(
@@ -207,20 +212,7 @@ class _Rewriting:
 
 
 def _pooling(op: Any) -> int8.Int8Pool:
-    return int8.Int8Pool(
-        *(
-            vars(op)[k]
-            for k in (
-                "shape",
-                "window",
-                "stride",
-                "dilation",
-                "pad_begin",
-                "pad_end",
-                "count_padding",
-            )
-        )
-    )
+    return int8.Int8Pool(**{k: v for k, v in vars(op).items() if k != "backward"})
 
 
 def run_on_codes(graph: Graph) -> bool:
