@@ -114,6 +114,12 @@ KANCIL_INLINE void finish(const Windows& p, const Ending& e, Ints a, Ints b, int
   store_words(static_cast<uint8_t*>(p.y) + to, y.clipped(e.low, e.high).codes(), n);
 }
 
+#if defined(__AVX2__)
+KANCIL_INLINE Words byte_sums(Ints x, const char* w) {
+  return Words(INTRINSIC(maddubs_epi16)(Raw(x), read<Raw>(w)));
+}
+#endif
+
 template <Dots kDots>
 KANCIL_INLINE void accumulate(Ints& sum, Ints x, const char* w) {
   if constexpr (kDots == Dots::widened) {
@@ -121,8 +127,8 @@ KANCIL_INLINE void accumulate(Ints& sum, Ints x, const char* w) {
     sum += pair_sums(Words(Unsigned(x) >> 8), read<Words>(w + 4 * W));
   }
 #if defined(__AVX2__)
-  if constexpr (kDots == Dots::narrow)
-    sum += pair_sums(Words(INTRINSIC(maddubs_epi16)(Raw(x), read<Raw>(w))), Words{} + 1);
+  if constexpr (kDots == Dots::narrow || kDots == Dots::paired)
+    sum += pair_sums(byte_sums(x, w), Words{} + 1);
 #endif
 #if defined(__AVX512F__)
   if constexpr (kDots == Dots::vnni)
@@ -139,14 +145,34 @@ KANCIL_INLINE void dense_tile(const Windows& p, const Ending& e, int64_t m) {
   const auto* w = static_cast<const char*>(p.weights);
   const uint8_t* rows[kCount];
   for (int i = 0; i < kCount; ++i) rows[i] = p.x + p.from[m + i];
-  for (const Stretch* s = p.stretches; s < p.stretches + p.stretch_count; ++s)
-#pragma GCC unroll 2
-    for (int64_t at = s->offset, end = at + 4 * s->quads; at < end; at += 4, w += 2 * kVector)
+  // Far-apart rows escape the hardware's prefetcher.
+  for (int i = 0; i < kCount && kKind != Kind::floats; ++i) {
+    __builtin_prefetch(static_cast<uint8_t*>(p.y) + p.to[m + i], 1);
+    if constexpr (kKind == Kind::summed) __builtin_prefetch(p.addend + p.to[m + i]);
+  }
+  for (const Stretch* s = p.stretches; s < p.stretches + p.stretch_count; ++s) {
+    int64_t at = s->offset;
+    const int64_t end = at + 4 * s->quads;
+#if defined(__AVX2__)
+    for (; kDots == Dots::paired && at + 4 < end; at += 8, w += 4 * kVector)
+#pragma GCC unroll 4
+      for (int i = 0; i < kCount; ++i) {
+        const Ints a = read<int32_t>(rows[i] + at) + Ints{};
+        const Ints b = read<int32_t>(rows[i] + at + 4) + Ints{};
+        for (int j = 0; j < 2; ++j) {
+          const Words both = byte_sums(a, w + j * kVector) + byte_sums(b, w + (j + 2) * kVector);
+          sums[i][j] += pair_sums(both, Words{} + 1);
+          asm("" : "+v"(sums[i][j]));
+        }
+      }
+#endif
+    for (; at < end; at += 4, w += 2 * kVector)
 #pragma GCC unroll 4
       for (int i = 0; i < kCount; ++i) {
         const Ints x = read<int32_t>(rows[i] + at) + Ints{};
         accumulate<kDots>(sums[i][0], x, w), accumulate<kDots>(sums[i][1], x, w + kVector);
       }
+  }
 #pragma GCC unroll 4
   for (int i = 0; i < kCount; ++i)
     finish<kKind>(p, e, sums[i][0], sums[i][1], 0, p.to[m + i], p.channels);
@@ -170,6 +196,7 @@ KANCIL_INLINE void with_kind(const Ending& e, Body body) {
 void dense(const Windows& p) {
   with_kind(*p.ending, [&]<Kind kKind> {
     p.dots == Dots::widened  ? dense_panel<Dots::widened, kKind>(p)
+    : p.dots == Dots::paired ? dense_panel<Dots::paired, kKind>(p)
     : p.dots == Dots::narrow ? dense_panel<Dots::narrow, kKind>(p)
                              : dense_panel<Dots::vnni, kKind>(p);
   });

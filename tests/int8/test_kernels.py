@@ -43,7 +43,7 @@ class Graph:
         return np.rint(values / step).clip(-zero, 255 - zero) * step, step
 
     def weights(self, shape, axis):
-        most = self.rng.choice([64, 128])
+        most = self.rng.choice([32, 33, 64, 128])
         codes = self.rng.integers(-2 * most, 2 * most, shape).clip(-most, min(most, 127))
         scales = np.float32(self.rng.uniform(0.01, 0.02, shape[axis]))
         self.stored |= {"wq": np.int8(codes), "ws": scales}

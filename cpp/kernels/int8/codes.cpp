@@ -6,7 +6,7 @@
 namespace kancil {
 namespace {
 
-constexpr int64_t kPiece = 4096;
+constexpr int64_t kPiece = 4096, kCells = 64;
 
 const simd::Int8Loops& loops() { return simd::loops<simd::Int8Loops>(); }
 
@@ -131,24 +131,33 @@ Kernel pool(const Problem& p) {
   const float gain = p.op.number("gain"), zero = p.op.number("zero"), shift = p.op.number("shift");
   Kernel kernel{"kancil:int8", {codes_of(x)}, {codes_of(y)}};
   kernel.reserve<const uint8_t*>(round_up(taps, 16) * p.device.threads);
-  kernel.run = [=, counts_padding = p.op.flag("count_padding")](const Call& call) {
-    parallel_for(lines * s.out[2], taps * channels / 4, [&](int64_t cell, int thread) {
+  const int64_t pieces = ceil_div(s.out[2], kCells);
+  kernel.run = [=, pool = loops().pool, counts_padding = p.op.flag("count_padding")](const Call& call) {
+    parallel_for(lines * pieces, kCells * taps * channels / 4, [&](int64_t task, int thread) {
       const uint8_t** rows = call.temporary<const uint8_t*>(0) + thread * round_up(taps, 16);
-      int64_t low[3], high[3], rest = cell, divisor = 1, count = 0;
-      for (int i = 2; i >= 0; rest /= s.out[i--]) {
-        const int64_t first = rest % s.out[i] * s.stride[i] - s.before[i];
+      int64_t low[3], high[3], counted[3];
+      const auto place = [&](int i, int64_t at) {
+        const int64_t first = at * s.stride[i] - s.before[i];
         low[i] = first < 0 ? first + round_up(-first, s.dilation[i]) : first;
         high[i] = std::min(first + s.reach(i), s.in[i]);
-        divisor *= std::min(s.kernel[i], s.in[i] + ends[i] - first);
+        counted[i] = std::min(s.kernel[i], s.in[i] + ends[i] - first);
+      };
+      const int64_t line = task / pieces, start = task % pieces * kCells;
+      const uint8_t* from =
+          call.in<uint8_t>(0) + line / s.out[1] / s.out[0] * product(s.in) * channels;
+      uint8_t* const to = call.out<uint8_t>(0) + line * s.out[2] * channels;
+      place(0, line / s.out[1] % s.out[0]), place(1, line % s.out[1]);
+      for (int64_t cell = start; cell < std::min(start + kCells, s.out[2]); ++cell) {
+        int64_t count = 0;
+        place(2, cell);
+        for (int64_t d = low[0]; d < high[0]; d += s.dilation[0])
+          for (int64_t h = low[1]; h < high[1]; h += s.dilation[1])
+            for (int64_t w = low[2]; w < high[2]; w += s.dilation[2])
+              rows[count++] = from + ((d * s.in[1] + h) * s.in[2] + w) * channels;
+        const int64_t divisor = counts_padding ? counted[0] * counted[1] * counted[2] : count;
+        const float each = gain / std::max<int64_t>(divisor, 1);
+        pool(rows, count, channels, to + cell * channels, each, shift - each * count * zero);
       }
-      for (int64_t d = low[0]; d < high[0]; d += s.dilation[0])
-        for (int64_t h = low[1]; h < high[1]; h += s.dilation[1])
-          for (int64_t w = low[2]; w < high[2]; w += s.dilation[2])
-            rows[count++] = call.in<uint8_t>(0) +
-                            (((rest * s.in[0] + d) * s.in[1] + h) * s.in[2] + w) * channels;
-      const float each = gain / std::max<int64_t>(counts_padding ? divisor : count, 1);
-      loops().pool(rows, count, channels, call.out<uint8_t>(0) + cell * channels, each,
-                   shift - each * count * zero);
     });
   };
   return kernel;

@@ -1,5 +1,6 @@
 // Kancil's own int8 convolution. A task copies the rows that it reads, with their padding, into
 // its cache. A transposed convolution is an ordinary one for each phase of its stride.
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -129,34 +130,53 @@ struct Plan {
       }
     add_stretches(p);
     p.first_task = tasks, tasks += batch * d.count * p.bands * p.splits;
-    p.packed = bytes, bytes += round_up(panels * (panel * 4 + p.panel_bytes), 64);
+    p.packed = bytes, bytes += round_up(panels * (panel * 4 + p.panel_bytes + 1), 64);
     phases.push_back(std::move(p));
   }
 
+  // After a phase's panels, a byte for each tells how its products may be summed.
+  size_t dots_at(const Phase& p) const { return p.packed + panels * (panel * 4 + p.panel_bytes); }
+
+  static bool pairs_fit(const int8_t* w, int64_t quads) {
+    int worst = 0;
+    for (const int8_t* end = w + quads / 2 * 8; w < end; w += 8)
+      for (int j = 0; j < 4; j += 2) {
+        const int a = w[j], b = w[j + 1], c = w[j + 4], d = w[j + 5];
+        worst = std::max(worst, abs(a) + abs(b) + abs(c) + abs(d) + abs(a + b + c + d));
+      }
+    return worst <= 2 * 128;
+  }
+
   void pack(const Phase& p, int64_t index, const int8_t* codes, std::byte* packed) const {
-    auto* start = reinterpret_cast<int32_t*>(packed + p.packed) + index * panel;
-    std::byte* to = packed + p.packed + panels * panel * 4 + index * p.panel_bytes;
+    auto* starts = reinterpret_cast<int32_t*>(packed + p.packed) + index * panel;
+    std::byte* const to = packed + p.packed + panels * panel * 4 + index * p.panel_bytes;
     auto* words = reinterpret_cast<int16_t*>(to);
-    const int64_t step = c.weight_at(0, 1, 0);
+    const int64_t step = c.weight_at(0, 1, 0), count = ins, each = panel;
+    std::fill_n(starts, panel, 0), std::memset(to, 0, p.panel_bytes);
+    bool pairs = dots == simd::Dots::narrow;
+    std::vector<int8_t> line;
     for (int64_t lane = 0; lane < width(index); ++lane) {
-      const int64_t slot = simd::slot_of(lane, lanes),
-                    widened = slot / lanes * 4 * lanes + slot % lanes * 2;
+      const int64_t slot = simd::slot_of(lane, lanes);
       const int8_t* filter = codes + c.weight_at(channel(index) + lane, 0, 0);
-      int32_t sum = 0;
-      for (int64_t i = 0, k = 0; i < int64_t(p.taps.size()); ++i, k = round_up(k, 4))
+      for (int64_t i = 0, first = 0; i < int64_t(p.taps.size()); first += p.stretches[i++].quads) {
+        const int64_t quads = p.stretches[i].quads;
+        line.assign(4 * quads, 0);
+        int8_t *const w = line.data(), *next = w;
         for (int64_t tap : p.taps[i])
-          for (int64_t in = 0; in < ins; ++in, ++k) {
-            const int8_t value = filter[in * step + tap];
-            sum += value;
-            if (c.depthwise())
-              words[(i / 2 * panel + slot) * 2 + i % 2] = value;
-            else if (dots == simd::Dots::widened)
-              words[(k >> 2) * 4 * panel + widened + (k & 1) * 2 * lanes + (k >> 1 & 1)] = value;
-            else
-              to[((k >> 2) * panel + slot) * 4 + (k & 3)] = std::byte(value);
-          }
-      start[slot] = -sum * c.zero;
+          for (int64_t in = 0; in < count; ++in) *next++ = filter[in * step + tap];
+        starts[slot] -= std::accumulate(w, next, 0) * c.zero;
+        pairs = pairs && pairs_fit(w, quads);
+        if (c.depthwise())
+          words[(i / 2 * panel + slot) * 2 + i % 2] = w[0];
+        else if (dots == simd::Dots::widened)
+          for (int64_t k = 0, at = slot / lanes * 4 * lanes + slot % lanes * 2; k < 4 * quads; ++k)
+            words[(first + k / 4) * 4 * panel + at + k % 2 * 2 * lanes + k / 2 % 2] = w[k];
+        else
+          for (int64_t k = 0; k < quads; ++k)
+            std::memcpy(to + ((first + k) * each + slot) * 4, w + 4 * k, 4);
+      }
     }
+    packed[dots_at(p) + index] = std::byte(pairs ? simd::Dots::paired : dots);
   }
 
   void run(const Call& call, int64_t task, uint8_t* own) const {
@@ -197,7 +217,7 @@ struct Plan {
                                   c.ending.adds ? call.in<uint8_t>(4) + at : nullptr,
                                   call.out<std::byte>(0) + at * size_of(c.y.type()),
                                   &c.ending,
-                                  dots};
+                                  simd::Dots(call.in<std::byte>(1)[dots_at(p) + i])};
       if (c.depthwise()) return loops.depthwise(windows);
       loops.dense(windows);
     }
@@ -239,7 +259,6 @@ Kernel direct_int8_conv(const Int8Conv& c, int threads) {
   const Layout packed({int64_t(plan->bytes)}, Type::s8);
   kernel.weight_transform = std::make_shared<const Kernel>(
       Kernel{"kancil:int8_weights", {c.operands[1]}, {packed}, [plan](const Call& call) {
-               zero_bytes(call.out(0), plan->bytes);
                for (const Phase& p : plan->phases)
                  parallel_for(plan->panels, p.panel_bytes, [&](int64_t index, int) {
                    plan->pack(p, index, call.in<int8_t>(0), call.out<std::byte>(0));

@@ -36,7 +36,12 @@ def _rounded(net: Network, node: Node, x: Seen, y: Seen, step: float, energy: fl
     most = 127 if w.shape[1:3] == (1, 1) and len(w) > 1 else 64
     # The bias must fit int32, in steps of both scales.
     least = np.maximum(np.abs(bias).reshape(w.shape[:2]) / step / 2**29, 1e-20)
-    scales = np.maximum(np.abs(w).max((2, 3)) / most, least).astype(np.float32)
+    scales = np.maximum(np.abs(w).max((2, 3)) / most, least)
+    if w.shape[2] % 8 == 0:  # `Dots::paired` in cpp/simd/int8.h, with room for the rounding
+        fours = w.reshape(*w.shape[:2], -1, 2, 2, 2, w.shape[3])
+        sums = np.abs(fours).sum((3, 5)) + np.abs(fours.sum((3, 5)))
+        scales = np.maximum(scales, sums.max((2, 3, 4)) / 2 / 124)
+    scales = scales.astype(np.float32)
     if weight_axis(node):  # whose groups share the axis
         scales = np.broadcast_to(scales.max(0), scales.shape)
     codes = np.empty_like(net.arrays[node.inputs[1]], np.int8)
