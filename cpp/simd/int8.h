@@ -25,7 +25,8 @@ struct Stretch {
 
 // How four products become a sum. Pairs of them fit 16 bits only for weights from -64 to 64.
 // `paired` saves a multiplication in four: it adds the pairs of two neighbouring quads in 16 bits
-// too. The positive weights among such four must sum to at most 128, and the negative ones likewise.
+// too. The positive weights among such four must sum to at most 128, and the negative ones
+// likewise.
 enum class Dots { narrow, paired, widened, vnni };
 
 // A convolution over some windows and channels. What is given by channel is in slots.

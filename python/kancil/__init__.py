@@ -22,7 +22,7 @@ from kancil._engine import hints as _hints
 from kancil._singa import absent as _absent
 
 if _typing.TYPE_CHECKING:
-    from kancil import data, inference, sonnx
+    from kancil import caffe, darknet, data, inference, sonnx
 
 _sys.meta_path.append(_absent.Absent)
 
@@ -30,6 +30,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "autograd",
+    "caffe",
+    "darknet",
     "data",
     "device",
     "handles",
@@ -48,6 +50,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _types.ModuleType:
     """The modules that read files load when first used, which keeps `import kancil` quick."""
-    if name in ("data", "inference", "sonnx"):
+    if name in ("caffe", "darknet", "data", "inference", "sonnx"):
         return _importlib.import_module(f"kancil.{name}")
     raise _hints.no_attribute("module 'kancil'", "kancil", name, __all__)

@@ -132,7 +132,8 @@ Kernel pool(const Problem& p) {
   Kernel kernel{"kancil:int8", {codes_of(x)}, {codes_of(y)}};
   kernel.reserve<const uint8_t*>(round_up(taps, 16) * p.device.threads);
   const int64_t pieces = ceil_div(s.out[2], kCells);
-  kernel.run = [=, pool = loops().pool, counts_padding = p.op.flag("count_padding")](const Call& call) {
+  kernel.run = [=, pool = loops().pool,
+                counts_padding = p.op.flag("count_padding")](const Call& call) {
     parallel_for(lines * pieces, kCells * taps * channels / 4, [&](int64_t task, int thread) {
       const uint8_t** rows = call.temporary<const uint8_t*>(0) + thread * round_up(taps, 16);
       int64_t low[3], high[3], counted[3];

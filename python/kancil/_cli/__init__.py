@@ -12,11 +12,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import kancil
-from kancil._cli import evaluate, export, info, predict, train
+from kancil._cli import convert, evaluate, export, info, predict, train
 from kancil._cli.text import printable
 from kancil._ranks import World, world
 
-_COMMANDS = {"info": info, "train": train, "eval": evaluate, "predict": predict, "export": export}
+_COMMANDS = {
+    "info": info,
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "export": export,
+    "convert": convert,
+}
 # Long enough for rank 0, if it has failed too, to say so for all and to end the job.
 _SECONDS_FOR_RANK_0 = 3
 

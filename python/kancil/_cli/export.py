@@ -14,12 +14,12 @@ _SAMPLED_VALUES = 1 << 23
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     trained.add_arguments(parser)
-    parser.add_argument("file", type=_onnx_path, metavar="FILE.onnx")
+    parser.add_argument("file", type=onnx_path, metavar="FILE.onnx")
     parser.add_argument("--int8", action="store_true", help="quantize it, by some training images")
     parser.add_argument("--data", type=Path, help="where those are (default: the run's data)")
 
 
-def _onnx_path(text: str) -> Path:
+def onnx_path(text: str) -> Path:
     # It replaces the file, which must not be a checkpoint or a photo named by mistake.
     if not text.lower().endswith(".onnx"):
         raise argparse.ArgumentTypeError(f"expected a name that ends in .onnx, got {text!r}")

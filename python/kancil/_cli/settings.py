@@ -30,7 +30,7 @@ def _switch(text: str) -> bool:
 
 
 def _model(text: str) -> str:
-    if text != "nnunet" and not is_classifier(text):
+    if text != "nnunet" and not is_classifier(text) and not text.lower().endswith(".cfg"):
         hint = hints.suggestion(text, [*NETWORKS, *models.names()])
         raise argparse.ArgumentTypeError(
             f"{text!r} is not one of {', '.join(NETWORKS)}, nor in kancil.models.names(){hint}"
@@ -45,16 +45,16 @@ _SETTINGS = {
         options.path,
         None,
         "PATH",
-        "a folder with a subfolder of images for each class, or with images/ and masks/; a CSV of "
-        "files and labels; IDX, .npy or .npz files (default: built-in handwritten digits)",
+        "a folder with a subfolder of images for each class, with images/ and masks/, or with "
+        "boxes; a CSV of files and labels; IDX, .npy or .npz files (default: built-in digits)",
         fixed=False,
         optional=True,
     ),
     "task": _Setting(
-        options.one_of(["classify", "segment"]),
+        options.one_of(["classify", "segment", "detect"]),
         None,
         "NAME",
-        "classify or segment (default: by the data)",
+        "classify, segment or detect (default: by the data)",
     ),
     "labels": _Setting(
         options.name,
@@ -89,13 +89,14 @@ _SETTINGS = {
         None,
         "NAME",
         f"{', '.join(NETWORKS)}, or a name of timm's such as efficientnet_b0 (default: convnet "
-        f"up to {SMALL_IMAGE} pixels, else resnet18; nnunet to segment)",
+        f"up to {SMALL_IMAGE} pixels, else resnet18; nnunet to segment). To detect, a Darknet .cfg",
     ),
     "pretrained": _Setting(
         options.name,
         None,
         "SOURCE",
-        "fine-tune ImageNet weights, or those of a safetensors file, a folder or a Hugging Face id",
+        "fine-tune ImageNet weights, or those of a safetensors file, a folder or a Hugging Face "
+        "id, or for a .cfg, a .weights file",
         optional=True,
         bare=IMAGENET,
     ),
@@ -188,7 +189,7 @@ def add_arguments(parser: argparse.ArgumentParser, *names: str) -> None:
             how |= {"type": setting.parse, "metavar": setting.metavar}
             how["help"] += "" if setting.default is None else f" (default: {setting.default})"
             how |= {"nargs": "?", "const": setting.bare} if setting.bare else {}
-        parser.add_argument(option(name), **how)
+        parser.add_argument(option(name), *["--weights"] * (name == "pretrained"), **how)
 
 
 def complete(args: argparse.Namespace, resumed: dict[str, Any] | None = None) -> None:

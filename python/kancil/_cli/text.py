@@ -39,7 +39,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def dimensions(shape: Sequence[int]) -> str:
+def dimensions(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape))
 
 

@@ -17,7 +17,7 @@ from kancil._cli.task import Setup, Task
 from kancil._cli.text import counted, printable
 from kancil._ranks import world
 
-SUMMARY = "Train a network to classify or segment images, and score it on held-out ones."
+SUMMARY = "Train a network to classify, segment or detect, and score it on held-out images."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     resumed = _complete_settings(args, folder)
     dev = device.create_cpu_device(threads=args.threads, precision=args.precision)
     dev.SetRandSeed(args.seed)
-    args.task = args.task or tasks.task_of(args.data)
+    args.task = args.task or tasks.task_of(args.data, args.model)
     _check_options(args, kind := tasks.TRAINING[args.task])
     task = kind(Setup(args, dev, job, folder if folder and folder.last.exists() else None, resumed))
     if job.from_first(np.array(task.checksum), "the data's checksum") != task.checksum:

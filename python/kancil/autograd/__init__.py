@@ -18,6 +18,7 @@ from kancil._singa.operators import *  # noqa: F403
 from kancil.autograd import _flag as _flag
 from kancil.autograd import _functions
 from kancil.autograd._attention import attention
+from kancil.autograd._boxes import nms
 from kancil.autograd._conv import col2im, conv, conv_transpose, im2col
 from kancil.autograd._elementwise import (
     _and,
@@ -188,6 +189,7 @@ __all__ = [
     "mse_loss",
     "mul",
     "negative",
+    "nms",
     "no_grad",
     "nonzero",
     "normalize",

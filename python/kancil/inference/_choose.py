@@ -134,7 +134,7 @@ def _insert(net: Network, grids: dict[str, Grid], weights: dict[Node, _Rounded])
 
     def add_pairs(names: Sequence[str]) -> None:
         for name in filter(grids.__contains__, names):
-            grid = {
+            grid: dict[str, Array] = {
                 f"{name}.scale": np.array(grids[name].scale),
                 f"{name}.zero": np.array(grids[name].zero, np.uint8),
             }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import itertools
 import json
@@ -25,8 +24,7 @@ from kancil.inference._network import Array, Network
 from kancil.layer import Layer
 from kancil.model import Model
 from kancil.sonnx._backend import SingaRep
-from kancil.sonnx._export import export
-from kancil.sonnx._merge import NotFree
+from kancil.sonnx._export import freest
 from kancil.tensor import Tensor, from_numpy
 from kancil.tensor._base import check_tensors
 from kancil.tensor._convert import by_value
@@ -50,6 +48,8 @@ def from_words(words: Array) -> ModelProto:
     except (DecodeError, IndexError):
         raise ValueError(f"its {STATE} is not a quantized model") from None
     return model
+
+
 class Quantized(Model):
     """What `quantize` returns. It is always in eval mode, and recorded.
 
@@ -143,19 +143,6 @@ def _arrays(net: Layer, batches: Iterable[Any]) -> Iterator[list[Array]]:
             return
 
 
-def _exported(net: Layer, xs: list[Tensor]) -> tuple[ModelProto, bool]:
-    """With as many free axes as it allows. Also whether the batch is one."""
-    names = [f"input{i}" if xs[1:] else "input" for i in range(len(xs))]
-    maps = {
-        name: {i: f"size{i}" for i in range(2, x.ndim())} for name, x in zip(names, xs, strict=True)
-    }
-    tokens = {name: {1: "tokens"} for name, x in zip(names, xs, strict=True) if x.ndim() == 3}
-    for axes in *filter(lambda axes: any(axes.values()), (maps, tokens)), {}:
-        with contextlib.suppress(NotFree if not axes else ValueError):
-            return export(net, xs, dynamic_axes=axes), True
-    return export(net, xs, dynamic_batch=False), False
-
-
 def _chunks(batches: list[list[Array]]) -> Iterator[list[Array]]:
     """Few samples at a time, since calibration keeps every tensor and its gradient."""
     for arrays in batches:
@@ -178,7 +165,7 @@ def quantize(net: Layer, batches: Iterable[Any]) -> Quantized:
     if net._awaits_input() or not (held := [*net._held_tensors().values()]):
         raise ValueError("quantize: the model has no weights yet: train it, or load them")
     device, places = held[0].device, itertools.count()
-    model, free = _exported(net, [from_numpy(x, device) for x in given[0]])
+    model, free = freest(net, [from_numpy(x, device) for x in given[0]])
     chunks, expected = list(_chunks(given)) if free else given, []
     with evaluating(net):
         for chunk in chunks:

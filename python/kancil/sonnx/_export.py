@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from kancil._graph.record import Recording
 from kancil._graph.structure import map_leaves, put_tensors, take_tensors
 from kancil.layer import Layer
 from kancil.sonnx._free_axes import FreeAxes
-from kancil.sonnx._merge import Sizes, merge
+from kancil.sonnx._merge import NotFree, Sizes, merge
 from kancil.sonnx._origins import BUFFER
 from kancil.sonnx._write_ops import write
 from kancil.sonnx._writer import Writer
@@ -139,3 +140,16 @@ def export(
         with replacing(path) as file:
             file.write(model.SerializeToString())
     return model
+
+
+def freest(net: Layer, xs: list[Tensor]) -> tuple[ModelProto, bool]:
+    """With as many free axes as it allows. Also whether the batch is one."""
+    names = [f"input{i}" if xs[1:] else "input" for i in range(len(xs))]
+    maps = {
+        name: {i: f"size{i}" for i in range(2, x.ndim())} for name, x in zip(names, xs, strict=True)
+    }
+    tokens = {name: {1: "tokens"} for name, x in zip(names, xs, strict=True) if x.ndim() == 3}
+    for axes in *filter(lambda axes: any(axes.values()), (maps, tokens)), {}:
+        with contextlib.suppress(NotFree if not axes else ValueError):
+            return export(net, xs, dynamic_axes=axes), True
+    return export(net, xs, dynamic_batch=False), False

@@ -86,8 +86,8 @@ def _stored(n: Call, codes: Array, scale: Array, zero: Any) -> Tensor:
     for t in n.memo["tensors"]:
         if t.device is not n.device:
             t.to_device(n.device)
-    op: Weights = n.memo["op"]
-    return call(op, *n.memo["tensors"])
+    result: Tensor = call(n.memo["op"], *n.memo["tensors"])
+    return result
 
 
 def _dequantize(n: Call) -> Tensor:

@@ -71,6 +71,7 @@ def run(options: Namespace) -> None:
 def _first(name: str, folder: Path, options: Namespace) -> Row:
     """From a new process's imports to its first answer. The first round compiles the bytecode."""
     cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+
     def seconds(function: str) -> float:
         arguments = f"benchmarks.{function}", str(folder), str(options.threads)
         command = [sys.executable, "-c", _FIRST_ANSWER, *arguments]
