@@ -15,6 +15,7 @@ from benchmarks.suites import (
     attention,
     changing,
     chart,
+    foreign,
     imported,
     imports,
     inference,
@@ -68,9 +69,12 @@ def _parser() -> ArgumentParser:
             run(options)
 
         command.set_defaults(run=run_selected)
-        add = command.add_argument
         listing = f"names or globs (default: {' '.join(default)}) among: {', '.join(names)}"
-        add("names", nargs="*", default=default, metavar="NAME", help=listing)
+        command.add_argument("names", nargs="*", default=default, metavar="NAME", help=listing)
+        return timed(command, seconds)
+
+    def timed(command: ArgumentParser, seconds: float | None) -> ArgumentParser:
+        add = command.add_argument
         add("--rounds", type=_positive, default=5, help="turns for each side (default: 5)")
         add("--threads", type=_positive, default=len(os.sched_getaffinity(0)), help="for each side")
         add("--json", type=Path, metavar="FILE", help="also save the results")
@@ -108,6 +112,12 @@ def _parser() -> ArgumentParser:
     suite("imported", imported.run, imported.WORKLOADS, seconds=0.6)
     suite("loading", loading.run, loading.CASES, seconds=None)
     suite("import", imports.run, imports.PRELUDES, seconds=None)
+
+    opened = commands.add_parser(
+        "opencv", help=foreign.run.__doc__, description=foreign.run.__doc__
+    )
+    opened.add_argument("names", nargs="+", type=Path, metavar="FILE", help=".cfg or .prototxt")
+    timed(opened, 0.2).set_defaults(run=foreign.run)
 
     drawing = commands.add_parser("chart", help=chart.run.__doc__, description=chart.run.__doc__)
     drawing.add_argument("results", nargs="+", type=Path, metavar="JSON", help="one per series")

@@ -26,7 +26,6 @@ def task_of(data: Path | None, model: str | None) -> str:
         return "detect"
     if data and has_masks(data):
         return "segment"
-    # Class folders, as ImageNet's, may have boxes too.
     return "detect" if data and not model and has_boxes(data) else "classify"
 
 

@@ -70,7 +70,9 @@ def _inner_product(step: Step, p: Any, x: Tensor) -> Tensor:
 def _pooling(step: Step, p: Any, x: Tensor) -> Tensor:
     rank = checks.spatial_rank("its input", x.shape)
     if p.global_pooling:
-        return autograd.globalaveragepool(x) if p.pool == "AVE" else x.max(range(2, 2 + rank), True)
+        return (
+            autograd.globalaveragepool(x) if p.pool == "AVE" else x.max([*range(2, 2 + rank)], True)
+        )
     how: dict[str, Any] = {
         "stride": _sides(p, "stride", p.stride, 1, rank),
         "padding": [(n, n) for n in _sides(p, "pad", p.pad, 0, rank)],
@@ -123,7 +125,7 @@ def _by_channel(step: Step, p: Any, x: Tensor, filler: Any, usual: float) -> Ten
 
 
 def _normalize(step: Step, p: Any, x: Tensor) -> Any:
-    squares = (x * x).sum(range(1, x.ndim()) if p.across_spatial else 1, True)
+    squares = (x * x).sum([*range(1, x.ndim())] if p.across_spatial else 1, True)
     return x / (squares + p.eps).sqrt() * _by_channel(step, p, x, p.scale_filler, 1)
 
 
@@ -138,7 +140,7 @@ def _lrn(step: Step, p: Any, x: Tensor) -> Any:
 
 
 def _mvn(step: Step, p: Any, x: Tensor) -> Any:
-    axes = range(1 if p.across_channels else 2, x.ndim())
+    axes = [*range(1 if p.across_channels else 2, x.ndim())]
     y = x - x.mean(axes, True)
     return y / (x.std(axes, True) + p.eps) if p.normalize_variance else y
 
@@ -172,12 +174,12 @@ def _reshape(step: Step, p: Any, x: Tensor) -> Tensor:
 
 
 def _crop(step: Step, p: Any, x: Tensor, like: Tensor) -> Tensor:
-    axes = range(_axis(p.axis, x), x.ndim())
+    axes = [*range(_axis(p.axis, x), x.ndim())]
     starts = list(p.offset if len(p.offset) > 1 else (p.offset or (0,)) * len(axes))
     ends = [start + like.shape[i] for start, i in zip(starts, axes, strict=True)]
     if min(starts) < 0 or any(end > x.shape[i] for end, i in zip(ends, axes, strict=True)):
         raise ValueError(f"cannot take {like.shape} from {x.shape} at {starts}")
-    return autograd.slice(x, starts, ends, list(axes))
+    return autograd.slice(x, starts, ends, axes)
 
 
 def _interp(step: Step, p: Any, x: Tensor, like: Tensor | None = None) -> Tensor:
@@ -197,7 +199,7 @@ def _argmax(step: Step, p: Any, x: Tensor) -> Tensor:
 
 
 def _reduction(step: Step, p: Any, x: Tensor) -> Any:
-    axes = range(_axis(p.axis, x), x.ndim())
+    axes = [*range(_axis(p.axis, x), x.ndim())]
     x = x.abs() if p.operation == "ASUM" else x * x if p.operation == "SUMSQ" else x
     return (x.mean(axes) if p.operation == "MEAN" else x.sum(axes)) * p.coeff
 

@@ -89,8 +89,9 @@ class Step(Layer):
             with immediately():
                 t = self.store.blob(self.spec, len(self.names), shape, x, filler, usual)
                 if name.startswith("running"):
-                    t.stores_grad = t.requires_grad = False
-                    self.register_buffer(name, t)
+                    self.register_buffer(
+                        name, Tensor(data=t.numpy(), device=t.device, requires_grad=False)
+                    )
                 else:
                     setattr(self, name, t)
             self.names = (*self.names, name)

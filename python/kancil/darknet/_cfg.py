@@ -103,7 +103,7 @@ def parse(text: str) -> list[Section]:
         key, equals, value = line.partition("=")
         if line[0] == "[" and line[-1] == "]":
             sections.append(Section(line[1:-1], number))
-        elif not (equals and sections):
+        elif not (equals and sections and key.isidentifier()):
             raise ValueError(f"line {number}: {line[:40]!r} is neither a [section] nor its option")
         elif key not in sections[-1].options:
             sections[-1].options[key], sections[-1].lines[key] = value, number

@@ -64,6 +64,9 @@ def yolo_loss(head: Anchored, x: Tensor, decoded: Tensor, truth: Tensor, size: S
     own, true_box = autograd.gather_elements(raw, places, 1), [*true[..., 1:].unbind(3)]
     centres, sides = head.boxes(own, corners, x, size)
     placing = _ciou_loss([*centres.unbind(3), *sides.clip(max=4).unbind(3)], true_box)
+    # CIoU has next to no gradient for a box that is far too large or too small.
+    misfit = ((sides + _TINY).log() - (true[..., 3:] + _TINY).log()).abs()
+    placing = placing + autograd.relu(misfit - 1).sum(3)
 
     def logits(t: Tensor) -> Tensor:
         return (t + 1e-12).log() - (1 - t + 1e-7).log() if head.squashed else t

@@ -1,4 +1,4 @@
-"""Inference in ONNX Runtime and OpenVINO. Each is imported only by the worker that runs it."""
+"""ONNX Runtime, OpenVINO and OpenCV. Each is imported only by the worker that runs it."""
 
 import os
 import sys
@@ -41,3 +41,21 @@ def openvino(folder: str, precision: str, threads: int) -> Step:
     request.set_input_tensor(ov.Tensor(np.load(Path(folder, exported.INPUT))))
     exported.check(request.infer()[0], folder, precision)
     return lambda: request.infer(share_outputs=True)
+
+
+def opencv(source: str, shape: list[int], threads: int) -> Step:
+    import cv2
+
+    cv2.setNumThreads(threads)
+    weights = Path(source).with_suffix(".weights" if source.endswith(".cfg") else ".caffemodel")
+    net, x = (
+        cv2.dnn.readNet(str(weights), source),
+        np.random.default_rng(0).random(shape, np.float32),
+    )
+    outputs = net.getUnconnectedOutLayersNames()
+
+    def step() -> object:
+        net.setInput(x)
+        return net.forward(outputs)
+
+    return step

@@ -15,7 +15,7 @@ from kancil.data._text import read_text
 
 _PART = re.compile(r"(?<![a-z])(train(?:ing|val)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])")
 _NAMES = re.compile(r"(.*\.names|_?classes\.txt|labels\.txt|_darknet\.labels|data(set)?\.ya?ml)")
-_YOLO_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4}")
+_YOLO_LINE = re.compile(rb"[\xef\xbb\xbf\xfe\xff]*\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4}")
 _COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
 _PEEKED, _PEEKED_BYTES = 20, 1 << 16
 _T = TypeVar("_T")
@@ -57,6 +57,11 @@ class Folder:
         return self._by_stem.get(_layout.name_as_text(stem), [])
 
     def has_boxes(self) -> bool:
+        """Not if the images lie in class folders, which may come with boxes too."""
+        names = {x.parent.name for paths in self._by_stem.values() for x in paths}
+        if sum(not self.part_of(Path(name)) for name in names) > 1:
+            return False
+
         def spaced(paths: list[Path]) -> Iterator[bytes]:
             return map(_head, paths[:: len(paths) // _PEEKED + 1])
 

@@ -1,0 +1,1 @@
+"""Darknet, Caffe and detection."""
