@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 from kancil import autograd, data, inference, sonnx
@@ -35,6 +36,17 @@ def test_a_wrong_shape_is_refused(dense):
 def test_shapes_may_depend_on_values(tmp_path):
     sonnx.save(model_of([node("NonZero", "x")], [4]), tmp_path / "m.onnx")
     assert inference.load(tmp_path / "m.onnx")(np.float32([0, 2, 0, 1])).tolist() == [[1, 3]]
+
+
+def test_integer_inputs_are_warmed_up_as_integers(tmp_path):
+    proto = model_of([node("Gather", "W,x")], ["n", 3], W=W)
+    proto.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    sonnx.save(proto, tmp_path / "m.onnx")
+    loaded, ids = inference.load(tmp_path / "m.onnx"), np.array([[5, 0, 2]])
+    warm = [*loaded.net._replayer.recorded]
+    for _ in range(3):
+        np.testing.assert_array_equal(loaded(ids), W[ids])
+    assert [*loaded.net._replayer.recorded] == warm
 
 
 def test_a_run_folder_and_its_int8_export(tmp_path, monkeypatch, capsys):

@@ -52,14 +52,19 @@ class Loaded:
                 result = self.net(*xs)
         ys = [y.numpy() for y in (result if isinstance(result, list) else [result])]
         if self._rep:
-            dtypes = [self._rep._body.dtypes.get(port.name) for port in self._rep.outputs]
+            dtypes = self._dtypes(self._rep.outputs)
             ys = [np.asarray(y, dtype) for y, dtype in zip(ys, dtypes, strict=True)]
         return ys[0] if len(ys) == 1 else ys
 
+    def _dtypes(self, ports: list[Any]) -> list[Any]:
+        return [self._rep._body.dtypes.get(port.name) for port in ports]
+
     def warm_up(self, *shapes: Shape) -> None:
         """Records the step for inputs of these shapes now, and not in the first such call."""
+        dtypes = iter(self._dtypes(self._rep.inputs) if self._rep else [])
+        zeros = [np.zeros(shape, next(dtypes, np.float32)) for shape in shapes]
         for _ in range(2):  # a shape may have to recur
-            self(*(np.zeros(shape, np.float32) for shape in shapes))
+            self(*zeros)
             steps = self.net._replayer.recorded[:1] if self.net._replayer else []
             if all([x.shape for x in step.shapes[1]] == [*shapes] for step in steps):
                 break
