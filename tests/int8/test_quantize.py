@@ -94,6 +94,26 @@ class Dense(model.Model):
         return self.second(autograd.relu(self.first(x)))
 
 
+class Gated(Dense):
+    def forward(self, x):
+        return self.second((self.first(x) > 0).as_type(tensor.float32)) + x[:, 1:2] * 1e-3
+
+
+@pytest.mark.parametrize(("kind", "gain"), [(Dense, 0), (Gated, 1)])
+def test_a_layer_whose_error_is_unknown_stays_in_float(kind, gain):
+    x = noise(64, 8) * np.float32([1e4] + [1] * 7)
+    net = built(kind(), x)
+    net.first.W.copy_from_numpy(net.first.W.numpy() * np.float32([[1e-4]] + [[1]] * 7))
+    small = inference.quantize(net, [x * gain])
+    assert "first   float32  unknown" in small.report()
+    assert error(answer(small, x), answer(net, x)) < 0.05
+
+
+def test_labels_are_left_out_for_an_onnx_model(net):
+    small = inference.quantize(sonnx.SONNXModel(sonnx.export(net, [X])), [(X, np.zeros(48))])
+    assert error(small(tensor.from_numpy(X))[0].numpy(), answer(net)) < 0.05
+
+
 def test_a_model_in_training_is_left_as_it_was():
     net = built(Branches()).train()
     before = {name: t.numpy() for name, t in net.get_states().items()}

@@ -36,7 +36,7 @@ def _limit(sizes: Array) -> float:
 class Grid(NamedTuple):
     scale: np.float32
     zero: int
-    damage: float  # to the outputs, as a share of their squares
+    damage: float  # to the outputs, as a share of their squares. NaN if nothing tells it
 
     def rounded(self, x: Array) -> Array:
         return np.asarray(np.rint(x / self.scale).clip(-self.zero, 255 - self.zero) * self.scale)
@@ -89,6 +89,8 @@ class Seen:
         values, weights = values[inside], weights[inside]
         # A value that no gradient reached may matter for the next input.
         steady = weights + (weights.mean() if weights.any() else 1)
+        # Zeros tell no range, and a threshold or an argmax passes no gradient.
+        energy = energy if weights.any() else math.nan
 
         def fitted(below: float, above: float) -> tuple[float, float, float, Grid]:
             scale = np.float32(max((below + above) / 255, 1e-20) if below + above else 1)

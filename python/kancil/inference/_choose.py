@@ -56,7 +56,8 @@ def _rounded(net: Network, node: Node, x: Seen, y: Seen, step: float, energy: fl
     phases = math.prod(node.attributes["strides"]) if node.op == "ConvTranspose" else 1
     drift = (errors.sum(3) @ mean.reshape(each)).ravel() / phases
     noise = (np.square(errors).sum(3) @ variance.reshape(each)).ravel() / phases
-    return _Rounded(codes, scales.ravel(), bias - drift, float(noise @ slopes) / energy)
+    damage = float(noise @ slopes) / energy if slopes.any() else math.nan
+    return _Rounded(codes, scales.ravel(), bias - drift, damage)
 
 
 class _Chooser:

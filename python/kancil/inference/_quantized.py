@@ -23,7 +23,7 @@ from kancil.inference._mode import evaluating
 from kancil.inference._network import Array, Network
 from kancil.layer import Layer
 from kancil.model import Model
-from kancil.sonnx._backend import SingaRep
+from kancil.sonnx._backend import SingaRep, SONNXModel
 from kancil.sonnx._export import freest
 from kancil.tensor import Tensor, from_numpy
 from kancil.tensor._base import check_tensors
@@ -117,7 +117,8 @@ class Quantized(Model):
         width = max((len(x.layer) for x in self.layers), default=5)
         lines = [f"{'Layer':{width}}  Runs in  Error"]
         lines += [
-            f"{x.layer:{width}}  {'int8' if x.int8 else 'float32':7}  {x.error:.1%}"
+            f"{x.layer:{width}}  {'int8' if x.int8 else 'float32':7}  "
+            + ("unknown" if np.isnan(x.error) else f"{x.error:.1%}")
             for x in self.layers
         ]
         count = sum(x.int8 for x in self.layers)
@@ -125,13 +126,20 @@ class Quantized(Model):
         return "\n".join([*lines, "", f"{count} of {len(self.layers)} layers are int8. {agrees}"])
 
 
+def _input_count(net: Any) -> int | None:
+    if type(net).forward is SONNXModel.forward:
+        return len(net.sg_ir.inputs)
+    if type(net).__module__ == "kancil.pytorch._module":  # whose import needs PyTorch
+        return len(net._source._dtypes)
+    kinds = [p.kind for p in inspect.signature(net.forward).parameters.values()]
+    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) or None
+
+
 def _arrays(net: Layer, batches: Iterable[Any]) -> Iterator[list[Array]]:
     """Of (images, labels), what `forward` does not take is left out."""
     if isinstance(batches, np.ndarray | Tensor):
         raise TypeError("quantize: batches must be several, as in [x], and not one array")
-    kinds = [p.kind for p in inspect.signature(net.forward).parameters.values()]
-    count = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) or None
-    taken = 0
+    count, taken = _input_count(net), 0
     for i, batch in enumerate(itertools.islice(batches, _MOST_BATCHES)):
         given = batch[:count] if isinstance(batch, tuple | list) else [batch]
         arrays = [np.array(by_value("quantize", x)) for x in given]
@@ -163,7 +171,7 @@ def quantize(net: Layer, batches: Iterable[Any]) -> Quantized:
     if not (given := list(_arrays(net, batches))):
         raise ValueError("quantize: needs at least one calibration batch that is not empty")
     if net._awaits_input() or not (held := [*net._held_tensors().values()]):
-        raise ValueError("quantize: the model has no weights yet: train it, or load them")
+        raise ValueError("quantize: the model has no weights yet, or they are already quantized")
     device, places = held[0].device, itertools.count()
     model, free = freest(net, [from_numpy(x, device) for x in given[0]])
     chunks, expected = list(_chunks(given)) if free else given, []
