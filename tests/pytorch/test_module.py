@@ -1,13 +1,14 @@
 """`from_module` and `state_dict`."""
 
 import copy
+import logging
 import types
 
 import numpy as np
 import pytest
 
 import kancil
-from kancil import autograd, model, opt, tensor
+from kancil import autograd, inference, model, opt, tensor
 from pytorch.harness import assert_close, torch, widened
 from pytorch.test_loops import Reverse, hooked, small
 
@@ -175,3 +176,14 @@ def test_bad_arguments():
         kancil.pytorch.from_module(small(), [np.ones(3)])
     with pytest.raises(TypeError, match="from_module made"):
         kancil.pytorch.state_dict(model.Model())
+
+
+def test_it_is_quantized_from_labelled_batches_without_logging(caplog, monkeypatch):
+    pytest.importorskip("onnx")
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    module, x = nn.Linear(8, 16), torch.randn(32, 5, 8)
+    net = kancil.pytorch.from_module(module, (x,))
+    y = inference.quantize(net, [(x.numpy(), np.zeros(32))])(given(x))
+    np.testing.assert_allclose(y.numpy(), module(x).detach(), atol=0.3)
+    assert not [x for x in caplog.records if x.levelno >= logging.WARNING]

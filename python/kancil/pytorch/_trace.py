@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -73,6 +74,21 @@ def _same_autocast_depth() -> Iterator[None]:
             pass
 
 
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Fakes log each error that they raise, and an export tries many shapes that must fail."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+
+    def keeps(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    log.addFilter(keeps)
+    try:
+        yield
+    finally:
+        log.removeFilter(keeps)
+
+
 def trace(function: Callable[..., Sequence[Any]], tensors: Sequence[Foreign], mode: Mode) -> Any:
     """A GraphModule, before any decomposition that Kancil does not need. Each op has its Mode."""
 
@@ -99,6 +115,7 @@ def trace(function: Callable[..., Sequence[Any]], tensors: Sequence[Foreign], mo
     try:
         with (
             _same_autocast_depth(),
+            _unlogged(),
             torch.inference_mode(False),
             torch.enable_grad(),
             # The caller's hooks, such as those of a checkpoint, must not count the fakes.
