@@ -193,3 +193,17 @@ def test_weights_that_do_not_fit(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(ValueError, match="cut short"):
         caffe.load(prototxt, weights)
+
+
+def test_a_reshape_to_one_keeps_only_a_batch(tmp_path):
+    def reshape(dims, bottom="x", top="y"):
+        return layer("Reshape", f"reshape_param {{ shape {{ dim: {dims} }} }}", bottom, top)
+
+    single = INPUT.replace("[2,", "[1,")
+    for text, start, x, shape in [
+        (reshape([1, 4, -1]), single, X, (2, 4, 108)),
+        (reshape([1, 4, -1]), INPUT, X, (1, 4, 216)),
+        (reshape([4, -1], top="a") + reshape([1, 4, -1], "a"), single, X[:1], (1, 4, 108)),
+    ]:
+        y = answer(caffe.load(*written(tmp_path, text, start)), x)
+        np.testing.assert_array_equal(y, x.reshape(shape))

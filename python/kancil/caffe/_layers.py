@@ -168,8 +168,10 @@ def _reshape(step: Step, p: Any, x: Tensor) -> Tensor:
     middle = [n or x.shape[i] for i, n in enumerate(p.shape.dim, start)]
     shape = [*x.shape[:start], *middle, *x.shape[end:]]
     # Converters write the batch of their example where they mean any.
-    if p.shape.dim[:1] == (1,) and not start:
-        shape[0] = len(x) if -1 in shape or math.prod(shape) != x.size() else 1
+    if step.store:
+        step.single = x.shape[:1] == p.shape.dim[:1] == (1,) and not start
+    if step.single:
+        shape[0] = len(x)
     return x.reshape(shape)
 
 

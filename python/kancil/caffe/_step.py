@@ -77,6 +77,7 @@ class Step(Layer):
     """Its blobs are `W` and `b`, or a batch norm's `running_mean` and `running_var`."""
 
     store: Store | None = None
+    single = False  # a Reshape from one example to one, at the file's input shapes
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
