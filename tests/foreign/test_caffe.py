@@ -172,6 +172,9 @@ def test_a_file_as_editors_save_it(tmp_path):
         (layer("TanH", "", "w"), "line 2: .*reads \\['w'\\]"),
         (layer("TanH", "", "x x"), "line 2: .*2 bottoms"),
         (conv(10**9), "line 2: .*limit"),
+        (layer("Pooling", "pooling_param { kernel_size: 1 stride: 2 }"), "line 2: .*outside"),
+        (layer("Interp", "interp_param { height: 3 }"), "line 2: .*3 and None"),
+        (layer("BatchNorm", "phase: TRAIN"), "line 2: .*phase: TRAIN"),
     ],
 )
 def test_what_cannot_run_is_named_with_its_line(tmp_path, text, message):

@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from kancil import autograd
 from kancil._engine import checks
 from kancil._engine.ir import Shape
@@ -79,6 +81,10 @@ def _pooling(step: Step, p: Any, x: Tensor) -> Tensor:
         "ceil_mode": p.ceil_mode and p.round_mode == "CEIL",
     }
     kernel = _sides(p, "kernel", p.kernel_size, None, rank)
+    if how["ceil_mode"] and not np.any(how["padding"]):  # Caffe keeps such a window
+        sides = zip(x.shape[2:], kernel, how["stride"], strict=True)
+        if any(math.ceil((n - k) / stride) * stride >= n for n, k, stride in sides):
+            raise ValueError(f"its last window lies outside {x.shape}: give round_mode: FLOOR")
     if p.pool == "MAX":
         return autograd.max_pool(x, kernel, **how)
     return autograd.avg_pool(x, kernel, count_include_pad=True, **how)
@@ -187,6 +193,8 @@ def _crop(step: Step, p: Any, x: Tensor, like: Tensor) -> Tensor:
 def _interp(step: Step, p: Any, x: Tensor, like: Tensor | None = None) -> Tensor:
     if p.pad_beg or p.pad_end or p.shrink_factor < 1:
         raise ValueError("pad_beg, pad_end and a shrink_factor below 1 are not supported")
+    if (p.height is None) != (p.width is None):
+        raise ValueError(f"needs both a height and a width, not {p.height} and {p.width}")
     size = [(n - 1) // p.shrink_factor * p.zoom_factor + 1 for n in x.shape[2:]]
     size = list(like.shape[2:]) if like is not None else [p.height, p.width] if p.height else size
     return resize(x, None, size, "linear", True)

@@ -108,6 +108,8 @@ def read_prototxt(path: Path, known: Container[str]) -> tuple[dict[str, Shape], 
             shapes += given * len(spec.tops) if len(given) == 1 else given
         elif kind not in known or layer.blobs:
             raise spec.refuse("has blobs in the text" if layer.blobs else _DEPLOY)
+        elif kind in ("BatchNorm", "Dropout") and getattr(layer, "phase", 0):
+            raise spec.refuse("phase: TRAIN is not supported, and changes the result")
         else:
             specs.append(spec)
     if not (names and len(set(names)) == len(names) == len(shapes)):
