@@ -101,6 +101,8 @@ def test_ssd(tmp_path):
     files = written(tmp_path, text)
     ours, theirs = answer(caffe.load(*files))[0, 0], opencv(files)[0, 0]
     assert len(ours) == 40
+    named = caffe.load(*files)(tensor.from_numpy(X), outputs=["moves0", "y"])
+    assert [*named] == ["moves0", "y"] and np.allclose(named["y"].numpy(), ours, atol=1e-5)
     np.testing.assert_allclose(
         ours[np.argsort(ours[:, 2])], theirs[np.argsort(theirs[:, 2])], 0, 1e-4
     )
@@ -210,3 +212,9 @@ def test_a_reshape_to_one_keeps_only_a_batch(tmp_path):
     ]:
         y = answer(caffe.load(*written(tmp_path, text, start)), x)
         np.testing.assert_array_equal(y, x.reshape(shape))
+
+
+def test_a_blob_inside_a_batch_norm_is_not_its_stale_input(tmp_path):
+    text = conv(2) + layer("BatchNorm", "", "y") + layer("Scale", "", "y", "z")
+    with pytest.raises(ValueError, match="inside a batch norm"):
+        caffe.load(*written(tmp_path, text))(tensor.from_numpy(X), outputs=["y"])

@@ -74,6 +74,9 @@ class Caffe(Model):
         self._finders = tuple(spec for spec in specs if spec.type == "DetectionOutput")
         self._last_readers = {name: i for i, spec in enumerate(specs) for name in spec.bottoms}
 
+    def _asked(self, outputs: Sequence[str] | None) -> Sequence[str]:
+        return [outputs] if isinstance(outputs, str) else outputs or self._outputs
+
     def forward(self, *inputs: Tensor, outputs: Sequence[str] | None = None) -> dict[str, Tensor]:
         """`outputs` names other blobs to return."""
         check_tensors("Caffe", *inputs)
@@ -82,8 +85,7 @@ class Caffe(Model):
                 f"Caffe: the inputs are {self.inputs}, not {[x.shape for x in inputs]}"
             )
         raw = {top: spec.bottoms for spec in self._finders for top in spec.tops}
-        asked = [outputs] if isinstance(outputs, str) else outputs or self._outputs
-        wanted = [name for top in asked for name in raw.get(top, [top])]
+        wanted = [name for top in self._asked(outputs) for name in raw.get(top, [top])]
         blobs, steps = dict(zip(self.inputs, inputs, strict=True)), [*self.layers.values()]
         for i, step in enumerate(steps):
             if i - 1 in self._joined:
@@ -94,6 +96,7 @@ class Caffe(Model):
                     check_detection(spec.settings, *xs)
                     continue
                 if i in self._joined:
+                    blobs = {k: t for k, t in blobs.items() if k not in spec.tops}
                     y, tops = (
                         batch_norm(step, spec.settings, xs[0], steps[i + 1]),
                         steps[i + 1].spec.tops,
@@ -115,12 +118,13 @@ class Caffe(Model):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inner = self._training or current.training is not None or current.scope.records
         blobs = super().__call__(*args, **kwargs)
-        if inner or not self._finders or kwargs.get("outputs"):
+        if inner or not self._finders:
             return blobs
-        for spec in self._finders:
+        asked = self._asked(kwargs.get("outputs"))
+        for spec in (x for x in self._finders if {*x.tops} & {*asked}):
             found = detections(spec.settings, *(blobs[name] for name in spec.bottoms))
             blobs = blobs | dict.fromkeys(spec.tops, found)
-        return {name: blobs[name] for name in self._outputs}
+        return {name: blobs[name] for name in asked}
 
     def train_one_batch(self, *args: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Takes the inputs and then the targets, and returns (outputs, loss)."""
