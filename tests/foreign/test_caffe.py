@@ -218,3 +218,19 @@ def test_a_blob_inside_a_batch_norm_is_not_its_stale_input(tmp_path):
     text = conv(2) + layer("BatchNorm", "", "y") + layer("Scale", "", "y", "z")
     with pytest.raises(ValueError, match="inside a batch norm"):
         caffe.load(*written(tmp_path, text))(tensor.from_numpy(X), outputs=["y"])
+
+
+@pytest.mark.parametrize("axis", [1, 2, -1])
+def test_the_loss_follows_the_softmaxs_axis(tmp_path, axis):
+    net = caffe.load(*written(tmp_path, layer("Softmax", f"softmax_param {{ axis: {axis} }}")))
+    out, p = net(tensor.from_numpy(X)), np.exp(X) / np.exp(X).sum(axis, keepdims=True)
+    for y in X.argmax(axis).astype("i4"), np.float32(X.max(axis, keepdims=True) == X):
+        loss = net.loss(out, tensor.from_numpy(y)).item()
+        assert loss == pytest.approx(-np.log(p.max(axis)).mean(), 1e-4)
+
+
+def test_a_globally_pooled_classifier_takes_a_label_for_each_image(tmp_path):
+    text = layer("Pooling", "pooling_param { global_pooling: true }") + layer("Softmax", "", "y")
+    net, e = caffe.load(*written(tmp_path, text)), np.exp(X.max((2, 3)))
+    loss = net.loss(net(tensor.from_numpy(X)), tensor.from_numpy([3, 1])).item()
+    assert loss == pytest.approx(-np.log(e[[0, 1], [3, 1]] / e.sum(1)).mean(), 1e-4)

@@ -141,16 +141,19 @@ class Caffe(Model):
         """
         if len(targets) != len(out):
             raise ValueError(f"Caffe: needs a target for each of {[*out]}, not {len(targets)}")
-        makers = {top: x.spec.type for x in self.layers.values() for top in x.spec.tops}
+        makers = {top: x.spec for x in self.layers.values() for top in x.spec.tops}
 
         def cost(name: str, y: Tensor) -> Tensor:
-            if makers.get(name) == "Softmax":
-                return autograd.softmax_cross_entropy((out[name] + 1e-30).log(), y)
-            same = y.shape == out[name].shape
-            return (
-                autograd.mse_loss(out[name], y)
-                if same
-                else autograd.softmax_cross_entropy(out[name], y)
-            )
+            x, maker = out[name], makers.get(name)
+            if maker and maker.type == "Softmax":
+                axis = maker.settings.axis % x.ndim()
+                order = [i for i in range(x.ndim()) if i != axis]
+                order.insert(1, axis)
+                y = y.permute(order) if y.shape == x.shape else y
+                x = (x.permute(order) + 1e-30).log()
+            elif y.shape == x.shape:
+                return autograd.mse_loss(x, y)
+            pooled = y.ndim() <= 2 and {*x.shape[2:]} == {1}
+            return autograd.softmax_cross_entropy(x.flatten(1) if pooled else x, y)
 
         return autograd.sum(*map(cost, out, targets))
