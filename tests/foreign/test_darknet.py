@@ -104,6 +104,8 @@ def test_a_tree_multiplies_down_its_branches(tmp_path):
     p[:, 2] *= p[:, 1, 1:]
     net = darknet.load(*written(tmp_path, layers + "[softmax] tree=t.tree"))
     np.testing.assert_allclose(answer(net, X), p.reshape(2, 6), 1e-4)
+    loss = net.loss(net(tensor.from_numpy(X)), tensor.from_numpy([4, 1])).item()
+    assert loss == pytest.approx(-np.log(p[0, 2, 0] * p[1, 0, 1]) / 2, 1e-4)
 
 
 def test_yolov1s_boxes(tmp_path):

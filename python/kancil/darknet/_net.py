@@ -137,5 +137,6 @@ class Darknet(Model):
     def loss(self, out: Tensor, y: Tensor) -> Tensor:
         """If it is no detector: the cross-entropy after [softmax], or else the squared error."""
         if any(isinstance(x, _heads.Softmax) for x in self.layers[-2:]):
-            return autograd.softmax_cross_entropy((out + 1e-30).log(), y)
+            total = out.sum(1).log().mean()  # which is not 0 for a tree or groups
+            return autograd.sub(autograd.softmax_cross_entropy((out + 1e-30).log(), y), total)
         return autograd.mse_loss(out, y)
