@@ -201,6 +201,21 @@ def test_each_kind_of_head_learns_its_boxes(tmp_path, name):
     assert min(np.abs(found.boxes - [14, 4, 20, 10]).max(1)) < 1.5
 
 
+@pytest.mark.parametrize(
+    ("column", "value"), [(0, 2), (0, -1), (0, 0.5), (1, 12), (2, np.nan), (3, -0.2), (4, 6)]
+)
+def test_a_bad_box_is_refused_by_a_recorded_step(tmp_path, column, value):
+    net = darknet.load(*written(tmp_path, NETWORKS["v7"]))
+    x, boxes = tensor.from_numpy(X), np.float32([[[1, 0.5, 0.5, 1, 0.2]]] * 2)
+    net.set_optimizer(opt.SGD(0.01))
+    net.compile([x], use_graph=True)
+    for _ in range(3):
+        net(x, tensor.from_numpy(boxes))
+    boxes[1, 0, column] = value
+    with pytest.raises(ValueError, match=r"from 0 to 1, .* box 0 of image 1"):
+        net(x, tensor.from_numpy(boxes))
+
+
 def test_nms():
     boxes = np.float32([[0, 0, 10, 10], [1, 0, 11, 10], [6, 0, 16, 10], [1, 0, 11, 10]])
     given = [tensor.from_numpy(x) for x in (boxes, np.float32([0.5, 0.9, 0.7, 0.6]))]

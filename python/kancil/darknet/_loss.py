@@ -8,8 +8,10 @@ All others learn an objectness of 0, unless they overlap a true box by `ignore_t
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kancil import autograd
 from kancil._engine.ir import Shape
@@ -51,6 +53,18 @@ def _matched(head: Anchored, anchors: Tensor, sides: Tensor) -> Tensor:
     alike = shared / (areas[0] + areas[1] - shared)
     chosen = autograd.max(alike >= alike.max(2, keepdims=True), alike > head.matched_above)
     return autograd.gather(chosen * (shared > 0), 2, constant(head.mask, sides))
+
+
+def check_boxes(rows: NDArray[Any], classes: int) -> None:
+    """On the host, since the loss would learn from any numbers. A box may overhang the image."""
+    good = np.isin(rows[..., 0], np.arange(classes))
+    good &= ((rows[..., 1:] >= [-1, -1, 0, 0]) & (rows[..., 1:] <= 2)).all(2)
+    if not good.all():
+        image, row = np.argwhere(~good)[0]
+        raise ValueError(
+            f"Darknet: a box needs a class from 0 to {classes - 1}, and its centre and sides as "
+            f"fractions of the image, but box {row} of image {image} is {rows[image, row]}"
+        )
 
 
 def yolo_loss(head: Anchored, x: Tensor, decoded: Tensor, truth: Tensor, size: Shape) -> Tensor:

@@ -8,11 +8,12 @@ from typing import Any
 
 from kancil import autograd
 from kancil._engine.ir import Shape
+from kancil._engine.mode import current
 from kancil.darknet import _heads, _layers
 from kancil.darknet._cfg import Section, as_text
 from kancil.darknet._heads import Anchored, Head
 from kancil.darknet._layers import Stage
-from kancil.darknet._loss import yolo_loss
+from kancil.darknet._loss import check_boxes, yolo_loss
 from kancil.model import Model
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
@@ -108,6 +109,13 @@ class Darknet(Model):
     def forward(self, x: Tensor) -> Any:
         """The boxes, or the last layer's result."""
         return self._decoded(self._results(x), x.shape[2:])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        y = args[1] if args[1:] else kwargs.get("y")
+        if isinstance(y, Tensor) and y.shape[2:] == (5,) and not current.scope.records:
+            for classes in {head.classes for head in self._heads()}:
+                check_boxes(y.numpy(), classes)
+        return super().__call__(*args, **kwargs)
 
     def train_one_batch(self, x: Tensor, y: Tensor) -> tuple[Any, Tensor]:
         """Returns (output, loss). A detector's `y` is (N, boxes, 5), padded with rows of zeros.
