@@ -234,3 +234,9 @@ def test_a_globally_pooled_classifier_takes_a_label_for_each_image(tmp_path):
     net, e = caffe.load(*written(tmp_path, text)), np.exp(X.max((2, 3)))
     loss = net.loss(net(tensor.from_numpy(X)), tensor.from_numpy([3, 1])).item()
     assert loss == pytest.approx(-np.log(e[[0, 1], [3, 1]] / e.sum(1)).mean(), 1e-4)
+
+
+def test_too_many_weights_are_refused_before_any_is_made(tmp_path, monkeypatch):
+    monkeypatch.delattr("kancil.caffe._step.parameter")
+    with pytest.raises(ValueError, match=r"line 3: .*limit"):
+        written(tmp_path, conv(10**4) + conv(10**4, "y", "z"))

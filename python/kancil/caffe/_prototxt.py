@@ -108,7 +108,7 @@ def read_prototxt(path: Path, known: Container[str]) -> tuple[dict[str, Shape], 
             shapes += given * len(spec.tops) if len(given) == 1 else given
         elif kind not in known or layer.blobs:
             raise spec.refuse("has blobs in the text" if layer.blobs else _DEPLOY)
-        elif kind in ("BatchNorm", "Dropout") and getattr(layer, "phase", 0):
+        elif kind in ("BatchNorm", "Dropout") and getattr(layer, "phase", False):
             raise spec.refuse("phase: TRAIN is not supported, and changes the result")
         else:
             specs.append(spec)

@@ -14,9 +14,27 @@ from kancil._engine.ir import Shape
 from kancil.caffe._prototxt import Spec
 from kancil.layer import Layer
 from kancil.layer._base import parameter
-from kancil.tensor import Tensor
+from kancil.tensor import Tensor, zeros
 
 _MOST_WEIGHTS = 1 << 29  # which is all that a .caffemodel can hold
+
+
+class Tally:
+    """It stands for a Store in a first pass, whose blobs have only shapes."""
+
+    def __init__(self) -> None:
+        self._shared: set[str] = set()
+        self._count = 0
+
+    def blob(self, spec: Spec, i: int, shape: Shape, x: Tensor) -> Tensor:
+        if (name := spec.shared[i] if spec.shared[i:] else "") not in self._shared:
+            self._count += math.prod(shape)
+        self._shared |= {name} - {""}
+        if min(shape, default=1) < 1 or self._count > _MOST_WEIGHTS:
+            raise ValueError(
+                f"a blob of shape {shape} is empty, or passes the limit of 2^29 in all"
+            )
+        return zeros(shape, x.device)
 
 
 class Store:
@@ -25,7 +43,6 @@ class Store:
     def __init__(self, stored: Callable[[Spec, int], NDArray[Any] | None], strict: bool) -> None:
         self._stored, self._strict = stored, strict
         self._shared: dict[str, Tensor] = {}
-        self._count = 0
 
     def blob(
         self, spec: Spec, i: int, shape: Shape, x: Tensor, filler: Any, usual: float
@@ -38,11 +55,6 @@ class Store:
             return values
         if values is None and self._strict and not (filler and filler.type == "bilinear"):
             raise ValueError(f"has no blob {i} in the weights: to train it anew, give strict=False")
-        self._count += math.prod(shape)
-        if min(shape, default=1) < 1 or self._count > _MOST_WEIGHTS:
-            raise ValueError(
-                f"a blob of shape {shape} is empty, or passes the limit of 2^29 in all"
-            )
         t = parameter(x, shape)
         _fill(t, filler, usual) if values is None else t.copy_from_numpy(values.reshape(shape))
         t.requires_grad = spec.rates[i : i + 1] != (0,)
@@ -76,7 +88,7 @@ def _fill(t: Tensor, filler: Any, usual: float) -> None:
 class Step(Layer):
     """Its blobs are `W` and `b`, or a batch norm's `running_mean` and `running_var`."""
 
-    store: Store | None = None
+    store: Store | Tally | None = None
     single = False  # a Reshape from one example to one, at the file's input shapes
 
     def __init__(self, spec: Spec) -> None:
@@ -85,6 +97,9 @@ class Step(Layer):
 
     def blob(self, name: str, shape: Shape, x: Tensor, filler: Any = None, usual: float = 0) -> Any:
         """They are asked for in the file's order."""
+        if isinstance(self.store, Tally):
+            self.names = (*self.names, name)
+            return self.store.blob(self.spec, len(self.names) - 1, shape, x)
         if name not in self.names:
             assert self.store
             with immediately():

@@ -19,7 +19,7 @@ from kancil._graph.sketch import sketch
 from kancil.caffe._net import KNOWN, Caffe
 from kancil.caffe._prototxt import Spec, read_prototxt
 from kancil.caffe._schema import net_class
-from kancil.caffe._step import Store
+from kancil.caffe._step import Store, Tally
 from kancil.device import Device, get_default_device
 
 
@@ -55,6 +55,14 @@ def _read(path: Path, specs: Sequence[Spec]) -> dict[int, list[NDArray[Any]]]:
     return found
 
 
+def _sketched(net: Caffe, store: Store | Tally, device: Device | None) -> None:
+    for step in net.layers.values():
+        step.store = store
+    sketch(net.forward, [*net.inputs.values()], device or get_default_device())
+    for step in net.layers.values():
+        del step.store
+
+
 def load(
     prototxt: FilePath,
     caffemodel: FilePath | None = None,
@@ -69,7 +77,7 @@ def load(
     op, found = "caffe.load", {}
     with naming(op, prototxt):
         inputs, specs = read_prototxt(Path(prototxt), KNOWN)
-        net = Caffe(inputs, specs)
+        _sketched(Caffe(inputs, specs), Tally(), device)
     if caffemodel is not None:
         with naming(op, caffemodel):
             found = _read(Path(caffemodel), specs)
@@ -78,12 +86,9 @@ def load(
         return next(iter(found.get(id(spec), [])[i:]), None)
 
     store = Store(stored, checks.flag(op, "strict", strict) and bool(found))
-    for step in net.layers.values():
-        step.store = store
     with naming(op, prototxt):
-        sketch(net.forward, [*inputs.values()], device or get_default_device())
+        _sketched(net := Caffe(inputs, specs), store, device)
         for step in net.layers.values():
-            del step.store
             if (count := len(found.get(id(step.spec), []))) > len(step.names):
                 raise step.spec.refuse(f"has {len(step.names)} blobs, but {count} in the weights")
     net.graph(True)
