@@ -101,6 +101,8 @@ def test_ssd(tmp_path):
     files = written(tmp_path, text)
     ours, theirs = answer(caffe.load(*files))[0, 0], opencv(files)[0, 0]
     assert len(ours) == 40
+    named = caffe.load(*files)(tensor.from_numpy(X), outputs=["moves0", "y"])
+    assert [*named] == ["moves0", "y"] and np.allclose(named["y"].numpy(), ours, atol=1e-5)
     np.testing.assert_allclose(
         ours[np.argsort(ours[:, 2])], theirs[np.argsort(theirs[:, 2])], 0, 1e-4
     )
@@ -172,6 +174,9 @@ def test_a_file_as_editors_save_it(tmp_path):
         (layer("TanH", "", "w"), "line 2: .*reads \\['w'\\]"),
         (layer("TanH", "", "x x"), "line 2: .*2 bottoms"),
         (conv(10**9), "line 2: .*limit"),
+        (layer("Pooling", "pooling_param { kernel_size: 1 stride: 2 }"), "line 2: .*outside"),
+        (layer("Interp", "interp_param { height: 3 }"), "line 2: .*3 and None"),
+        (layer("BatchNorm", "phase: TRAIN"), "line 2: .*phase: TRAIN"),
     ],
 )
 def test_what_cannot_run_is_named_with_its_line(tmp_path, text, message):
@@ -193,3 +198,45 @@ def test_weights_that_do_not_fit(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(ValueError, match="cut short"):
         caffe.load(prototxt, weights)
+
+
+def test_a_reshape_to_one_keeps_only_a_batch(tmp_path):
+    def reshape(dims, bottom="x", top="y"):
+        return layer("Reshape", f"reshape_param {{ shape {{ dim: {dims} }} }}", bottom, top)
+
+    single = INPUT.replace("[2,", "[1,")
+    for text, start, x, shape in [
+        (reshape([1, 4, -1]), single, X, (2, 4, 108)),
+        (reshape([1, 4, -1]), INPUT, X, (1, 4, 216)),
+        (reshape([4, -1], top="a") + reshape([1, 4, -1], "a"), single, X[:1], (1, 4, 108)),
+    ]:
+        y = answer(caffe.load(*written(tmp_path, text, start)), x)
+        np.testing.assert_array_equal(y, x.reshape(shape))
+
+
+def test_a_blob_inside_a_batch_norm_is_not_its_stale_input(tmp_path):
+    text = conv(2) + layer("BatchNorm", "", "y") + layer("Scale", "", "y", "z")
+    with pytest.raises(ValueError, match="inside a batch norm"):
+        caffe.load(*written(tmp_path, text))(tensor.from_numpy(X), outputs=["y"])
+
+
+@pytest.mark.parametrize("axis", [1, 2, -1])
+def test_the_loss_follows_the_softmaxs_axis(tmp_path, axis):
+    net = caffe.load(*written(tmp_path, layer("Softmax", f"softmax_param {{ axis: {axis} }}")))
+    out, p = net(tensor.from_numpy(X)), np.exp(X) / np.exp(X).sum(axis, keepdims=True)
+    for y in X.argmax(axis).astype("i4"), np.float32(X.max(axis, keepdims=True) == X):
+        loss = net.loss(out, tensor.from_numpy(y)).item()
+        assert loss == pytest.approx(-np.log(p.max(axis)).mean(), 1e-4)
+
+
+def test_a_globally_pooled_classifier_takes_a_label_for_each_image(tmp_path):
+    text = layer("Pooling", "pooling_param { global_pooling: true }") + layer("Softmax", "", "y")
+    net, e = caffe.load(*written(tmp_path, text)), np.exp(X.max((2, 3)))
+    loss = net.loss(net(tensor.from_numpy(X)), tensor.from_numpy([3, 1])).item()
+    assert loss == pytest.approx(-np.log(e[[0, 1], [3, 1]] / e.sum(1)).mean(), 1e-4)
+
+
+def test_too_many_weights_are_refused_before_any_is_made(tmp_path, monkeypatch):
+    monkeypatch.delattr("kancil.caffe._step.parameter")
+    with pytest.raises(ValueError, match=r"line 3: .*limit"):
+        written(tmp_path, conv(10**4) + conv(10**4, "y", "z"))

@@ -74,6 +74,9 @@ class Caffe(Model):
         self._finders = tuple(spec for spec in specs if spec.type == "DetectionOutput")
         self._last_readers = {name: i for i, spec in enumerate(specs) for name in spec.bottoms}
 
+    def _asked(self, outputs: Sequence[str] | None) -> Sequence[str]:
+        return [outputs] if isinstance(outputs, str) else outputs or self._outputs
+
     def forward(self, *inputs: Tensor, outputs: Sequence[str] | None = None) -> dict[str, Tensor]:
         """`outputs` names other blobs to return."""
         check_tensors("Caffe", *inputs)
@@ -82,8 +85,7 @@ class Caffe(Model):
                 f"Caffe: the inputs are {self.inputs}, not {[x.shape for x in inputs]}"
             )
         raw = {top: spec.bottoms for spec in self._finders for top in spec.tops}
-        asked = [outputs] if isinstance(outputs, str) else outputs or self._outputs
-        wanted = [name for top in asked for name in raw.get(top, [top])]
+        wanted = [name for top in self._asked(outputs) for name in raw.get(top, [top])]
         blobs, steps = dict(zip(self.inputs, inputs, strict=True)), [*self.layers.values()]
         for i, step in enumerate(steps):
             if i - 1 in self._joined:
@@ -94,6 +96,7 @@ class Caffe(Model):
                     check_detection(spec.settings, *xs)
                     continue
                 if i in self._joined:
+                    blobs = {k: t for k, t in blobs.items() if k not in spec.tops}
                     y, tops = (
                         batch_norm(step, spec.settings, xs[0], steps[i + 1]),
                         steps[i + 1].spec.tops,
@@ -115,12 +118,13 @@ class Caffe(Model):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inner = self._training or current.training is not None or current.scope.records
         blobs = super().__call__(*args, **kwargs)
-        if inner or not self._finders or kwargs.get("outputs"):
+        if inner or not self._finders:
             return blobs
-        for spec in self._finders:
+        asked = self._asked(kwargs.get("outputs"))
+        for spec in (x for x in self._finders if {*x.tops} & {*asked}):
             found = detections(spec.settings, *(blobs[name] for name in spec.bottoms))
             blobs = blobs | dict.fromkeys(spec.tops, found)
-        return {name: blobs[name] for name in self._outputs}
+        return {name: blobs[name] for name in asked}
 
     def train_one_batch(self, *args: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Takes the inputs and then the targets, and returns (outputs, loss)."""
@@ -137,16 +141,19 @@ class Caffe(Model):
         """
         if len(targets) != len(out):
             raise ValueError(f"Caffe: needs a target for each of {[*out]}, not {len(targets)}")
-        makers = {top: x.spec.type for x in self.layers.values() for top in x.spec.tops}
+        makers = {top: x.spec for x in self.layers.values() for top in x.spec.tops}
 
         def cost(name: str, y: Tensor) -> Tensor:
-            if makers.get(name) == "Softmax":
-                return autograd.softmax_cross_entropy((out[name] + 1e-30).log(), y)
-            same = y.shape == out[name].shape
-            return (
-                autograd.mse_loss(out[name], y)
-                if same
-                else autograd.softmax_cross_entropy(out[name], y)
-            )
+            x, maker = out[name], makers.get(name)
+            if maker and maker.type == "Softmax":
+                axis = maker.settings.axis % x.ndim()
+                order = [i for i in range(x.ndim()) if i != axis]
+                order.insert(1, axis)
+                y = y.permute(order) if y.shape == x.shape else y
+                x = (x.permute(order) + 1e-30).log()
+            elif y.shape == x.shape:
+                return autograd.mse_loss(x, y)
+            pooled = y.ndim() <= 2 and {*x.shape[2:]} == {1}
+            return autograd.softmax_cross_entropy(x.flatten(1) if pooled else x, y)
 
         return autograd.sum(*map(cost, out, targets))
