@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,79 @@ def test_each_format_gives_the_same_boxes(tmp_path, kind, encoding):
     assert found.classes == CLASSES and tasks.task_of(tmp_path, None) == "detect"
     rows = [np.c_[x.labels, x.boxes * (x.size * 2)] for x in found.all]
     np.testing.assert_allclose(rows, [drawn(i)[1] for i in range(4)], atol=1e-6)
+
+
+def lay_out(root, files):
+    """A number stands for that image, and a pair for a format and that image's boxes."""
+    for name, x in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(x, int):
+            drawn(x)[0].save(path)
+        else:
+            path.write_text(x if isinstance(x, str) else x[0](drawn(x[1])[1]))
+    return root
+
+
+def one_coco(boxes):
+    return json.dumps(coco([boxes]))
+
+
+YOLO = {"obj/0.png": 0, "obj/0.txt": (yolo, 0), "obj/a.b.png": 1, "obj/a.b.txt": (yolo, 1)}
+VOC = {"A/J/0.png": 0, "A/X/0.xml": (voc, 0), "B/J/0.png": 1, "B/X/0.xml": (voc, 1)}
+TWINS = {"images/train/0.png": 0, "images/val/0.png": 1}
+LABELS = {"labels/train/0.txt": (yolo, 0), "labels/valid/0.txt": (yolo, 1)}
+JSON = {"a/instances_train.json": (one_coco, 0), "a/instances_valid.json": (one_coco, 1)}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        YOLO | {"train.txt": "data/obj/0.png\n", "valid.txt": "C:\\data\\obj\\a.b.png \n"},
+        YOLO | {"ImageSets/Main/Train.txt": "0", "ImageSets/Main/Validation.txt": "0\na.b"},
+        VOC | {"A/ImageSets/Main/train.txt": "0", "B/ImageSets/Main/val.txt": "0"},
+        TWINS | LABELS,
+        TWINS | JSON | {"a/person_keypoints_train.json": (one_coco, 2)},
+    ],
+)
+def test_each_layout_gives_its_parts(tmp_path, files):
+    found = read_examples(lay_out(tmp_path / "train", files))
+    assert found.parts == ["train", "val"]
+    rows = [np.c_[x.labels, x.boxes * (x.size * 2)] for x in found.all]
+    np.testing.assert_allclose(rows, [drawn(i)[1] for i in range(2)], atol=1e-6)
+
+
+@pytest.mark.parametrize("files", [LABELS, JSON])
+def test_boxes_do_not_pass_to_another_parts_image(tmp_path, files):
+    with pytest.warns(UserWarning, match="1 annotations whose image is missing"):
+        assert read_examples(lay_out(tmp_path, files | {"images/val/0.png": 1})).parts == ["val"]
+
+
+def test_yolos_numbers_are_named_by_any_yaml_file_or_by_the_run(tmp_path):
+    with pytest.warns(UserWarning, match="names no classes"):
+        found = read_examples(lay_out(tmp_path, YOLO), ["b", "a"])
+    assert found.classes == ["b", "a"] and found.all[1].labels.tolist() == [1, 0]
+    lay_out(tmp_path, {"pets.yaml": "nc: 2\nnames: [x, y]", "args.yaml": "lr: 1"})
+    assert read_examples(tmp_path).classes == ["x", "y"]
+    with pytest.raises(ValueError, match="keypoints are not read"):
+        read_examples(lay_out(tmp_path, {"pets.yaml": "kpt_shape: [2, 2]\nnames: [x, y]"}))
+
+
+def test_roboflows_augmented_copies_stay_on_one_side(tmp_path):
+    for i in range(12):
+        lay_out(tmp_path, {f"{i % 3}_png.rf.{i}.png": i, f"{i % 3}_png.rf.{i}.txt": (yolo, i)})
+    train, held = ({x.path.name[0] for x in part} for part in read_examples(tmp_path).split(0.4))
+    assert len(train) == 2 and len(held) == 1 and not train & held
+
+
+def test_a_part_without_boxes_is_refused(kancil):
+    lay_out(Path("d"), TWINS | LABELS | {"labels/valid/0.txt": ""})
+    error = kancil("train", "--data=d", "--model=n.cfg", "--output=r", status=1)[1]
+    assert "none of its 1 held-out images has a box" in error
+
+
+def test_a_palettes_indices_are_not_taken_for_grey():
+    with pytest.raises(TypeError, match="not a Pillow image"):
+        inference._detect.picture(drawn(0)[0].convert("P"))
 
 
 def test_class_folders_with_boxes_are_still_classified(tmp_path):
@@ -208,6 +282,14 @@ def test_a_detector_trains_resumes_predicts_and_exports(kancil):
     assert Image.open("out/big.png").size == (2 * WIDTH, 2 * HEIGHT)
     found = inference.detect(inference.load("q.onnx"), "big.jpg")
     np.testing.assert_allclose(found.boxes, [x["box"] for x in result["boxes"]], atol=0.01)
+    net = inference.load("r").net
+    net.train()
+    alone = inference.detect(net, "big.jpg").scores
+    with ThreadPoolExecutor(8) as pool:
+        for found in pool.map(inference.detect, [net] * 64, ["big.jpg"] * 64):
+            np.testing.assert_array_equal(found.scores, alone)
+    assert net.training
+    net.eval()
     image.save("out/big.png")
     assert (
         "no drawing of Kancil's" in kancil("predict", "r", "big.jpg", "--output=out", status=1)[1]

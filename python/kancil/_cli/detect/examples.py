@@ -51,17 +51,30 @@ class Examples(NamedTuple):
         train = [x for x, own in zip(self.all, self.parts, strict=True) if own in (None, "train")]
         if train and (held := unseen(self.held(), [x.digest for x in train])):
             return train, held
-        digests = np.unique([x.digest for x in train or self.all])
-        if len(digests) < 2:
+        pool, first = train or self.all, dict[Any, int]()
+        # Roboflow names each augmented copy after its original.
+        origins = [
+            first.setdefault(
+                x.path.name.split(".rf.")[0] if ".rf." in x.path.name else x.path, x.digest
+            )
+            for x in pool
+        ]
+        if len(digests := np.unique(origins)) < 2:
             raise ValueError("needs at least 2 different images, to hold one out")
         count = min(max(round(share * len(digests)), 1), len(digests) - 1)
-        out = set(np.random.RandomState(0).permutation(digests)[:count].tolist())
-        return unseen(train or self.all, [*out]), [x for x in train or self.all if x.digest in out]
+        chosen = set(np.random.RandomState(0).permutation(digests)[:count].tolist())
+        out = {x.digest for x, origin in zip(pool, origins, strict=True) if origin in chosen}
+        return unseen(pool, [*out]), [x for x in pool if x.digest in out]
 
 
 def unseen(examples: Sequence[Example], digests: Sequence[int]) -> list[Example]:
     known = set(digests)
     return [x for x in examples if x.digest not in known]
+
+
+def check_has_boxes(examples: Sequence[Example], root: Path, part: str) -> None:
+    if all(x.crowds.all() for x in examples):
+        raise ValueError(f"{root}: none of its {len(examples):,} {part} images has a box")
 
 
 def _upright(entry: Entry, size: tuple[int, int]) -> Any:
@@ -100,10 +113,14 @@ def read_examples(root: Path, classes: Sequence[str] | None = None) -> Examples:
         [*map(str, range(max(map(int, used)) + 1))] if numbered else folder.classes or sorted(used)
     )
     index = {name: i for i, name in enumerate(classes or own)}
+    if numbered and classes and used - index.keys() and len(own) <= len(classes):
+        message = f"{root}: names no classes, so its numbers count the run's: {listed(classes)}"
+        warnings.warn(message, stacklevel=1)
+        index = {str(i): i for i in range(len(classes))}
     if unknown := sorted(used - index.keys()):
         raise ValueError(f"the run has no class {listed(unknown)}; it has {listed([*index])}")
     looks = prefetched(lambda x: attempt(_looked_at, str(x.image)), entries, default_workers())
-    result, empty, seen = Examples([*index], [], []), [], dict[tuple[Path, Any], Path]()
+    result, empty, seen = Examples([*(classes or own)], [], []), [], dict[tuple[Path, Any], Path]()
     for entry, part, look in zip(entries, folder.parts(entries), looks, strict=True):
         if isinstance(look, str):
             warnings.warn(f"skipped {look}", stacklevel=1)

@@ -1,6 +1,5 @@
 """Which annotations in a folder belong to which image, and to which part."""
 
-import os
 import re
 import warnings
 from collections import defaultdict
@@ -14,11 +13,15 @@ from kancil.data import _layout
 from kancil.data._text import read_text
 
 _PART = re.compile(r"(?<![a-z])(train(?:ing|val)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])")
-_NAMES = re.compile(r"(.*\.names|_?classes\.txt|labels\.txt|_darknet\.labels|data(set)?\.ya?ml)")
+_LIST = re.compile(r"(autosplit_)?(train(ing)?|val(id(ation)?)?|test(ing)?)\d*")
+_NAMES = re.compile(r".*\.names|_?classes\.txt|labels\.txt|_darknet\.labels|data\.ya?ml")
+_YAML_NAMES = re.compile(rb"""(?m)^[\xef\xbb\xbf\xfe\xff"']*names["' ]*:""")
+_OTHER_TASKS = "person_keypoints_", "panoptic_", "stuff_"  # which COCO ships beside instances_
 _YOLO_LINE = re.compile(rb"[\xef\xbb\xbf\xfe\xff]*\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4}")
 _COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
 _PEEKED, _PEEKED_BYTES = 20, 1 << 16
 _T = TypeVar("_T")
+_Found = tuple[Path | None, Path, Noted, bool]  # an Entry whose image may be missing
 
 
 class Entry(NamedTuple):
@@ -50,6 +53,8 @@ class Folder:
                 self._by_stem[_layout.name_as_text(path.stem)].append(path)
             elif path.is_file():
                 kind = "names" if _NAMES.fullmatch(path.name.lower()) else path.suffix.lower()
+                if kind in (".yaml", ".yml") and _YAML_NAMES.search(_head(path)):
+                    kind = "names"
                 self._files[kind].append(path)
         self._texts = [x for x in self._files[".txt"] if self._images_named(x.stem)]
 
@@ -71,20 +76,39 @@ class Folder:
             or any(map(_COCO_KEY.search, spaced(self._files[".json"])))
         )
 
+    def _part(self, path: Path) -> str | None:
+        return self.part_of(path.relative_to(self.root))
+
+    def _stated_part(self, source: Path) -> str | None:
+        """The name of one image's annotation is the image's, and says nothing."""
+        return self._part(source if source.suffix.lower() == ".json" else source.parent)
+
+    def _likeliest(self, source: Path, given: Path, part: str | None, of: list[Path]) -> list[Path]:
+        """Of images of one name, those whose paths share the most with what `source` gives."""
+        near = source.relative_to(self.root).parts[:-1]
+
+        def likeness(path: Path) -> tuple[int, ...]:
+            folders = path.relative_to(self.root).parts[:-1]
+            return (
+                path == source.parent / given,
+                len(given.parts) > 1 and given.parts[-2:] == path.parts[-2:],
+                sum(x in near or x in given.parts for x in folders),
+                part is not None and self._part(path.parent) == part,
+                path.name == given.name,
+            )
+
+        best = max(map(likeness, of), default=None) if of[1:] else None
+        return [x for x in of if best is None or likeness(x) == best]
+
     def _image(self, source: Path, name: str, stem: str | None = None) -> Path | None:
-        """Of several of one name, that whose path shares the most with the annotation's."""
-        given = Path(name.replace("\\", "/"))
+        """A file for one image, with a `stem`, is never of an image in another part's folder."""
+        given, part = Path(name.replace("\\", "/")), self._stated_part(source)
         found = self._images_named(stem or given.stem) or self._images_named(given.stem)
-        words = {*source.parts[:-1], *given.parts, *_PART.findall(source.name.lower())}
-
-        def likeness(path: Path) -> tuple[bool, int, bool]:
-            shared = sum(x in words or self.part_of(Path(x)) in words for x in path.parts[:-1])
-            return path == source.parent / given, shared, path.name == given.name
-
-        ranked = sorted(found, key=likeness, reverse=True)
-        if ranked[1:] and likeness(ranked[0]) == likeness(ranked[1]):
-            raise ValueError(f"{source} could be of {ranked[0]} or of {ranked[1]}: rename one")
-        return ranked[0] if ranked else None
+        if stem and part:
+            found = [x for x in found if self._part(x.parent) in (part, None)]
+        if (found := self._likeliest(source, given, part, found))[1:]:
+            raise ValueError(f"{source} could be of {found[0]} or of {found[1]}: rename one")
+        return found[0] if found else None
 
     @staticmethod
     def part_of(path: Path) -> str | None:
@@ -97,7 +121,7 @@ class Folder:
 
     def entries(self) -> list[Entry]:
         """COCO's if there are any, or else VOC's, or else YOLO's. It sets `classes`, if it can."""
-        found = [*self._coco()] or [*self._voc()] or [*self._yolo()]
+        found = self._without_strays([*self._coco()]) or [*self._voc()] or [*self._yolo()]
         entries = [Entry(image, *rest) for image, *rest in found if image]  # type: ignore[arg-type]
         if not entries:
             raise ValueError(
@@ -110,42 +134,62 @@ class Folder:
             _warn(f"skipped {len(bare):,} images without annotations, such as {bare[0]}")
         return entries
 
-    def _coco(self) -> Iterator[tuple[Path | None, Path, Noted, bool]]:
+    def _without_strays(self, found: list[_Found]) -> list[_Found]:
+        """COCO's files may use another part's image, unless that part has boxes for it too."""
+        parts = [(x[0] and self._part(x[0].parent), self._stated_part(x[1])) for x in found]
+        taken = {x[0] for x, (own, said) in zip(found, parts, strict=True) if own and own == said}
+        return [
+            (None, *x[1:]) if x[0] in taken and said not in (own, None) else x
+            for x, (own, said) in zip(found, parts, strict=True)
+        ]
+
+    def _coco(self) -> Iterator[_Found]:
+        has_instances = any(x.name.startswith("instances_") for x in self._files[".json"])
         for path in self._files[".json"]:
+            if has_instances and path.name.startswith(_OTHER_TASKS):
+                continue
             found = _COCO_KEY.search(_head(path)) and _read(path, formats.read_coco)
             if found and any(noted.boxes for noted in found[1]):
                 self.classes = [*dict.fromkeys((self.classes or []) + found[0])]
                 yield from ((self._image(path, x.name), path, x, False) for x in found[1])
 
-    def _voc(self) -> Iterator[tuple[Path | None, Path, Noted, bool]]:
+    def _voc(self) -> Iterator[_Found]:
         for path in self._files[".xml"]:
             if noted := _read(path, formats.read_voc):
                 yield self._image(path, noted.name, path.stem), path, noted, False
 
-    def _yolo(self) -> Iterator[tuple[Path | None, Path, Noted, bool]]:
+    def _yolo(self) -> Iterator[_Found]:
         lists = {tuple(_read(path, formats.read_names)): path for path in self._files["names"]}
         if len(lists) > 1:
             raise ValueError(f"{' and '.join(map(str, lists.values()))} name different classes")
         self.classes = next(map(list, lists), None)
         for path in self._texts:
             boxes = _read(path, lambda path: formats.read_yolo(path, self.classes))
-            yield self._image(path, path.name), path, Noted(path.name, (0, 0), boxes), True
+            yield (
+                self._image(path, path.name, path.stem),
+                path,
+                Noted(path.name, (0, 0), boxes),
+                True,
+            )
+
+    def _listed(self, images: set[Path]) -> Iterator[tuple[Path, str]]:
+        """By VOC's lists of names, and Darknet's and Ultralytics' of paths."""
+        for path in self._files[".txt"]:
+            part = _LIST.fullmatch(path.stem.lower()) and self.part_of(Path(path.stem))
+            if not part or (path.parent.parent.name == "ImageSets" and path.parent.name != "Main"):
+                continue
+            for line in _read(path, lambda path: read_text(path, 64)).split("\n"):
+                given = Path(line.strip().replace("\\", "/"))
+                stem = given.stem if given.suffix.lower() in _layout.SUFFIXES else given.name
+                found = [x for x in self._images_named(stem) if x in images]
+                yield from ((x, part) for x in self._likeliest(path, given, part, found))
 
     def parts(self, entries: list[Entry]) -> list[str | None]:
-        """For each: "train", "val" or "test", by VOC's lists, or by its path."""
-        listed: dict[str, str] = {}
-        for path in self._files[".txt"]:
-            if path.parent.name == "Main" and path.stem in ("train", "val", "test"):
-                lines = _read(path, lambda path: read_text(path, 64)).split("\n")
-                listed |= {_layout.name_as_text(line.strip()): path.stem for line in lines}
-
-        def inside(path: Path) -> Path:
-            return Path(os.path.relpath(path, self.root))
-
+        """For each: "train", "val" or "test", the first that lists it, or else by its path."""
+        pairs = self._listed({x.image for x in entries})
+        listed = dict(sorted(pairs, key=lambda x: ("test", "val", "train").index(x[1])))
         return [
-            listed.get(_layout.name_as_text(x.image.stem))
-            or self.part_of(inside(x.source if x.source.suffix == ".json" else x.source.parent))
-            or self.part_of(inside(x.image.parent))
+            listed.get(x.image) or self._stated_part(x.source) or self._part(x.image.parent)
             for x in entries
         ]
 

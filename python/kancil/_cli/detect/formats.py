@@ -58,7 +58,8 @@ def read_names(path: Path, distinct: bool = True) -> list[str]:
         return _distinct(lines) if distinct else lines
     yaml = require("yaml", "images")
     try:
-        names = yaml.load(text, yaml.BaseLoader)["names"]  # which makes nothing but strings
+        saved = yaml.load(text, yaml.BaseLoader)  # which makes nothing but strings
+        names = saved["names"]
         names = (
             [names[str(i)] for i in range(len(names))]
             if isinstance(names, dict)
@@ -66,6 +67,8 @@ def read_names(path: Path, distinct: bool = True) -> list[str]:
         )
     except (yaml.YAMLError, KeyError, TypeError, RecursionError):
         raise ValueError("must be YAML whose `names` are a list, or are numbered from 0") from None
+    if distinct and "kpt_shape" in saved:
+        raise ValueError("has `kpt_shape`, and keypoints are not read: export the boxes alone")
     if not all(isinstance(name, str) for name in names):
         raise ValueError("its `names` must be text")
     return _distinct([*map(_name, names)])

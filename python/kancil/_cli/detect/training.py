@@ -11,7 +11,7 @@ from kancil._cli import options
 from kancil._cli.classify.networks import IMAGENET
 from kancil._cli.detect import scores
 from kancil._cli.detect.batches import Batches
-from kancil._cli.detect.examples import read_examples
+from kancil._cli.detect.examples import check_has_boxes, read_examples
 from kancil._cli.detect.use import Description
 from kancil._cli.history import History, Score
 from kancil._cli.task import Rows, Setup, Task
@@ -49,6 +49,8 @@ class Detection(Task):
             setup.named(examples.classes),
         )
         self._train, self._held = examples.split(args.held_out)
+        check_has_boxes(self._train, args.data, "training")
+        check_has_boxes(self._held, args.data, "held-out")
         if setup.earlier:
             self.net = setup.earlier.read_preprocessing(Description.from_json).network(self.dev)
         else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kancil._checkpoint.atomic import replacing
 from kancil._cli.detect import drawing, scores
-from kancil._cli.detect.examples import read_examples, unseen
+from kancil._cli.detect.examples import check_has_boxes, read_examples, unseen
 from kancil._cli.task import Use
 from kancil._cli.text import printable
 from kancil._cli.trained import Trained
@@ -74,6 +74,7 @@ class Detector(Use):
             offered = unseen(examples.held() or examples.all, trained_on)
         if not offered:
             raise ValueError(f"{path}: has no image that the run did not train on")
+        check_has_boxes(offered, path, "held-out")
         how = self.shape, self._letterbox, offered, len(run.classes), World()
         table = scores.scored(self.net, *how)
         if args.json:
