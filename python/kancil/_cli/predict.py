@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
         source = foreign.Foreign(args.run, args.weights, args.names, args.threads)
         if not source.task:
             raise ValueError(f"{args.run} gives neither boxes nor classes: use darknet.load")
+    elif suffix == ".prototxt":
+        raise ValueError(f"{args.run} does not say how images are prepared: use caffe.load")
     elif args.weights or args.names:
         raise argparse.ArgumentError(None, "--weights and --names are for a .cfg")
     elif suffix == ".onnx":

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +17,9 @@ from kancil.darknet import Darknet
 from kancil.data._decode import decode, pillow
 from kancil.inference._load import Loaded
 from kancil.inference._mode import evaluating
-from kancil.layer import Layer
 from kancil.tensor import from_numpy
 
 _MOST_CANDIDATES, _GREY = 10_000, (128, 128, 128)
-_SWITCHING = threading.RLock()
 Array = NDArray[Any]
 
 
@@ -92,11 +88,7 @@ def found_in(
     """Of Pillow's images. `how` is what `chosen` takes."""
     places = [frame(image.size, shape, letterbox) for image in images]
     batch = np.stack([placed(*pair, shape) for pair in zip(images, places, strict=True)])
-    with ExitStack() as stack:
-        with _SWITCHING:  # held on, so that no thread trusts a mode that another will put back
-            if isinstance(net, Layer) and any(x.training for x in net._descendants()):
-                stack.enter_context(_SWITCHING)
-        stack.enter_context(evaluating(net))
+    with evaluating(net):
         device = next((t.device for t in net._held_tensors().values()), None)
         rows = np.concatenate([y.numpy() for y in net(from_numpy(batch, device))], 1)
     results = []

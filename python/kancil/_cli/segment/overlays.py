@@ -50,7 +50,7 @@ class Slice(NamedTuple):
 
 
 def overlays(
-    slices: Sequence[Slice], classes: Sequence[str], background: bool, epoch: int
+    slices: Sequence[Slice], classes: Sequence[str], background: bool, caption: str
 ) -> bytes:
     height, width = slices[0].true.shape
     tall = min(max(3.4 * height * slices[0].aspect / width, 1.5), 5)
@@ -85,5 +85,5 @@ def overlays(
             loc="outside right upper",
             prop={"family": fonts},
         )
-        figure.suptitle(f"Held-out cases, epoch {epoch}")
+        figure.suptitle(caption)
         return png(figure)

@@ -160,7 +160,8 @@ class Segmentation(Task):
                     segmented(net, plan, case.images[0], image),
                 )
                 slices.append(Slice.of(f"{case.name}: {dice[i]:.3f}", image, true, given, plan))
-            self._drawn = history.best, overlays(slices, self.classes, background, history.best)
+            caption = f"{self.scored_on} cases, epoch {history.best}"
+            self._drawn = history.best, overlays(slices, self.classes, background, caption)
         return {"overlays.png": self._drawn[1]}
 
     def conclude(self, history: History) -> None:
