@@ -109,6 +109,7 @@ def test_a_multiple_of_the_rate_is_read_at_the_optimizers_step():
     two_steps(net)
     assert float(net.optimizer.lr * 0.5 / 5) == pytest.approx(0.005)
     assert 0.04 <= net.optimizer.lr <= 0.06
+    assert net.optimizer.lr == 0.05 and net.optimizer.lr != 0.1
 
 
 @pytest.mark.parametrize(

@@ -130,9 +130,10 @@ def test_what_is_ambiguous_is_named(content, message):
         read(content)
 
 
-def test_a_split_column_and_a_missing_file():
-    rows = [(*row, "split" if not i else "train" if i > 4 else "val") for i, row in enumerate(ROWS)]
-    Path("t.csv").write_text(text([*rows, ("gone.png", "chien", "train")]), "utf-8")
+@pytest.mark.parametrize("words", [("split", "train", "val"), ("is_valid", "False", "True")])
+def test_a_split_column_and_a_missing_file(words):
+    rows = [(*row, words[0 if not i else 1 if i > 4 else 2]) for i, row in enumerate(ROWS)]
+    Path("t.csv").write_text(text([*rows, ("gone.png", "chien", words[1])]), "utf-8")
     with pytest.warns(UserWarning, match="skipped"):
         assert [len(part) for part in data.load(".")] == [8, 4]
 

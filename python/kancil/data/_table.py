@@ -22,6 +22,7 @@ _OF_ROWS = re.compile(r"|id|index|unnamed: \d+|(image|file)[ _-]?(id|name|path)"
 _OF_FILES = re.compile(r"id|name|path|(image|file)[ _-]?(id|name|path)?")
 _PARTS = {"train": 0, "training": 0, "test": 2, "testing": 2}
 _PARTS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), 1)
+_FLAGS = {"false": "train", "0": "train", "true": "val", "1": "val"}
 
 
 def tables_in(folder: Path) -> list[Path]:
@@ -109,6 +110,9 @@ def _source(path: Path, reading: Reading) -> Source:
     columns, sides = dict(given), [0] * len(names)
     for name, cells in given.items():
         words = {cell.lower() for cell in cells}
+        if name.lower() == "is_valid" and name not in (reading.labels or ()):  # fastai's
+            columns[name] = cells = [_FLAGS.get(cell.lower(), cell) for cell in cells]
+            words = set(cells)
         if (
             words <= _PARTS.keys()
             and 0 in map(_PARTS.get, words)

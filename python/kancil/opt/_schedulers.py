@@ -77,6 +77,14 @@ class DecayScheduler(Watched):
     def __truediv__(self, divisor: float) -> DecayScheduler:
         return self * (1 / divisor)
 
+    def __eq__(self, other: object) -> bool:
+        """With a number, in float32, which is what an update uses."""
+        if not isinstance(other, numbers.Real):
+            return NotImplemented
+        return math.isclose(float(self), other, rel_tol=2**-23)
+
+    __hash__ = object.__hash__
+
     def __lt__(self, other: float) -> bool:
         return float(self) < float(other)
 
