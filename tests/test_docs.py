@@ -52,7 +52,7 @@ def test_relative_links_resolve(page):
 
 
 def test_the_names_exist():
-    pattern = rf"`({'|'.join(kancil.__all__)})\.(\w+)"
+    pattern = rf"`({'|'.join(kancil.__all__)})\.(?!yaml`)(\w+)"
     names = {name for text in PAGES.values() for name in re.findall(pattern, text)}
     assert ("autograd", "conv") in names
     assert {(m, name) for m, name in names if not hasattr(getattr(kancil, m), name)} == set()

@@ -242,3 +242,9 @@ def test_loading_a_part(tmp_path):
     np.testing.assert_equal(states(net.body), states(source.body))
     net.body.set_states(states(other := made()), prefix="body.")
     np.testing.assert_equal(states(net.body), states(other.body))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_padding_nothing_gives_the_constant(dtype):
+    y = autograd.pad(tensor.from_numpy(np.zeros((0, 2), dtype)), "constant", [1, 0, 1, 0], 7)
+    assert y.numpy().dtype == dtype and y.tolist() == [[7, 7], [7, 7]]

@@ -67,4 +67,4 @@ def test_grad_cam_lights_the_one_thing_in_a_picture(tmp_path):
     Image.fromarray(pixels).save(tmp_path / "board.png")
     run("grad_cam.py", tmp_path / "board.png", tmp_path / "out.png")
     lit = np.asarray(Image.open(tmp_path / "out.png"))
-    assert lit[4:12, 30:80].mean() > 1.5 * lit[-12:-4, -80:-30].mean()
+    assert lit[24:94, 24:94].max() > 200 and lit[140:].max() < 60  # unlit white is 51

@@ -348,7 +348,7 @@ def test_dropout_uses_its_ratio_and_a_fresh_mask(training):
         (lambda: layer.BatchNorm2d(0.1), TypeError, "channels.*0.1"),
         (lambda: layer.Upsample(1e308)(images()), ValueError, "scale"),
         (lambda: layer.Dropout(1.5), ValueError, "ratio"),
-        (lambda: layer.Sequential(autograd.relu), TypeError, "Layers"),
+        (lambda: layer.Sequential(3), TypeError, "Sequential"),
         (lambda: layer.Linear(3, 2)(images()), ValueError, r"Linear.*\(2, 3, 6, 6\).*axis 3"),
         (lambda: layer.Conv2d(2, 1)(np.ones((1, 1, 1, 1))), TypeError, "from_numpy"),
         (lambda: called(layer.Conv2d(2, 1))(images(5)), ValueError, "5 channels"),

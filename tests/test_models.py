@@ -45,7 +45,7 @@ def prepared(name, shape, kernels, mode="eager", lr=1e-3):
 
 
 def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
 
 
 def outcome(out, loss, before, after):

@@ -257,7 +257,7 @@ def test_random_fills(fill, mean, deviation):
         (lambda t: tensor.gaussian(0, 1, GRID), TypeError, "from_numpy"),
         (lambda t: initializer.he_normal(t.as_type("int")), TypeError, "float32"),
         (lambda t: t[2], ValueError, r"2 is out of range.*\(2, 3, 4\)"),
-        (lambda t: t[[0, 1]], ValueError, "ints, slices"),
+        (lambda t: t[[0, 2]], ValueError, "2 is out of range"),
         (lambda t: t.item(), ValueError, "one element"),
         (lambda t: t.copy_from_numpy(np.zeros(5)), ValueError, "5 elements"),
         (lambda t: t.gaussian(0, -1), ValueError, "std"),
@@ -265,8 +265,8 @@ def test_random_fills(fill, mean, deviation):
         (lambda t: GRID + t, TypeError, "from_numpy"),
         (lambda t: operator.iadd(t, Tensor((5,))), ValueError, "do not broadcast"),
         (lambda t: operator.iadd(t, Tensor((2, 1, 1, 1))), ValueError, "in place"),
-        (lambda t: tensor.einsum("ijk,ijk->i", t, t), NotImplementedError, "matmul"),
-        (lambda t: tensor.tensordot(t, t), NotImplementedError, "matmul"),
+        (lambda t: tensor.einsum("ij,ijk->i", t, t), ValueError, "einsum"),
+        (lambda t: tensor.tensordot(t, t), NotImplementedError, "einsum"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(action, error, message):

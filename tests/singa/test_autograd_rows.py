@@ -1,5 +1,7 @@
 """SINGA's `autograd` module: its classes, the habits that are kept, and the faults that are not."""
 
+import inspect
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -312,7 +314,7 @@ def test_each_class_calls_the_function_of_its_name():
     assert len(classes) > 80
     for name in classes:
         key = name.lower().replace("_", "")
-        assert key in irregular or getattr(ag, name)._function is functions[key]
+        assert key in irregular or getattr(ag, name)._function is inspect.unwrap(functions[key])
 
 
 def test_a_class_can_be_extended_and_names_bad_arguments():

@@ -189,7 +189,12 @@ def add_arguments(parser: argparse.ArgumentParser, *names: str) -> None:
             how |= {"type": setting.parse, "metavar": setting.metavar}
             how["help"] += "" if setting.default is None else f" (default: {setting.default})"
             how |= {"nargs": "?", "const": setting.bare} if setting.bare else {}
-        parser.add_argument(option(name), *["--weights"] * (name == "pretrained"), **how)
+        parser.add_argument(option(name), **how)
+        if name == "pretrained":
+            told = "the same, as predict and convert call it"
+            parser.add_argument(
+                "--weights", dest=name, type=setting.parse, metavar="FILE", help=told
+            )
 
 
 def complete(args: argparse.Namespace, resumed: dict[str, Any] | None = None) -> None:

@@ -122,4 +122,4 @@ def module_hints(namespace: dict[str, Any]) -> None:
     def __getattr__(name: str) -> NoReturn:
         raise no_attribute(f"module {module!r}", module, name, namespace["__all__"])
 
-    namespace["__getattr__"] = __getattr__
+    namespace.setdefault("__getattr__", __getattr__)

@@ -134,7 +134,10 @@ def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Ten
         wide = tuple(n + sum(ends) for n, ends in zip(y.shape, added, strict=True))
         fill = Fill(wide, y.dtype, float(constant) if mode == "constant" else 0)
         fill.infer(())
+        empty_input = not y.size()
         y = call(Pad(wide, tuple(begin for begin, _ in added), mode, value=fill.value), y)
+        if empty_input:  # on which no kernel runs
+            y = y + (fill.value if y.dtype != int32 else int(fill.value))
     return as_one_op(x.clone() if y is x else y, x)
 
 

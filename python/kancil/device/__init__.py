@@ -48,7 +48,7 @@ __all__ = [
 def __getattr__(name: str) -> Device:
     if name == "default_device":
         return get_default_device()
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise _hints.no_attribute(f"module {__name__!r}", __name__, name, __all__)
 
 
 _hints.module_hints(globals())
