@@ -257,7 +257,7 @@ def test_random_fills(fill, mean, deviation):
         (lambda t: tensor.gaussian(0, 1, GRID), TypeError, "from_numpy"),
         (lambda t: initializer.he_normal(t.as_type("int")), TypeError, "float32"),
         (lambda t: t[2], ValueError, r"2 is out of range.*\(2, 3, 4\)"),
-        (lambda t: t[[0, 2]], ValueError, "2 is out of range"),
+        (lambda t: t[[0, 2]], ValueError, "length 2, but one is 2"),
         (lambda t: t.item(), ValueError, "one element"),
         (lambda t: t.copy_from_numpy(np.zeros(5)), ValueError, "5 elements"),
         (lambda t: t.gaussian(0, -1), ValueError, "std"),

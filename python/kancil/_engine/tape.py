@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import types
 import weakref
@@ -161,7 +162,8 @@ def walk(
 
     def visit(node: Node) -> None:
         dys = [take((node, i)) for i in range(node._output_count)]
-        dxs = (pull or type(node)._pull)(node, dys, needs[node]) if any(dys) else ()
+        step = functools.partial(pull, node) if pull else node._pull  # which DistOpt may replace
+        dxs = step(dys, needs[node]) if any(dys) else ()
         if not retain:
             node._release()
         for edge, needed, dx in zip(node._edges, needs[node], dxs, strict=False):

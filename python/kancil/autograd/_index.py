@@ -137,7 +137,7 @@ def pad(x: Tensor, mode: str, pads: Sequence[int], constant: float = 0.0) -> Ten
         empty_input = not y.size()
         y = call(Pad(wide, tuple(begin for begin, _ in added), mode, value=fill.value), y)
         if empty_input:  # on which no kernel runs
-            y = y + (fill.value if y.dtype != int32 else int(fill.value))
+            y = y + Tensor._of(filled(Spec((1,), y.dtype), fill.value, y.device))
     return as_one_op(x.clone() if y is x else y, x)
 
 
