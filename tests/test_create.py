@@ -33,7 +33,11 @@ def theirs(name, folder, **options):
             p += 0.1 * torch.randn_like(p) * (p.ndim < 2 or not p.any())
         for norm in net.modules():
             norm.momentum = 1.0
-        net(torch.randn(4, 3, 64, 64))
+        net(torch.randn(16, 3, 64, 96))
+        # Otherwise the deepest amplify rounding, until PyTorch's own float32 misses the bound.
+        for key, variance in net.named_buffers():
+            if key.endswith("running_var") and "efficientnetv2" in name:
+                variance *= 1.2
     folder.mkdir()
     save_file(net.state_dict(), folder / "model.safetensors")
     config = {"architecture": name, "pretrained_cfg": net.pretrained_cfg}
