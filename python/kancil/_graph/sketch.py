@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from kancil._engine.dispatch import check_size
@@ -13,15 +14,21 @@ from kancil.device import Device
 from kancil.tensor import Tensor
 
 
-def sketch(forward: Callable[..., Any], shapes: Sequence[Shape], device: Device) -> Any:
-    """What `forward` returns, in eval mode. Its tensors have only shapes."""
-    scope = Recording()
-    for shape in shapes:
-        check_size("the input", Spec(shape))
+@contextmanager
+def sketching(scope: Recording) -> Iterator[None]:
+    """Ops are only recorded, in eval mode."""
     with (
         setting("scope", scope),
         setting("dry_run", True),
         setting("training", False),
         setting("gradients", False),
     ):
+        yield
+
+
+def sketch(forward: Callable[..., Any], shapes: Sequence[Shape], device: Device) -> Any:
+    """What `forward` returns, in eval mode. Its tensors have only shapes."""
+    for shape in shapes:
+        check_size("the input", Spec(shape))
+    with sketching(scope := Recording()):
         return forward(*(Tensor._of(scope.argument(Value(Spec(x), device))) for x in shapes))

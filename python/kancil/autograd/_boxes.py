@@ -14,6 +14,11 @@ from kancil.tensor import Tensor, from_numpy
 Array = NDArray[Any]
 
 
+def corners_of(boxes: Array) -> Array:
+    """Of rows that start with a centre and sides."""
+    return np.hstack([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2])
+
+
 def overlaps(a: Array, b: Array, crowds: Any = False) -> Array:
     """The IoU of each of `a` with each of `b`. With a crowd, it is the share of `a` inside."""
     a, b = a.astype(float)[:, None], b.astype(float)

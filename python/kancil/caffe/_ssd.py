@@ -11,6 +11,7 @@ from kancil._engine.dispatch import check_size
 from kancil._engine.ir import Spec
 from kancil.autograd._boxes import suppressed
 from kancil.tensor import Tensor, from_numpy
+from kancil.tensor._indexing import constant
 
 
 def prior_box(p: Any, x: Tensor, image: Tensor) -> Tensor:
@@ -36,9 +37,7 @@ def prior_box(p: Any, x: Tensor, image: Tensor) -> Tensor:
     corners = np.concatenate([centres - halves, centres + halves], 2) / ((width, height) * 2)
     corners = corners.clip(0, 1) if p.clip else corners
     variances = np.broadcast_to(p.variance or 0.1, corners.shape)
-    priors = from_numpy(np.stack([corners, variances]).reshape(1, 2, -1), x.device)
-    priors.requires_grad = False
-    return priors
+    return constant("PriorBox", np.stack([corners, variances]).reshape(1, 2, -1), x)
 
 
 def check_detection(p: Any, offsets: Tensor, scores: Tensor, priors: Tensor) -> None:

@@ -14,15 +14,13 @@ from kancil._engine.ir import Shape
 from kancil.darknet._cfg import MOST_MIB, Section
 from kancil.darknet._layers import Stage
 from kancil.data._text import read_text
-from kancil.tensor import Tensor, from_numpy, zeros
+from kancil.tensor import Tensor, _indexing, zeros
 
 _LARGEST_LOG = 80
 
 
 def constant(values: Any, like: Tensor) -> Tensor:
-    t = from_numpy(np.asarray(values), like.device)
-    t.requires_grad = False
-    return t
+    return _indexing.constant("Darknet", values, like)
 
 
 class Tree:

@@ -2,13 +2,13 @@
 
 import csv
 import io
-import json
 import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
 from kancil.data._layout import SUFFIXES
+from kancil.data._text import decoded
 
 _MOST_MIB = 256
 _SAMPLE_ROWS = 50
@@ -25,12 +25,7 @@ class Sheet(NamedTuple):
 def read_sheet(path: Path) -> Sheet:
     if path.stat().st_size > _MOST_MIB << 20:
         raise ValueError(f"is past the limit of {_MOST_MIB} MiB")
-    content = path.read_bytes()
-    try:
-        text = unicodedata.normalize("NFC", content.decode(json.detect_encoding(content)))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f'line {line} is not Unicode: save the file as "CSV UTF-8"') from None
+    text = unicodedata.normalize("NFC", decoded(path.read_bytes(), remedy='"CSV UTF-8"'))
     stated = re.match(r'"?sep=(.)"?(?=[\r\n])', text)
     text = text[stated.end() :] if stated else text
     delimiter = stated[1] if stated else max("\t;,", key=lambda x: _agreement(text, x))

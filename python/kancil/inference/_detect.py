@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kancil._engine import checks
 from kancil._engine.ir import Shape
-from kancil.autograd._boxes import suppressed
+from kancil.autograd._boxes import corners_of, suppressed
 from kancil.darknet import Darknet
 from kancil.data._decode import decode, pillow
 from kancil.inference._load import Loaded
@@ -77,7 +77,7 @@ def chosen(rows: Array, threshold: float, iou: float, most: int | None = None) -
     places, classes = np.nonzero(table > threshold)
     best = np.argsort(-table[places, classes], kind="stable")[:_MOST_CANDIDATES]
     own, classes, scores = rows[places[best]], classes[best], table[places, classes][best]
-    boxes = np.c_[own[:, :2] - own[:, 2:4] / 2, own[:, :2] + own[:, 2:4] / 2]
+    boxes = corners_of(own)
     kept = suppressed(boxes, scores, iou, classes, most)
     return Detections(boxes[kept], scores[kept], classes[kept].astype(np.int32))
 

@@ -12,9 +12,9 @@ from onnx import ModelProto, helper
 
 from kancil._checkpoint.atomic import replacing
 from kancil._engine.ir import Shape, Spec, Value
-from kancil._engine.mode import setting
 from kancil._graph.graph import Graph
 from kancil._graph.record import Recording
+from kancil._graph.sketch import sketching
 from kancil._graph.structure import map_leaves, put_tensors, take_tensors
 from kancil.layer import Layer
 from kancil.sonnx._free_axes import FreeAxes
@@ -42,12 +42,7 @@ def _record(net: Layer, call: Any, tensors: list[Tensor], shapes: Sequence[Shape
     """Computes nothing. The inputs' stand-ins have these shapes."""
     scope = Recording()
     try:
-        with (
-            setting("scope", scope),
-            setting("dry_run", True),
-            setting("training", False),
-            setting("gradients", False),
-        ):
+        with sketching(scope):
             stand_ins = []
             for t, shape in zip(tensors, shapes, strict=True):
                 actual = (

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kancil import tensor
+from kancil._cli.digests import as_halves, from_halves
 from kancil.data._batches import decoders, default_workers
 from kancil.data._dataset import Dataset, Indices
 from kancil.data._images import LUMA
@@ -27,7 +28,7 @@ class Seen(NamedTuple):
         return cls(train.digests, held.digests, _sketches(train.images, spread))
 
     def as_aux(self) -> dict[str, Any]:
-        halves = (x.astype("<i8").view("<i4").reshape(-1, 2) for x in self[:2])
+        halves = (as_halves(x) for x in self[:2])
         return dict(zip(self._fields, (*halves, self.sketches), strict=True))
 
     @classmethod
@@ -35,8 +36,8 @@ class Seen(NamedTuple):
         """Format version 1 has none."""
         if not aux.keys() >= set(cls._fields):
             return None
-        trained_on, held_out, sketches = (tensor.to_numpy(aux[name]) for name in cls._fields)
-        return cls(trained_on.ravel().view("<i8"), held_out.ravel().view("<i8"), sketches)
+        trained_on, held_out, sketches = (aux[name] for name in cls._fields)
+        return cls(from_halves(trained_on), from_halves(held_out), sketches.numpy())
 
     def fills(self, part: Part) -> bool:
         """Whether these are the run's data but for some changes: most of the fewer are in both."""

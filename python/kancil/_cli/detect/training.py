@@ -13,19 +13,16 @@ from kancil._cli.detect import scores
 from kancil._cli.detect.batches import Batches
 from kancil._cli.detect.examples import check_has_boxes, read_examples
 from kancil._cli.detect.use import Description
+from kancil._cli.digests import as_halves
 from kancil._cli.history import History, Score
 from kancil._cli.task import Rows, Setup, Task
-from kancil.autograd._boxes import overlaps
+from kancil.autograd._boxes import corners_of, overlaps
 from kancil.data._source import listed
 
 _OPTIMIZERS = {"sgd": (1e-3, 5e-4), "adamw": (2e-3, 0.01)}  # the rate and the weight decay
 _BATCH, _PASSES, _LEAST_STEPS, _MOST_STEPS = 16, 60, 1000, 50_000
 _SURE, _CLASSES_SHOWN = 0.25, 10
 Array = NDArray[Any]
-
-
-def _corners(boxes: Array) -> Array:
-    return np.hstack([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2])
 
 
 class Detection(Task):
@@ -58,8 +55,7 @@ class Detection(Task):
             self.net = darknet.load(args.model, args.pretrained, **how)
         self.net._memory_limit = args.memory_limit and int(args.memory_limit)
         self.described = Description.of(self.net)._asdict()
-        digests = np.array([x.digest for x in self._train], "<i8")
-        self.aux = {"trained_on": digests.view("<i4").reshape(-1, 2)}
+        self.aux = {"trained_on": as_halves([x.digest for x in self._train])}
         choose(optimizer="adamw", crop=0, batch_size=max(_BATCH, self.job.size))
         lr, weight_decay = _OPTIMIZERS[args.optimizer]
         choose(lr=lr, weight_decay=weight_decay)
@@ -84,8 +80,8 @@ class Detection(Task):
         """The true boxes that a confident one overlaps by half, and all of them."""
         sums = np.zeros(2)
         for rows, true in zip(np.concatenate([y.numpy() for y in out], 1), targets, strict=True):
-            true = _corners(true[true[:, 3] > 0, 1:])
-            alike = overlaps(true, _corners(rows[rows[:, 4] > _SURE]))
+            true = corners_of(true[true[:, 3] > 0, 1:])
+            alike = overlaps(true, corners_of(rows[rows[:, 4] > _SURE]))
             sums += (alike >= 0.5).any(1).sum(), len(true)
         return sums
 

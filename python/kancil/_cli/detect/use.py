@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from kancil._checkpoint.atomic import replacing
 from kancil._cli.detect import drawing, scores
 from kancil._cli.detect.examples import check_has_boxes, read_examples, unseen
+from kancil._cli.digests import from_halves
 from kancil._cli.task import Use
 from kancil._cli.text import printable
 from kancil._cli.trained import Trained
@@ -70,7 +71,7 @@ class Detector(Use):
             offered = examples.split(run.settings["held_out"])[1]
         else:
             examples = read_examples(path, run.classes)
-            trained_on = run.aux["trained_on"].numpy().ravel().view("<i8").tolist()
+            trained_on = from_halves(run.aux["trained_on"]).tolist()
             offered = unseen(examples.held() or examples.all, trained_on)
         if not offered:
             raise ValueError(f"{path}: has no image that the run did not train on")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kancil import _core, autograd, device
 from kancil._cli import loop, options
+from kancil._cli.digests import as_halves
 from kancil._cli.history import History, Score
 from kancil._cli.run_folder import RunFolder
 from kancil._cli.segment import scores, survey
@@ -72,8 +73,7 @@ class Segmentation(Task):
                 "no case can be held out, so the scores are those of a training case", stacklevel=1
             )
         self.classes, self.described = setup.named(plan.labels.names(notes.labels)), plan.as_json()
-        digests = np.array([x.digests[0] for x in self._train], "<i8")
-        self.aux = {"trained_on": digests.view("<i4").reshape(-1, 2)}
+        self.aux = {"trained_on": as_halves([x.digests[0] for x in self._train])}
         self._complete_recipe()
         self.net = plan.network(self.dev, args.memory_limit)
         vars(self.net)["loss"] = partial(_loss, plan.labels.background)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kancil._checkpoint.atomic import replacing
+from kancil._cli.digests import from_halves
 from kancil._cli.segment import cases, files, scores, survey
 from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
@@ -44,9 +45,7 @@ class Segmenter(Use):
         if survey.checksum(found) == run.settings.get("data_checksum"):
             offered = survey.split(found, run.settings["held_out"])[1]
         else:
-            offered = survey.unseen(
-                found[-1], run.aux["trained_on"].numpy().ravel().view("<i8").tolist()
-            )
+            offered = survey.unseen(found[-1], from_halves(run.aux["trained_on"]).tolist())
         if not offered:
             raise ValueError(f"{path}: has no case that the run did not train on")
         counts = counted(self.net, self.plan, [x.case for x in offered], World())
