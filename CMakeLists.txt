@@ -3,6 +3,7 @@ project(kancil LANGUAGES C CXX)
 
 option(KANCIL_WERROR "Treat compiler warnings as errors" OFF)
 option(KANCIL_SANITIZE "Build with ASan and UBSan, for tools/sanitize" OFF)
+option(KANCIL_PORTABLE "Bundle the libraries of KANCIL_ONEDNN_ROOT, for tools/wheel" OFF)
 set(KANCIL_ONEDNN_ROOT "" CACHE PATH
     "Prefix of an OpenMP build of oneDNN 3.2 or later, to link instead of the bundled one")
 
@@ -30,27 +31,17 @@ if(KANCIL_SANITIZE)
 endif()
 include_directories(cpp)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/core/*.cpp cpp/kernels/*.cpp cpp/runtime/*.cpp)
-file(GLOB bindings CONFIGURE_DEPENDS cpp/bindings/*.cpp)
-pybind11_add_module(_core ${sources} ${bindings})
-target_link_libraries(_core PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
-target_precompile_headers(_core PRIVATE <algorithm> <atomic> <cmath> <functional> <map> <memory>
-                          <numeric> <optional> <sstream> <variant> <oneapi/dnnl/dnnl.hpp>)
-# Most of a binding's compile time goes to pybind11 itself, so they are compiled as one source.
-set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(${bindings} PROPERTIES UNITY_GROUP bindings)
+add_subdirectory(cpp)
 
-file(GLOB loops CONFIGURE_DEPENDS cpp/simd/*.cpp)
-set(baseline_flags "")
-set(avx2_flags -mavx2 -mfma)
-set(avx512_flags -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
-foreach(isa baseline avx2 avx512)
-  add_library(simd_${isa} OBJECT ${loops})
-  target_compile_options(simd_${isa} PRIVATE ${${isa}_flags} -ffp-contract=fast
-                         -fno-strict-aliasing)
-  target_compile_definitions(simd_${isa} PRIVATE KANCIL_ISA=${isa})
-  target_link_libraries(_core PRIVATE simd_${isa})
-endforeach()
+file(GLOB bindings CONFIGURE_DEPENDS cpp/bindings/*.cpp)
+pybind11_add_module(_core ${bindings})
+# Of an inline function's copies the linker keeps the first, which must run on any CPU.
+target_link_libraries(_core PRIVATE runtime simd_baseline simd_avx2 simd_avx512)
+# Most of a binding's compile time goes to pybind11 itself, so they are compiled as one source.
+set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 install(TARGETS _core LIBRARY DESTINATION kancil)
 kancil_install_onednn(_core kancil)
+if(KANCIL_PORTABLE)
+  include(cmake/portable.cmake)
+endif()

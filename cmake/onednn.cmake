@@ -31,7 +31,7 @@ endif()
 find_library(onednn_library NAMES libdnnl.so.3 PATHS "${onednn_root}"
              PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}"
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
-if(KANCIL_ONEDNN_ROOT)
+if(KANCIL_ONEDNN_ROOT AND NOT KANCIL_PORTABLE)
   cmake_path(GET onednn_library PARENT_PATH onednn_location)
 else()
   set(onednn_location "$ORIGIN")
@@ -40,6 +40,9 @@ endif()
 # Asked for by its bare name, the loader would hand over any libdnnl.so.3 that the process has. So
 # the module links to an empty stand-in, whose name is the path of the real library.
 set(onednn_path "${onednn_location}/libdnnl.so.3")
+if(KANCIL_PORTABLE)  # auditwheel follows no paths, so that copy has a name of its own instead
+  set(onednn_path libkancil_dnnl.so)
+endif()
 set(onednn_stand_in "${CMAKE_BINARY_DIR}/libdnnl_by_path.so")
 execute_process(COMMAND "${CMAKE_C_COMPILER}" -shared -nostdlib -Xlinker "-soname=${onednn_path}"
                         -x c /dev/null -o "${onednn_stand_in}" COMMAND_ERROR_IS_FATAL ANY)

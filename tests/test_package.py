@@ -39,6 +39,30 @@ def test_kancil_and_torch_share_a_process(steps):
     assert python("".join(steps * 2)) == ["1600.0"] * 4
 
 
+SCIKIT_LEARN = """
+from sklearn import cluster, datasets
+cluster.KMeans(2, n_init=1).fit(datasets.make_blobs(2000)[0])
+"""
+LARGE = {
+    "kancil": "from kancil import tensor\n(tensor.ones((1024, 1024)) * 2).sum().item()\n",
+    "torch": "import torch\n(torch.ones(1024, 1024) * 2).sum().item()\n",
+    "sklearn": SCIKIT_LEARN,
+}
+
+
+@pytest.mark.parametrize(
+    "order", ["kancil torch", "torch kancil", "kancil sklearn", "sklearn kancil torch"]
+)
+def test_libraries_share_one_team_of_threads(order, monkeypatch):
+    for name in order.split():
+        pytest.importorskip(name)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    count = "import os\nprint(len(os.listdir('/proc/self/task')))\n"
+    counts = python("".join(LARGE[name] + count for name in order.split()))
+    assert counts == ["2"] * len(order.split())
+
+
 def test_the_library_imports_nothing_but_numpy():
     added = python(
         "import sys, numpy\n"

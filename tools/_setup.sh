@@ -6,7 +6,7 @@ python=$root/.venv/bin/python
 
 source_digest() {
   (cd "$root" && find CMakeLists.txt pyproject.toml cmake cpp python -name __pycache__ -prune -o \
-    -type f -print0 | sort -z | xargs -0 sha256sum | sha256sum)
+    -type f ! -name _core.pyi -print0 | sort -z | xargs -0 sha256sum | sha256sum)
 }
 
 install_if_changed() {

@@ -6,13 +6,13 @@ namespace kancil {
 namespace {
 
 Layout named_layout(const Shape& shape, bool integer, const std::string& name,
-                    const Device* device) {
+                    std::optional<const Device*> device) {
   static const std::map<std::string, Format> formats = {{"plain", Format::plain},
                                                         {"channels_last", Format::channels_last},
                                                         {"blocked8", Format::blocked8},
                                                         {"blocked16", Format::blocked16}};
   if (name != "preferred") return {shape, integer ? Type::s32 : Type::f32, formats.at(name)};
-  return {shape, device->compute_type, device->preferred(shape)};
+  return {shape, device.value()->compute_type, device.value()->preferred(shape)};
 }
 
 // The same order of elements, unless it is that of padded weights.
@@ -95,9 +95,12 @@ void bind_arrays(py::module_& module) {
 
   py::class_<Layout>(module, "Layout")
       .def(py::init(&named_layout), py::arg("shape"), py::arg("integer") = false,
-           py::arg("name") = "plain", py::arg("device") = nullptr)
-      .def_property_readonly("shape",
-                             [](const Layout& l) { return py::tuple(py::cast(l.shape())); })
+           py::arg("name") = "plain", py::arg("device") = py::none())
+      .def_property_readonly(
+          "shape",
+          [](const Layout& l) {
+            return py::typing::Tuple<py::int_, py::ellipsis>(py::cast(l.shape()));
+          })
       .def_property_readonly("bytes", &Layout::bytes)
       .def_property_readonly("name", &Layout::name)
       .def_property_readonly("storage", &Layout::type)

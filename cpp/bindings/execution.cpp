@@ -16,6 +16,12 @@ KernelPtr kernel_for(Device& device, const Request& op, const std::vector<Array>
   return prepare(device, op, layouts);
 }
 
+// The stubs that are made from the bindings show None only for an optional.
+template <class Pointer>
+std::optional<Pointer> or_none(Pointer pointer) {
+  return pointer ? std::optional(std::move(pointer)) : std::nullopt;
+}
+
 using Timings = std::optional<py::list>;
 
 void report(Timings timings, const Bound& bound) {
@@ -61,8 +67,9 @@ void update(
 
 // An external that changed layout since planning moves back, and one about to be written leaves
 // the memory that it shares. One that is None must not be used by the steps that run.
-py::tuple replay(const Program& program, const std::vector<Array*>& handles,
-                 const Program::Host& host, bool timed, Pause* pause) {
+std::pair<std::vector<Array>, std::vector<double>> replay(
+    const Program& program, const std::vector<std::optional<Array*>>& handles,
+    const Program::Host& host, bool timed, std::optional<Pause*> pause) {
   Device& device = *program.device;
   std::vector<Array> externals;
   externals.reserve(handles.size());
@@ -72,7 +79,7 @@ py::tuple replay(const Program& program, const std::vector<Array*>& handles,
       externals.push_back({layout, nullptr});
       continue;
     }
-    Array& handle = *handles[i];
+    Array& handle = **handles[i];
     if (!handle.layout.same_logical(layout)) fail("replay: a tensor changed shape");
     const bool moves = handle.layout != layout || (program.written[i] && !handle.exclusive());
     externals.push_back(moves ? arrange(device, handle, layout) : handle);
@@ -81,11 +88,11 @@ py::tuple replay(const Program& program, const std::vector<Array*>& handles,
   std::vector<Array> results;
   {
     py::gil_scoped_release unlocked;
-    results = program.replay(externals, host, timed ? &clock : nullptr, pause);
+    results = program.replay(externals, host, timed ? &clock : nullptr, pause.value_or(nullptr));
   }
   for (size_t i = 0; i < externals.size(); ++i)
-    if (program.written[i]) finish_write(*handles[i], externals[i]);
-  return py::make_tuple(std::move(results), clock);
+    if (program.written[i]) finish_write(**handles[i], externals[i]);
+  return {std::move(results), std::move(clock)};
 }
 
 using Places = std::vector<std::pair<size_t, size_t>>;
@@ -143,7 +150,7 @@ void bind_execution(py::module_& module) {
                              [](const Kernel& k) { return k.epilogue != Kernel::Form::left_out; })
       .def_readonly("may_overwrite", &Kernel::may_overwrite)
       .def_property_readonly("weight_transform",
-                             [](const Kernel& k) { return exposed(k.weight_transform); })
+                             [](const Kernel& k) { return or_none(exposed(k.weight_transform)); })
       .def_readonly("scratch", &Kernel::scratch)
       .def_readonly("tasks", &Kernel::tasks)
       .def_readonly("slices", &Kernel::slices)
@@ -159,8 +166,8 @@ void bind_execution(py::module_& module) {
 
   module.def("per_sample", [](Device& single, int threads, const Request& op, const Layouts& inputs,
                               const std::vector<Role>& roles) {
-    return compute(single,
-                   [&](Session&) { return per_sample(single, threads, op, inputs, roles); });
+    return compute(
+        single, [&](Session&) { return or_none(per_sample(single, threads, op, inputs, roles)); });
   });
   module.def("prepare", [](Device& device, const Request& op, const Layouts& inputs) {
     return compute(device, [&](Session&) { return exposed(prepare(device, op, inputs)); });

@@ -1,4 +1,4 @@
-"""Kancil: a small, fast CPU runtime for training convolutional networks, built on oneDNN."""
+"""Kancil: a small, fast runtime for training and serving neural networks on CPUs."""
 
 import importlib as _importlib
 import sys as _sys
@@ -6,6 +6,7 @@ import types as _types
 import typing as _typing
 
 from kancil import (
+    _openmp,  # noqa: F401 - it must come before anything that imports _core
     autograd,
     device,
     handles,
@@ -26,7 +27,7 @@ if _typing.TYPE_CHECKING:
 
 _sys.meta_path.append(_absent.Absent)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "autograd",

@@ -25,6 +25,7 @@ from kancil.profiler import Profile
 T = TypeVar("T")
 HostFunction = Callable[[Sequence[Value]], list[Value]]
 Update = tuple[Op, list[Value]]
+Timings = list[tuple[_core.Kernel, float, float]]
 
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -60,7 +61,7 @@ def profiles(device: Device) -> tuple[Profile, ...]:
     return current.profiles
 
 
-def _report(op: Op, device: Device, timings: _core.Timings) -> None:
+def _report(op: Op, device: Device, timings: Timings) -> None:
     for profile in profiles(device):
         for i, timing in enumerate(timings, 1):
             profile._add(op.kernel if i == len(timings) else "reorder", *timing)
@@ -83,7 +84,7 @@ def _update_in_place(updates: Sequence[Update], undo: list[Any]) -> None:
     for op, xs in updates:
         ys, request = describe(op, tuple(x.spec for x in xs))
         written += xs[: len(ys)]
-        timings: _core.Timings | None = [] if profiles(xs[0].device) else None
+        timings: Timings | None = [] if profiles(xs[0].device) else None
         calls.append((xs[0].device._native, request, [x.memory() for x in xs], timings))
     with changing(written):
         _core.update(calls, undo)
@@ -104,7 +105,7 @@ class Scope:
 
     def apply(self, op: Op, xs: Sequence[Value], device: Device) -> list[Value]:
         ys, request = describe(op, tuple([x.spec for x in xs]))
-        timings: _core.Timings | None = [] if device._verbose or current.profiles else None
+        timings: Timings | None = [] if device._verbose or current.profiles else None
         arrays = _core.execute(device._native, request, [x.memory() for x in xs], timings)
         if timings:
             _report(op, device, timings)
