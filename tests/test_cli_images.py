@@ -136,7 +136,9 @@ def test_pictures_take_any_names_and_many_classes():
     names = [*CLASSES, "\U0010fffd", "long " * 50, *map(str, range(40))]
     rows = [{"class": n, "images": 2, "correct": 1, "mistaken_for": {"1": 1}} for n in names]
     assert confusion(rows, 1).startswith(b"\x89PNG")
-    assert pictures.legible(["$é$", "\U0010fffd"])[1] == ["$é$", "\\U0010fffd"]
+    script = "\N{MATHEMATICAL SCRIPT CAPITAL A}"  # which the first font lacks
+    with pictures.new_figure(1, 1):
+        assert pictures.legible(["$é$", "\U0010fffd", script]) == ["$é$", "\\U0010fffd", script]
     assert History(np.float32([[0, 0, 2, 0.5], [0, 0, 1, 0.5], [0, 0, 0, 0.4]])).best == 2
 
 

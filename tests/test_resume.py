@@ -1,5 +1,7 @@
 """`kancil train --output` and `--resume`."""
 
+import errno
+import fcntl
 import json
 import os
 import re
@@ -143,6 +145,15 @@ def test_a_run_is_never_overwritten_or_bent(train):
     with RunFolder(Path("run")).locked():
         assert "in use by a run" in train("--output", "run", "--resume", status=1)
     assert contents("run") == before
+
+
+def test_a_file_system_without_locks_still_trains(train, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    train("--data=data", "--epochs=1", "--output=run")
+    assert Path("run/last.zip").exists()
 
 
 def test_other_files_are_left_alone(train):

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,13 @@ from kancil._cli.text import printable
 from kancil._extras import require
 
 _MOST_LETTERS = 28
+# matplotlib takes each letter from the first that has it. It brings the first and the last.
+_FAMILIES = (
+    *("DejaVu Sans", "Noto Sans CJK JP", "Noto Sans CJK SC", "Source Han Sans", "NanumGothic"),
+    *("WenQuanYi Zen Hei", "WenQuanYi Micro Hei", "Droid Sans Fallback", "IPAGothic"),
+    *(f"Noto Sans {x}" for x in ("Arabic", "Bengali", "Devanagari", "Tamil", "Telugu", "Thai")),
+    *("Arial Unicode MS", "FreeSerif", "Unifont", "STIXGeneral"),
+)
 
 
 def curves(history: History, columns: Sequence[str], metric: str) -> bytes:
@@ -37,7 +45,10 @@ def curves(history: History, columns: Sequence[str], metric: str) -> bytes:
 def new_figure(width: float, height: float) -> Iterator[Any]:
     # It logs remarks about fonts and about its cache folder, on which a user need not act.
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
-    with require("matplotlib.style", "plot").context(["default", {"text.parse_math": False}]):
+    style, fonts = (require(f"matplotlib.{x}", "plot") for x in ("style", "font_manager"))
+    installed = fonts.get_font_names()
+    families = [x for x in _FAMILIES if x in installed]
+    with style.context(["default", {"text.parse_math": False, "font.family": families}]):
         yield require("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
 
 
@@ -47,18 +58,17 @@ def png(figure: Any) -> bytes:
     return out.getvalue()
 
 
-def legible(names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Installed fonts that have the names' letters, and the names with escapes for any others."""
-    manager, names = require("matplotlib.font_manager", "plot"), [printable(n) for n in names]
-    fonts, lacking = [], set("".join(names)) | {"a"}
-    installed = {font.name for font in manager.fontManager.ttflist}
-    # "Last Resort" has every letter, as a box.
-    for family in ["DejaVu Sans", *sorted(n for n in installed if "Last Resort" not in n)]:
-        if lacking:
-            font = manager.get_font(manager.findfont(manager.FontProperties(family=[family])))
-            if found := {letter for letter in lacking if font.get_char_index(ord(letter))}:
-                fonts.append(family)
-                lacking -= found
-    spelled = ["".join(ascii(c)[1:-1] if c in lacking else c for c in name) for name in names]
-    half = _MOST_LETTERS // 2
-    return fonts, [n if len(n) <= _MOST_LETTERS else f"{n[:half]}…{n[-half:]}" for n in spelled]
+def legible(names: Sequence[str]) -> list[str]:
+    """Shortened, with escapes for the letters that would be boxes. Call it within `new_figure`."""
+    names, half = [printable(name) for name in names], _MOST_LETTERS // 2
+    escapes = {ord(c): ascii(c)[1:-1] for c in set("".join(names)) if _is_missing(c)}
+    spelled = (name.translate(escapes) for name in names)
+    return [n if len(n) <= _MOST_LETTERS else f"{n[:half]}…{n[-half:]}" for n in spelled]
+
+
+def _is_missing(letter: str) -> bool:
+    if letter.isascii():
+        return False
+    with warnings.catch_warnings(record=True, action="always") as remarks:
+        require("matplotlib.textpath", "plot").TextPath((0, 0), letter)
+    return any("Glyph" in str(remark.message) for remark in remarks)

@@ -78,14 +78,14 @@ class RunFolder:
         """Keeps other runs out until the block or the process ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         with open(self._lock, "ab") as lock:
-            # Some cluster file systems have no locks.
-            with suppress(OSError):
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise ValueError(f"{self.path} is in use by a run that is going on") from None
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 for leftover in self.path.glob(LEFTOVERS):
                     leftover.unlink()
+            except BlockingIOError:
+                raise ValueError(f"{self.path} is in use by a run that is going on") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
             self._locked = os.fstat(lock.fileno())
             yield
 

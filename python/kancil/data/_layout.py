@@ -232,8 +232,6 @@ def _why_stray(entry: Entry) -> str:
 
 def name_as_text(name: str) -> str:
     """macOS stores an accent apart from its letter, and an old archive's names are not UTF-8."""
-    if name.isascii():
-        return name
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 

@@ -42,15 +42,14 @@ def confusion(rows: Sequence[dict[str, Any]], epoch: int) -> bytes:
         title += f": the {len(shown)} classes with most mistakes, of {len(rows):,}"
     side = 3.5 + 0.4 * len(shown)
     with new_figure(side, side) as figure:
-        fonts, labels = legible(names)
-        axes = figure.subplots()
+        axes, labels = figure.subplots(), legible(names)
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         for (y, x), count in np.ndenumerate(counts):
             if count:
                 colour = "white" if shares[y, x] > 0.5 else "black"
                 axes.text(x, y, count, ha="center", va="center", color=colour, size=9)
         slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        axes.set_xticks(range(len(names)), labels, family=fonts, **slant)
-        axes.set_yticks(range(len(names)), labels, family=fonts)
+        axes.set_xticks(range(len(names)), labels, **slant)
+        axes.set_yticks(range(len(names)), labels)
         axes.set(title=title, xlabel="Predicted class", ylabel="True class")
         return png(figure)

@@ -57,7 +57,7 @@ def overlays(
     with new_figure(12, len(slices) * (tall + 0.3) + 0.4) as figure:
         listed = require("matplotlib", "plot").colormaps["tab20"].colors
         colours = np.resize([*listed[::2], *listed[1::2]], (256, 3))
-        fonts, names = legible([*classes, *(x.title for x in slices)])
+        names = legible([*classes, *(x.title for x in slices)])
         rows = figure.subplots(len(slices), 3, squeeze=False)
         for row, part, title in zip(rows, slices, names[len(classes) :], strict=True):
             layers = np.full_like(part.true, IGNORED), part.true, part.given
@@ -67,7 +67,7 @@ def overlays(
                 cover = _OPACITY * ((labels >= background) & (labels != IGNORED))[..., None]
                 mixed = part.shades * (1 - cover) + colours[labels] * cover
                 axes.imshow(mixed, aspect=part.aspect, interpolation="nearest")
-                axes.set_title(heading, family=fonts, size=10)
+                axes.set_title(heading, size=10)
                 axes.set_axis_off()
         counts: Any = sum(
             np.bincount(y.ravel(), minlength=256) for x in slices for y in (x.true, x.given)
@@ -79,11 +79,6 @@ def overlays(
         ]
         swatch, shown = require("matplotlib.patches", "plot").Patch, sorted(shown[:_MOST_NAMED])
         handles = [swatch(color=colours[i]) for i in shown]
-        figure.legend(
-            handles,
-            [f" {names[i]}" for i in shown],
-            loc="outside right upper",
-            prop={"family": fonts},
-        )
+        figure.legend(handles, [f" {names[i]}" for i in shown], loc="outside right upper")
         figure.suptitle(caption)
         return png(figure)
