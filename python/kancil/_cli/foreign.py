@@ -10,6 +10,7 @@ from kancil._cli.detect.use import Description
 from kancil._cli.run_folder import VERSION
 from kancil._cli.trained import Trained
 from kancil.darknet._heads import Softmax
+from kancil.data._text import naming
 from kancil.tensor import Tensor
 
 _T = TypeVar("_T")
@@ -26,10 +27,8 @@ def _names(cfg: Path, given: Path | None, count: int) -> tuple[str, ...]:
     """Those given, or those of the one `.names` file beside the `.cfg`, or else the indices."""
     near = [*cfg.parent.glob("*.names")]
     path = given or (near[0] if len(near) == 1 else None)
-    try:
+    with naming(path):
         names = read_names(path, distinct=False) if path else []
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     if given and len(names) != count:
         raise ValueError(f"{given} has {len(names):,} names, but {cfg} has {count:,} classes")
     return tuple(names if len(names) == count else map(str, range(count)))

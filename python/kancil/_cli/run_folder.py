@@ -2,7 +2,6 @@
 
 import fcntl
 import itertools
-import json
 import os
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -16,12 +15,12 @@ from kancil import model
 from kancil._checkpoint.atomic import LEFTOVERS, replacing
 from kancil._cli import pictures, settings, text
 from kancil._cli.history import History
+from kancil.data._text import naming
 
 if TYPE_CHECKING:
     from kancil._cli.task import Task
 
 VERSION_KEY, VERSION = "kancil_run", 2
-_JSON_MIB = 16
 
 _T = TypeVar("_T")
 
@@ -92,13 +91,13 @@ class RunFolder:
     def read_settings(self) -> dict[str, Any]:
         if not self.settings.is_file():
             raise ValueError(f"{self.path} holds no run: it has no {self.settings.name}")
-        return _read(self.settings, _parse_settings)
+        return text.read_json(self.settings, _parse_settings)
 
     def read_classes(self) -> tuple[str, ...]:
-        return _read(self._classes, parse_classes)
+        return text.read_json(self._classes, parse_classes)
 
     def read_preprocessing(self, parse: Callable[[Any], _T]) -> _T:
-        return _read(self._preprocessing, parse)
+        return text.read_json(self._preprocessing, parse)
 
     def describe(self, values: dict[str, Any], task: "Task") -> None:
         self._write(self.settings, text.as_json({VERSION_KEY: VERSION} | values))
@@ -120,10 +119,8 @@ class RunFolder:
                 )
             return History()
         aux = net.load_states(self.last, optimizer=net.optimizer)
-        try:
+        with naming(self.last):
             return History.from_aux(aux)
-        except ValueError as error:
-            raise ValueError(f"{self.last}: {error}") from None
 
     def derive(self, task: "Task", history: History) -> None:
         """Writes the best checkpoint and the tables. The network is as in the last checkpoint."""
@@ -151,19 +148,6 @@ class RunFolder:
             if self._locked and os.path.samestat(self._locked, self._lock.stat()):
                 return
         raise ValueError(f"{self.path} has been deleted, moved or replaced since this run began")
-
-
-def _read(path: Path, parse: Callable[[Any], _T]) -> _T:
-    if path.stat().st_size > _JSON_MIB << 20:
-        raise ValueError(f"{path}: is past the limit of {_JSON_MIB} MiB")
-    try:
-        saved = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: is not JSON: {error}") from None
-    try:
-        return parse(saved)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def _parse_settings(saved: Any) -> dict[str, Any]:

@@ -1,10 +1,16 @@
-"""Users' names, kept as plain text wherever they are written."""
+"""Text for people, CSV and JSON. Users' names stay plain text in each."""
 
 import csv
 import io
 import json
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+_JSON_MIB = 16
+
+_T = TypeVar("_T")
 
 
 def printable(text: object) -> str:
@@ -33,6 +39,19 @@ def _is_formula(cell: str) -> bool:
 def as_json(value: object) -> bytes:
     # The bytes of a path that are not UTF-8 come out as JSON's own escapes.
     return f"{json.dumps(value, indent=2, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+
+
+def read_json(path: Path, parse: Callable[[Any], _T]) -> _T:
+    if path.stat().st_size > _JSON_MIB << 20:
+        raise ValueError(f"{path}: is past the limit of {_JSON_MIB} MiB")
+    try:
+        saved = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: is not JSON: {error}") from None
+    try:
+        return parse(saved)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def counted(count: int, noun: str) -> str:

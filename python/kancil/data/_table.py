@@ -15,6 +15,7 @@ from kancil.data import _folders, _layout
 from kancil.data._sheet import read_sheet
 from kancil.data._source import Reading, Source, listed
 from kancil.data._targets import Columns, likeliest, targets
+from kancil.data._text import naming
 
 SUFFIXES = (".csv", ".tsv")
 _PROBED = 20
@@ -68,10 +69,8 @@ class _Finder:
 
 
 def read_table(path: Path, reading: Reading) -> Source:
-    try:
+    with naming(path):
         return _source(path, reading)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def _parsed(path: Path, find: _Finder) -> tuple[list[str], Columns, list[int], bool]:

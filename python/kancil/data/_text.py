@@ -1,7 +1,17 @@
-"""Text files that users wrote. The errors do not name the file."""
+"""Text files that users wrote. Only `naming` puts the file's name in an error."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def decoded(content: bytes, errors: str = "strict", remedy: str = "UTF-8") -> str:

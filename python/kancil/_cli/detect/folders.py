@@ -10,15 +10,15 @@ from typing import NamedTuple, TypeVar
 from kancil._cli.detect import formats
 from kancil._cli.detect.formats import Noted
 from kancil.data import _layout
-from kancil.data._text import read_text
+from kancil.data._text import decoded, naming, read_text
 
 _PART = re.compile(r"(?<![a-z])(train(?:ing|val)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])")
 _LIST = re.compile(r"(autosplit_)?(train(ing)?|val(id(ation)?)?|test(ing)?)\d*")
 _NAMES = re.compile(r".*\.names|_?classes\.txt|labels\.txt|_darknet\.labels|data\.ya?ml")
-_YAML_NAMES = re.compile(rb"""(?m)^[\xef\xbb\xbf\xfe\xff"']*names["' ]*:""")
+_YAML_NAMES = re.compile(r"""(?m)^["']*names["' ]*:""")
 _OTHER_TASKS = "person_keypoints_", "panoptic_", "stuff_"  # which COCO ships beside instances_
-_YOLO_LINE = re.compile(rb"[\xef\xbb\xbf\xfe\xff]*\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4}")
-_COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[')
+_YOLO_LINE = re.compile(r"\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4}")
+_COCO_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 _PEEKED, _PEEKED_BYTES = 20, 1 << 16
 _T = TypeVar("_T")
 _Found = tuple[Path | None, Path, Noted, bool]  # an Entry whose image may be missing
@@ -32,15 +32,13 @@ class Entry(NamedTuple):
 
 
 def _read(path: Path, read: Callable[[Path], _T]) -> _T:
-    try:
+    with naming(path):
         return read(path)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
-def _head(path: Path) -> bytes:
+def _head(path: Path) -> str:
     with open(path, "rb") as file:
-        return file.read(_PEEKED_BYTES).replace(b"\0", b"")
+        return decoded(file.read(_PEEKED_BYTES), "replace")
 
 
 class Folder:
@@ -67,11 +65,11 @@ class Folder:
         if sum(not self.part_of(Path(name)) for name in names) > 1:
             return False
 
-        def spaced(paths: list[Path]) -> Iterator[bytes]:
+        def spaced(paths: list[Path]) -> Iterator[str]:
             return map(_head, paths[:: len(paths) // _PEEKED + 1])
 
         return (
-            any(b"<bndbox" in head for head in spaced(self._files[".xml"]))
+            any("<bndbox" in head for head in spaced(self._files[".xml"]))
             or any(map(_YOLO_LINE.match, spaced(self._texts)))
             or any(map(_COCO_KEY.search, spaced(self._files[".json"])))
         )

@@ -1,6 +1,5 @@
 """Which files of a folder are images, which are their masks, and what dataset.json says."""
 
-import json
 import os
 import re
 import warnings
@@ -9,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kancil._cli.text import read_json
 from kancil.data import _layout
 from kancil.data._source import listed
 
@@ -24,7 +24,6 @@ _AFFIXES = re.compile(rf"^({_WORDS})[-_. ]|[-_. ]({_WORDS})$|(?<=\d)({_WORDS})$|
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 _SLICE = re.compile(r"(.+?)[-_. ](slice|frame|z)[-_. ]?\d+([-_. ].*)?", re.IGNORECASE)
 _DOUBLE_SUFFIX = re.compile(r"\.(nii\.gz|ome\.tiff?)$", re.IGNORECASE)
-_JSON_MIB = 16
 
 
 class Case(NamedTuple):
@@ -158,12 +157,12 @@ def _paired(image_folder: Path, mask_folder: Path) -> list[Case]:
 
 
 def read_notes(root: Path) -> Notes:
-    if not (path := root / "dataset.json").is_file():
-        return Notes({}, [])
-    if path.stat().st_size > _JSON_MIB << 20:
-        raise ValueError(f"{path}: is past the limit of {_JSON_MIB} MiB")
+    path = root / "dataset.json"
+    return read_json(path, _notes) if path.is_file() else Notes({}, [])
+
+
+def _notes(saved: Any) -> Notes:
     try:
-        saved = json.loads(path.read_bytes())
         labels = saved.get("labels") or {}
         if any(isinstance(value, list) and len(value) > 1 for value in labels.values()):
             # Regions, which overlap. The masks' own values are learned.
@@ -176,5 +175,5 @@ def read_notes(root: Path) -> Notes:
             labels = {int(x[0] if isinstance(x, list) else x): name for name, x in labels.items()}
         channels = saved.get("channel_names") or saved.get("modality") or {}
         return Notes(labels, [str(channels[key]) for key in sorted(channels, key=int)])
-    except (ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
-        raise ValueError(f"{path}: is not a dataset.json as nnU-Net's: {error}") from None
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"is not a dataset.json as nnU-Net's: {error}") from None
