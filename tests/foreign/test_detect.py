@@ -146,12 +146,20 @@ def test_boxes_do_not_pass_to_another_parts_image(tmp_path, files):
 
 def test_yolos_numbers_are_named_by_any_yaml_file_or_by_the_run(tmp_path):
     with pytest.warns(UserWarning, match="names no classes"):
-        found = read_examples(lay_out(tmp_path, YOLO), ["b", "a"])
+        found = read_examples(lay_out(tmp_path, YOLO)).relabelled(["b", "a"], tmp_path)
     assert found.classes == ["b", "a"] and found.all[1].labels.tolist() == [1, 0]
     lay_out(tmp_path, {"pets.yaml": "nc: 2\nnames: [x, y]", "args.yaml": "lr: 1"})
     assert read_examples(tmp_path).classes == ["x", "y"]
     with pytest.raises(ValueError, match="keypoints are not read"):
         read_examples(lay_out(tmp_path, {"pets.yaml": "kpt_shape: [2, 2]\nnames: [x, y]"}))
+
+
+def test_other_data_take_the_runs_indices_by_name(tmp_path):
+    found, names = read_examples(write(tmp_path, "coco")), ["spare", *CLASSES[::-1]]
+    for i, x in enumerate(found.relabelled(names, tmp_path).all):
+        assert [names[k] for k in x.labels] == [CLASSES[box[0]] for box in drawn(i)[1]]
+    with pytest.raises(ValueError, match="the run has no class"):
+        found.relabelled(["x", "y", "z"], tmp_path)
 
 
 def test_roboflows_augmented_copies_stay_on_one_side(tmp_path):

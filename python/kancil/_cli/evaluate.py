@@ -1,8 +1,11 @@
 """`kancil eval`."""
 
 import argparse
+import json
 
 from kancil._cli import options, settings, tasks, trained
+from kancil._cli.text import show
+from kancil.data._load import warn_of_skipped
 
 SUMMARY = "Score a run on labelled images."
 
@@ -20,4 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    tasks.use(trained.Trained(args.run, args.checkpoint, args.threads)).evaluate(args)
+    source = trained.Trained(args.run, args.checkpoint, args.threads)
+    args.data = args.data or source.settings["data"]
+    report = tasks.use(source).evaluate(args)
+    if args.json:
+        print(json.dumps({"epoch": source.epoch} | report.results, indent=2))
+    else:
+        model = f"Model: {source.checkpoint}, epoch {source.epoch}"
+        show([model, f"Data:  {report.data}", *report.lines])
+    warn_of_skipped(report.skipped)

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from kancil import device, model
 from kancil._cli.history import History, Score
 from kancil._cli.run_folder import VERSION, VERSION_KEY, RunFolder
+from kancil._cli.text import counted
 from kancil._ranks import World
 from kancil.tensor import Tensor
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from kancil._cli.trained import Trained
 
 Rows = Sequence[Sequence[object]]
+CLASSES_SHOWN = 10
 
 
 class Batches(Protocol):
@@ -104,13 +106,33 @@ class Task(ABC):
         return self.shown(history.metrics[epoch - 1, 3])
 
     @abstractmethod
-    def tables(self, history: History) -> dict[str, Rows]: ...
+    def per_class(self, history: History) -> list[dict[str, Any]]:
+        """How each fared in the best epoch, by column."""
+
+    def tables(self, history: History) -> dict[str, Rows]:
+        rows = self.per_class(history)
+        return {"per-class.csv": [[*rows[0]], *([*row.values()] for row in rows)]}
 
     def pictures(self, history: History, folder: RunFolder) -> dict[str, bytes]:
         return {}
 
-    def conclude(self, history: History) -> None:  # noqa: B027
+    @abstractmethod
+    def conclude(self, history: History) -> None:
         """Prints what there is to say of the best epoch."""
+
+
+class Report(NamedTuple):
+    """What `kancil eval` prints."""
+
+    results: dict[str, Any]  # for JSON
+    data: str  # what was scored, in words
+    lines: Sequence[str]  # the results, for people
+    skipped: int = 0
+
+
+def check_all_done(done: int, images: int) -> None:
+    if done < images:
+        raise ValueError(f"skipped {images - done:,} of {counted(images, 'image')}")
 
 
 class Use(ABC):
@@ -124,7 +146,7 @@ class Use(ABC):
         self.run = run
 
     @abstractmethod
-    def evaluate(self, args: argparse.Namespace) -> None: ...
+    def evaluate(self, args: argparse.Namespace) -> Report: ...
 
     @abstractmethod
     def predict(self, args: argparse.Namespace) -> None: ...

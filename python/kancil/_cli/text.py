@@ -21,6 +21,10 @@ def printable(text: object) -> str:
     )
 
 
+def show(lines: Iterable[str]) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
+
+
 def as_csv(rows: Iterable[Sequence[object]]) -> bytes:
     """An apostrophe keeps a spreadsheet from running a name as a formula."""
     out = io.StringIO()

@@ -1,8 +1,8 @@
 """`kancil eval`, for a classifier."""
 
 import argparse
-import json
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,19 +10,19 @@ import numpy as np
 from kancil import data
 from kancil._cli.classify.objectives import Objective
 from kancil._cli.classify.scored import choose
-from kancil._cli.text import counted, printable
+from kancil._cli.task import Report
+from kancil._cli.text import counted
 from kancil._ranks import World
 from kancil.data._dataset import View
-from kancil.data._load import warn_of_skipped
 from kancil.data._source import Source, listed
 
 if TYPE_CHECKING:
     from kancil._cli.classify.use import Classifier
 
 
-def evaluate(classifier: "Classifier", args: argparse.Namespace) -> None:
+def evaluate(classifier: "Classifier", args: argparse.Namespace) -> Report:
     run, objective = classifier.run, classifier.objective
-    path, preprocessing = args.data or run.settings["data"], classifier.preprocessing
+    path, preprocessing = args.data, classifier.preprocessing
     for name in ("channels", "class_level", "labels", "label_kind"):
         vars(args)[name] = vars(args).get(name) or run.settings[name]
     args.label_kind = args.label_kind or "classes"
@@ -37,7 +37,6 @@ def evaluate(classifier: "Classifier", args: argparse.Namespace) -> None:
     batches = preprocessing.batches(images, classifier.batch_size)
     score, guesses = objective.evaluate(classifier.net, batches, len(images), run.dev, World())
     results = {
-        "epoch": run.epoch,
         "part": "all" if whole else "held-out",
         "images": len(images),
         **({"correct": int((guesses == images.labels).sum())} if guesses.ndim == 1 else {}),
@@ -47,16 +46,10 @@ def evaluate(classifier: "Classifier", args: argparse.Namespace) -> None:
         "left_out": left_out,
         "classes": objective.rows(run.classes, images.labels, guesses),
     }
-    if args.json:
-        print(json.dumps(results, indent=2))
-    else:
-        print(f"Model: {printable(run.checkpoint)}, epoch {run.epoch}")
-        share = "all" if whole else "the held-out part"
-        print(
-            f"Data:  {share} of {printable(path or 'the digits')}, {counted(len(images), 'image')}"
-        )
-        _print(results) if guesses.ndim == 1 else _print_columns(results, objective)
-    warn_of_skipped(source.skipped)
+    share = "all" if whole else "the held-out part"
+    scored = f"{share} of {path or 'the digits'}, {counted(len(images), 'image')}"
+    lines = _of_classes(results) if guesses.ndim == 1 else _of_columns(results, objective)
+    return Report(results, scored, [*lines], source.skipped)
 
 
 def _relabelled(images: data.Dataset, classes: tuple[str, ...], kind: str) -> data.Dataset:
@@ -84,24 +77,23 @@ def _relabelled(images: data.Dataset, classes: tuple[str, ...], kind: str) -> da
     return view
 
 
-def _print(results: dict[str, Any]) -> None:
-    print(f"\n{'Images':>8}  Accuracy  Class")
+def _of_classes(results: dict[str, Any]) -> Iterator[str]:
+    yield from ("", "  Images  Accuracy  Class")
     for row in results["classes"]:
         if row["images"]:
             line = f"{row['images']:8,}  {row['correct'] / row['images']:8.2%}  {row['class']}"
             for name, count in list(row["mistaken_for"].items())[:1]:
                 line += f"  ({count:,} taken for {name})"
-            print(printable(line))
-    print(
-        f"\nAccuracy: {results['accuracy']:.2%} ({results['correct']:,} of {results['images']:,}), "
-        f"loss {results['loss']:.4f}"
-    )
+            yield line
+    counts = f"{results['correct']:,} of {results['images']:,}"
+    yield from ("", f"Accuracy: {results['accuracy']:.2%} ({counts}), loss {results['loss']:.4f}")
 
 
-def _print_columns(results: dict[str, Any], objective: Objective) -> None:
-    print()
+def _of_columns(results: dict[str, Any], objective: Objective) -> Iterator[str]:
+    yield ""
     for row in results["classes"]:
         name, *figures = row.items()
         parts = (f"{key.replace('_', ' ')} {value:.4g}" for key, value in figures)
-        print(f"{printable(name[1])}: {', '.join(parts)}")
-    print(f"\n{objective.metric}: {results[objective.column]:.4f}, loss {results['loss']:.4f}")
+        yield f"{name[1]}: {', '.join(parts)}"
+    yield ""
+    yield f"{objective.metric}: {results[objective.column]:.4f}, loss {results['loss']:.4f}"

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from kancil._cli.classify.objectives import log_probabilities, outputs
 from kancil._cli.classify.preprocessing import Preprocessing
-from kancil._cli.text import counted, printable
+from kancil._cli.task import check_all_done
+from kancil._cli.text import printable
 from kancil.data._batches import decoders, default_workers
 from kancil.data._decode import decode
 from kancil.data._folders import attempt
@@ -44,8 +45,7 @@ def predict(classifier: "Classifier", args: argparse.Namespace) -> None:
             print(*map(printable, [path, *fields]), sep="\t")
     if args.json:
         print(json.dumps(results, indent=2))
-    if done < len(paths):
-        raise ValueError(f"skipped {len(paths) - done:,} of {counted(len(paths), 'image')}")
+    check_all_done(done, len(paths))
 
 
 def _best(

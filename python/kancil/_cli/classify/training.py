@@ -13,7 +13,7 @@ from kancil._cli.classify.preprocessing import Preprocessing
 from kancil._cli.classify.seen import Seen
 from kancil._cli.history import History, Score
 from kancil._cli.run_folder import RunFolder
-from kancil._cli.task import Rows, Setup, Task
+from kancil._cli.task import CLASSES_SHOWN, Setup, Task
 from kancil._cli.text import counted, dimensions
 from kancil.data._dataset import View
 from kancil.data._load import warn_of_skipped
@@ -21,7 +21,6 @@ from kancil.data._source import listed
 from kancil.tensor import Tensor
 
 _HEAD_LR_SCALE = 3
-_CLASSES_SHOWN = 10
 
 
 class Classification(Task):
@@ -97,7 +96,7 @@ class Classification(Task):
                 dimensions(self._train.image_shape),
                 nouns.get(kind, f"{count:,} classes"),
             ],
-            "Labels": [self.args.data and listed(self.classes, _CLASSES_SHOWN)],
+            "Labels": [self.args.data and listed(self.classes, CLASSES_SHOWN)],
         }
 
     def tally(self, out: Tensor, targets: NDArray[Any]) -> NDArray[Any]:
@@ -123,12 +122,12 @@ class Classification(Task):
     def _rows(self, history: History) -> list[dict[str, Any]]:
         return self._objective.rows(self.classes, self._held.labels, history.guesses)
 
-    def tables(self, history: History) -> dict[str, Rows]:
+    def per_class(self, history: History) -> list[dict[str, Any]]:
         rows = self._rows(history)
         if self.metric == "accuracy":
             for row in rows:
                 row["most_mistaken_for"] = next(iter(row.pop("mistaken_for")), "")
-        return {"per-class.csv": [[*rows[0]], *([*row.values()] for row in rows)]}
+        return rows
 
     def pictures(self, history: History, folder: RunFolder) -> dict[str, bytes]:
         if self.metric != "accuracy":

@@ -13,7 +13,7 @@ from kancil._cli.classify.objectives import OBJECTIVES
 from kancil._cli.classify.predict import predict
 from kancil._cli.classify.preprocessing import Preprocessing
 from kancil._cli.classify.scored import is_own
-from kancil._cli.task import Use
+from kancil._cli.task import Report, Use
 from kancil._cli.trained import Trained
 from kancil.data._source import Source
 
@@ -28,8 +28,8 @@ class Classifier(Use):
         self.batch_size = min(saved["batch_size"], 64)
         self.output = f"{len(run.classes)} {self.objective.noun}"
 
-    def evaluate(self, args: argparse.Namespace) -> None:
-        evaluate(self, args)
+    def evaluate(self, args: argparse.Namespace) -> Report:
+        return evaluate(self, args)
 
     def predict(self, args: argparse.Namespace) -> None:
         predict(self, args)

@@ -34,6 +34,23 @@ class Examples(NamedTuple):
     classes: list[str]
     all: list[Example]
     parts: list[str | None]
+    numbered: bool  # whether the data have no names for the classes
+
+    def relabelled(self, classes: Sequence[str], root: Path) -> "Examples":
+        """With the indices of a run's classes, matched by name."""
+        index = {name: i for i, name in enumerate(classes)}
+        used = {self.classes[label] for x in self.all for label in x.labels.tolist()}
+        if unknown := sorted(used - index.keys()):
+            if not self.numbered or len(self.classes) > len(classes):
+                raise ValueError(
+                    f"the run has no class {listed(unknown)}; it has {listed(classes)}"
+                )
+            message = f"{root}: names no classes, so its numbers count the run's: {listed(classes)}"
+            warnings.warn(message, stacklevel=1)
+            return self._replace(classes=[*classes])
+        places = np.array([index.get(name, 0) for name in self.classes], "i4")
+        examples = [x._replace(labels=places[x.labels]) for x in self.all]
+        return self._replace(classes=[*classes], all=examples)
 
     def checksum(self) -> int:
         crc = zlib.crc32(repr((self.classes, self.parts)).encode())
@@ -102,8 +119,7 @@ def _looked_at(path: str) -> tuple[int, tuple[int, int]]:
     return digest_of_values(image.values()), image.layers[0].size
 
 
-def read_examples(root: Path, classes: Sequence[str] | None = None) -> Examples:
-    """With `classes`, the labels are their indices, by name."""
+def read_examples(root: Path) -> Examples:
     entries = (folder := Folder(root)).entries()
     used = {box.name for x in entries for box in x.noted.boxes}
     if not used:
@@ -112,15 +128,9 @@ def read_examples(root: Path, classes: Sequence[str] | None = None) -> Examples:
     own = (
         [*map(str, range(max(map(int, used)) + 1))] if numbered else folder.classes or sorted(used)
     )
-    index = {name: i for i, name in enumerate(classes or own)}
-    if numbered and classes and used - index.keys() and len(own) <= len(classes):
-        message = f"{root}: names no classes, so its numbers count the run's: {listed(classes)}"
-        warnings.warn(message, stacklevel=1)
-        index = {str(i): i for i in range(len(classes))}
-    if unknown := sorted(used - index.keys()):
-        raise ValueError(f"the run has no class {listed(unknown)}; it has {listed([*index])}")
+    index = {name: i for i, name in enumerate(own)}
     looks = prefetched(lambda x: attempt(_looked_at, str(x.image)), entries, default_workers())
-    result, empty, seen = Examples([*(classes or own)], [], []), [], dict[tuple[Path, Any], Path]()
+    result, empty, seen = Examples(own, [], [], numbered), [], dict[tuple[Path, Any], Path]()
     for entry, part, look in zip(entries, folder.parts(entries), looks, strict=True):
         if isinstance(look, str):
             warnings.warn(f"skipped {look}", stacklevel=1)

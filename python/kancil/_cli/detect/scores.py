@@ -1,6 +1,6 @@
 """Average precision, as COCO defines it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from kancil._cli import loop
 from kancil._cli.detect.examples import Example
-from kancil._cli.text import printable
 from kancil._engine.ir import Shape
 from kancil._ranks import World
 from kancil.autograd._boxes import overlaps
@@ -82,9 +81,9 @@ def per_class(classes: Sequence[str], table: Array) -> list[dict[str, Any]]:
     ]
 
 
-def show(classes: Sequence[str], table: Array) -> None:
-    print(f"\n{'Boxes':>8}  AP 0.5  0.5:0.95  Class")
+def lines(classes: Sequence[str], table: Array) -> Iterator[str]:
+    yield from ("", "   Boxes  AP 0.5  0.5:0.95  Class")
     for name, (count, loose, strict) in zip(classes, table, strict=True):
         if count:
-            print(f"{int(count):8,}  {loose:.4f}  {strict:8.4f}  {printable(name)}")
-    print("\nmAP: {:.4f} at 0.5, {:.4f} at 0.5:0.95".format(*means(table)), flush=True)
+            yield f"{int(count):8,}  {loose:.4f}  {strict:8.4f}  {name}"
+    yield from ("", "mAP: {:.4f} at 0.5, {:.4f} at 0.5:0.95".format(*means(table)))

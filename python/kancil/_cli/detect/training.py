@@ -15,13 +15,14 @@ from kancil._cli.detect.examples import check_has_boxes, read_examples
 from kancil._cli.detect.use import Description
 from kancil._cli.digests import as_halves
 from kancil._cli.history import History, Score
-from kancil._cli.task import Rows, Setup, Task
+from kancil._cli.task import CLASSES_SHOWN, Setup, Task
+from kancil._cli.text import show
 from kancil.autograd._boxes import corners_of, overlaps
 from kancil.data._source import listed
 
 _OPTIMIZERS = {"sgd": (1e-3, 5e-4), "adamw": (2e-3, 0.01)}  # the rate and the weight decay
 _BATCH, _PASSES, _LEAST_STEPS, _MOST_STEPS = 16, 60, 1000, 50_000
-_SURE, _CLASSES_SHOWN = 0.25, 10
+_SURE = 0.25
 Array = NDArray[Any]
 
 
@@ -73,7 +74,7 @@ class Detection(Task):
                 f"{len(self._train):,} training and {len(self._held):,} held-out images",
                 f"{sum(len(x.labels) for x in self._train + self._held):,} boxes",
             ],
-            "Labels": [listed(self.classes, _CLASSES_SHOWN)],
+            "Labels": [listed(self.classes, CLASSES_SHOWN)],
         }
 
     def tally(self, out: Any, targets: Array) -> Array:
@@ -96,9 +97,8 @@ class Detection(Task):
         loose, strict = scores.means(table)
         return Score(1 - strict, loose), table
 
-    def tables(self, history: History) -> dict[str, Rows]:
-        rows = scores.per_class(self.classes, history.guesses)
-        return {"per-class.csv": [[*rows[0]], *([*row.values()] for row in rows)]}
+    def per_class(self, history: History) -> list[dict[str, Any]]:
+        return scores.per_class(self.classes, history.guesses)
 
     def conclude(self, history: History) -> None:
-        scores.show(self.classes, history.guesses)
+        show(scores.lines(self.classes, history.guesses))

@@ -12,7 +12,7 @@ from kancil._checkpoint.atomic import replacing
 from kancil._cli.detect import drawing, scores
 from kancil._cli.detect.examples import check_has_boxes, read_examples, unseen
 from kancil._cli.digests import from_halves
-from kancil._cli.task import Use
+from kancil._cli.task import Report, Use, check_all_done
 from kancil._cli.text import printable
 from kancil._cli.trained import Trained
 from kancil._engine import checks
@@ -63,14 +63,16 @@ class Detector(Use):
             raise ValueError(f"there are names for {len(run.classes)} classes, not {max(counts)}")
         self.output = f"boxes x{5 + len(run.classes)}"
 
-    def evaluate(self, args: argparse.Namespace) -> None:
-        run, path = self.run, args.data or self.run.settings["data"]
-        with warnings.catch_warnings(action="ignore"):
+    def evaluate(self, args: argparse.Namespace) -> Report:
+        run, path = self.run, args.data
+        with warnings.catch_warnings(record=True) as remarks:
             examples = read_examples(path)
         if examples.checksum() == run.settings.get("data_checksum"):
             offered = examples.split(run.settings["held_out"])[1]
         else:
-            examples = read_examples(path, run.classes)
+            for remark in remarks:  # training has made them of the run's own data
+                warnings.warn(remark.message, stacklevel=1)
+            examples = examples.relabelled(run.classes, path)
             trained_on = from_halves(run.aux["trained_on"]).tolist()
             offered = unseen(examples.held() or examples.all, trained_on)
         if not offered:
@@ -78,14 +80,12 @@ class Detector(Use):
         check_has_boxes(offered, path, "held-out")
         how = self.shape, self._letterbox, offered, len(run.classes), World()
         table = scores.scored(self.net, *how)
-        if args.json:
-            results = dict(zip(("map_50", "map_50_95"), scores.means(table), strict=True))
-            rest = {"images": len(offered), "classes": scores.per_class(run.classes, table)}
-            print(json.dumps({"epoch": run.epoch} | results | rest, indent=2))
-        else:
-            print(f"Model: {printable(run.checkpoint)}, epoch {run.epoch}")
-            print(f"Data:  {len(offered):,} of the images in {printable(path)}")
-            scores.show(run.classes, table)
+        results: dict[str, Any] = dict(
+            zip(("map_50", "map_50_95"), scores.means(table), strict=True)
+        )
+        results |= {"images": len(offered), "classes": scores.per_class(run.classes, table)}
+        lines = [*scores.lines(run.classes, table)]
+        return Report(results, f"{len(offered):,} of the images in {path}", lines)
 
     def predict(self, args: argparse.Namespace) -> None:
         if args.top:
@@ -116,16 +116,14 @@ class Detector(Use):
                 print(*map(printable, fields), sep="\t", flush=True)
         if args.json:
             print(json.dumps(results, indent=2))
-        if len(results) < len(targets):
-            raise ValueError(f"skipped {len(targets) - len(results):,} of {len(targets):,} images")
+        check_all_done(len(results), len(targets))
 
     def samples(self, path: Path | None, count: int) -> Iterable[Any]:
         assert path is not None
         train = read_examples(path).split(self.run.settings["held_out"])[0]
         for x in train[:: len(train) // count + 1]:
-            yield placed(picture(x.path), frame(x.size, self.shape, self._letterbox), self.shape)[
-                None
-            ]
+            place = frame(x.size, self.shape, self._letterbox)
+            yield placed(picture(x.path), place, self.shape)[None]
 
 
 def _targets(names: list[str], folder: Path | None) -> dict[str, Path | None]:

@@ -1,14 +1,13 @@
 """Dice, from counts (cases, 3, classes): the places that agree, are given, and are true."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kancil._cli.segment.labels import IGNORED
-from kancil._cli.text import printable
 
 Array = NDArray[Any]
 
@@ -53,9 +52,9 @@ def per_class(classes: Sequence[str], counts: Array) -> list[dict[str, Any]]:
     return [{"class": name, "cases": cases, "dice": rounded(x)} for name, x, cases in columns]
 
 
-def show(classes: Sequence[str], counts: Array) -> None:
-    print(f"\n{'Cases':>8}    Dice  Class")
+def lines(classes: Sequence[str], counts: Array) -> Iterator[str]:
+    yield from ("", "   Cases    Dice  Class")
     for row in per_class(classes, counts):
         if row["dice"] is not None:
-            print(f"{row['cases']:8,}  {row['dice']:.4f}  {printable(row['class'])}")
-    print(f"\nPixel accuracy: {accuracy(counts):.2%}", flush=True)
+            yield f"{row['cases']:8,}  {row['dice']:.4f}  {row['class']}"
+    yield from ("", f"Pixel accuracy: {accuracy(counts):.2%}")

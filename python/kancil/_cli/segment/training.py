@@ -21,7 +21,8 @@ from kancil._cli.segment.overlays import Slice, overlays
 from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
 from kancil._cli.segment.segmenter import counted, prepared, segmented
-from kancil._cli.task import Rows, Setup, Task
+from kancil._cli.task import CLASSES_SHOWN, Rows, Setup, Task
+from kancil._cli.text import show
 from kancil.data._batches import prefetched
 from kancil.data._source import listed
 from kancil.inference._windows import count_windows
@@ -30,7 +31,7 @@ from kancil.tensor import Tensor
 _OPTIMIZERS = {"sgd": (0.03, 3e-5), "adamw": (2e-3, 0.01)}  # the rate and the weight decay
 _BATCH_POSITIONS, _MOST_BATCH = 1 << 17, 16
 _LEAST_EPOCH, _PASSES, _LEAST_STEPS, _MOST_STEPS = 50, 15, 400, 50_000
-_CLASSES_SHOWN, _CASES_DRAWN = 10, 4
+_CASES_DRAWN = 4
 
 Array = NDArray[Any]
 
@@ -108,7 +109,7 @@ class Segmentation(Task):
                 f"{len(self.classes):,} classes",
             ],
             "Labels": [
-                listed(self.classes, _CLASSES_SHOWN),
+                listed(self.classes, CLASSES_SHOWN),
                 labels.background and "the first as background",
                 labels.ignored is not None and f"{labels.ignored} ignored",
                 labels.blurred and "shades rounded to black or white",
@@ -131,16 +132,13 @@ class Segmentation(Task):
         dice = scores.mean_dice(counts, self._plan.labels.background)
         return Score(1 - scores.accuracy(counts), dice), counts
 
+    def per_class(self, history: History) -> list[dict[str, Any]]:
+        return scores.per_class(self.classes, history.guesses)
+
     def tables(self, history: History) -> dict[str, Rows]:
-        rows = scores.per_class(self.classes, history.guesses)
         cases = zip(self._scored, scores.dice(history.guesses), strict=True)
-        return {
-            "per-class.csv": [[*rows[0]], *([*row.values()] for row in rows)],
-            "per-case.csv": [
-                ["case", *self.classes],
-                *([case.name, *map(scores.rounded, dice)] for case, dice in cases),
-            ],
-        }
+        rows = [[case.name, *map(scores.rounded, dice)] for case, dice in cases]
+        return super().tables(history) | {"per-case.csv": [["case", *self.classes], *rows]}
 
     def pictures(self, history: History, folder: RunFolder) -> dict[str, bytes]:
         """The best epoch's worst and best cases, and some between."""
@@ -165,4 +163,4 @@ class Segmentation(Task):
         return {"overlays.png": self._drawn[1]}
 
     def conclude(self, history: History) -> None:
-        scores.show(self.classes, history.guesses)
+        show(scores.lines(self.classes, history.guesses))

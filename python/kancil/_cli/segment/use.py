@@ -16,7 +16,7 @@ from kancil._cli.segment import cases, files, scores, survey
 from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
 from kancil._cli.segment.segmenter import counted, prepared, segmented
-from kancil._cli.task import Use
+from kancil._cli.task import Report, Use, check_all_done
 from kancil._cli.text import dimensions, printable
 from kancil._cli.trained import Trained
 from kancil._ranks import World
@@ -39,8 +39,8 @@ class Segmenter(Use):
         )
         self.output = f"{dimensions((len(run.classes), *plan.patch))} logits"
 
-    def evaluate(self, args: argparse.Namespace) -> None:
-        run, path = self.run, args.data or self.run.settings["data"]
+    def evaluate(self, args: argparse.Namespace) -> Report:
+        run, path = self.run, args.data
         found = [survey.survey(part, World()) for part in cases.read_cases(path)]
         if survey.checksum(found) == run.settings.get("data_checksum"):
             offered = survey.split(found, run.settings["held_out"])[1]
@@ -50,21 +50,15 @@ class Segmenter(Use):
             raise ValueError(f"{path}: has no case that the run did not train on")
         counts = counted(self.net, self.plan, [x.case for x in offered], World())
         dice = scores.mean_dice(counts, self.plan.labels.background)
-        if args.json:
-            each = zip(offered, scores.dice(counts), strict=True)
-            results = {
-                "epoch": run.epoch,
-                "dice": dice,
-                "accuracy": scores.accuracy(counts),
-                "classes": scores.per_class(run.classes, counts),
-                "cases": {x.case.name: [*map(scores.rounded, row)] for x, row in each},
-            }
-            print(json.dumps(results, indent=2))
-        else:
-            print(f"Model: {printable(run.checkpoint)}, epoch {run.epoch}")
-            print(f"Data:  {len(offered):,} of the cases in {printable(path)}")
-            scores.show(run.classes, counts)
-            print(f"Dice: {dice:.4f}")
+        each = zip(offered, scores.dice(counts), strict=True)
+        results = {
+            "dice": dice,
+            "accuracy": scores.accuracy(counts),
+            "classes": scores.per_class(run.classes, counts),
+            "cases": {x.case.name: [*map(scores.rounded, row)] for x, row in each},
+        }
+        lines = [*scores.lines(run.classes, counts), f"Dice: {dice:.4f}"]
+        return Report(results, f"{len(offered):,} of the cases in {path}", lines)
 
     def predict(self, args: argparse.Namespace) -> None:
         if not args.output or args.top:
@@ -86,8 +80,7 @@ class Segmenter(Use):
                 print(*map(printable, written[-1].values()), sep="\t", flush=True)
         if args.json:
             print(json.dumps(written, indent=2))
-        if len(written) < len(inputs):
-            raise ValueError(f"skipped {len(inputs) - len(written):,} of {len(inputs):,} images")
+        check_all_done(len(written), len(inputs))
 
     def samples(self, path: Path | None, count: int) -> Iterable[Any]:
         assert path is not None
