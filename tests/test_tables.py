@@ -71,6 +71,9 @@ def test_a_table_as_people_save_it_reads_as_a_clean_one(content):
     ("content", "options", "names", "labels"),
     [
         (text(column("label", 10, 9)), {}, ("9", "10"), [1, 0]),
+        (text(column("label", "010", "007", "1E3")), {}, ("007", "010", "1E3"), [1, 0, 2]),
+        (text(column("label", "1.0", "0", "1")), {}, ("0", "1"), [1, 0, 1]),
+        (text(column("label", "TRUE", "no", "1")), {}, ("no", "true"), [1, 0, 1]),
         (text(column("tags", "a;b", "b", "")), {}, ("a", "b"), [[1, 1], [0, 1], [0, 0]]),
         (text(column("tags", "a b", "b")), {}, ("a", "b"), [[1, 1], [0, 1]]),
         (text(column("dog", "red setter", "red kelpie")), {}, ("red kelpie", "red setter"), [1, 0]),
@@ -148,6 +151,8 @@ def test_a_row_without_its_file_gives_no_class_and_takes_no_other_image():
 def test_two_spellings_of_a_class_are_named():
     with pytest.warns(UserWarning, match="'Cat', 'cat' count as different"):
         read(text(column("label", "cat", "Cat", "dog")))
+    with pytest.warns(UserWarning, match="'007', '7' count as different"):
+        assert read(text(column("label", "7", "007"))) == (("007", "7"), [1, 0] * 6)
 
 
 def test_eval_names_the_labels_that_another_table_lacks(kancil, no_pictures):  # noqa: F811

@@ -21,6 +21,7 @@ SUFFIXES = (".csv", ".tsv")
 _PROBED = 20
 _OF_ROWS = re.compile(r"|id|index|unnamed: \d+|(image|file)[ _-]?(id|name|path)")
 _OF_FILES = re.compile(r"id|name|path|(image|file)[ _-]?(id|name|path)?")
+_PADDING = re.compile(r"^\+?0*(?=\d)")
 _PARTS = {"train": 0, "training": 0, "test": 2, "testing": 2}
 _PARTS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), 1)
 _FLAGS = {"false": "train", "0": "train", "true": "val", "1": "val"}
@@ -161,7 +162,8 @@ def _source(path: Path, reading: Reading) -> Source:
 def _warn_of_twins(path: Path, classes: list[str]) -> None:
     spellings = defaultdict(list)
     for name in classes:
-        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        spellings[_PADDING.sub("", plain)].append(name)
     if twins := next((names for names in spellings.values() if len(names) > 1), None):
         warnings.warn(f"{path}: {listed(twins)} count as different labels", stacklevel=2)
 

@@ -14,6 +14,7 @@ from kancil.data._source import listed
 
 _MOST_VALUES = 1 << 28
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
+_NO_FRACTION = re.compile(r"(?<=\d)[.,]0*$")  # pandas writes 7 as 7.0
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _FORMATTED = re.compile(r"[-+($€£¥\s]*\d[\d.,'\s]*[-)%$€£¥]?|[-+]?inf|[-?]", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s?[^\d\s]+")
@@ -55,13 +56,7 @@ def targets(columns: Columns, lines: Sequence[int], kind: str | None, commas: bo
         if (kind or _kind_of(name, values)) == "classes":
             if (values % 1).any() or np.abs(values).max() >= 1e15:  # codes: 1.1 is not 1.10
                 return _of_words(name, cells, lines, "classes")
-            distinct, first, labels = np.unique(values, return_index=True, return_inverse=True)
-            flags = cells[0].lower() in _FLAGS
-            names = [
-                cells[i].lower() if flags else f"{x:.15g}"
-                for x, i in zip(distinct, first, strict=True)
-            ]
-            return Targets(labels, names)
+            return _of_whole_numbers(cells, values)
     elif words := [name for name, values in numbers.items() if values is None]:
         odd = next(cell for cell in columns[words[0]] if not _is_number(cell))
         raise ValueError(
@@ -137,6 +132,15 @@ def _kind_of(name: str, values: NDArray[Any]) -> str:
         f"{name!r} has whole numbers from {distinct[0]:g} to {distinct[-1]:g}, which may be "
         f"classes or amounts: {_SAY}"
     )
+
+
+def _of_whole_numbers(cells: Sequence[str], values: NDArray[Any]) -> Targets:
+    """Classes in the order of their values, and named as they are written: 007 is not 7."""
+    value_of = dict(zip(cells, values.tolist(), strict=True))
+    flags = {value_of[x]: x.lower() for x in reversed(value_of) if x.lower() in _FLAGS}
+    keys = {x: (n, flags.get(n) or _NO_FRACTION.sub("", x)) for x, n in value_of.items()}
+    index = {key: i for i, key in enumerate(sorted({*keys.values()}))}
+    return Targets(np.array([index[keys[x]] for x in cells]), [name for _, name in index])
 
 
 def _check_words(name: str, cells: Sequence[str], lines: Sequence[int], plural: bool) -> None:
