@@ -1,13 +1,11 @@
-"""Images, scans and masks, read in one orientation and written back in their own.
+"""Images, scans and masks, read in one orientation.
 
 A scan's axes run upwards, forwards and to the patient's right. A picture is upright.
 """
 
 import gzip
-import io
 import math
 import os
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -22,7 +20,6 @@ from kancil.data import _decode, _deep
 
 MOST_VALUES = 1 << 30
 COLOUR = 1 << 24  # added to a mask's 0xRRGGBB, to tell it from a grey value
-MARK = "kancil predict"
 _NIFTI_MM = {1: 1000, 3: 0.001}  # by the unit's code
 _IMAGEJ_MM = {"nm": 1e-6, "nanometer": 1e-6, "mm": 1, "millimeter": 1, "cm": 10, "inch": 25.4}
 _MOST_DEFLATED = 1032  # times
@@ -68,7 +65,7 @@ def _check(shape: Sequence[int], dtype: Any) -> None:
         raise _deep.Unsuitable(f"has {dtype} values, and not real numbers")
 
 
-def _turns(nifti: Any) -> Any:
+def turns_of(nifti: Any) -> Any:
     """How its axes become right, forwards and upwards."""
     turns = require("nibabel", "scans").io_orientation(nifti.affine)
     if np.isnan(turns).any():
@@ -81,7 +78,7 @@ def _read_nifti(path: str) -> Image:
     _decode.opened(path).close()
     nifti = nibabel.load(path, mmap=False)
     _check(shape := nifti.shape, nifti.get_data_dtype())
-    turns, zipped = _turns(nifti), path.lower().endswith(".gz")
+    turns, zipped = turns_of(nifti), path.lower().endswith(".gz")
     end = nifti.dataobj.offset + math.prod(shape) * nifti.get_data_dtype().itemsize
     if end > os.path.getsize(path) * (_MOST_DEFLATED if zipped else 1):
         raise ValueError(f"it is too short for its size, {dimensions(shape)}")
@@ -219,53 +216,3 @@ def read_mask(path: str) -> Image:
                 f"from {low:g} to {high:g}"
             )
     return mask._replace(values=whole.astype(np.uint8 if high < 256 else np.uint16))
-
-
-def _mark(keys: Array) -> str:
-    """Editors keep a file's notes, so it has a checksum of the labels."""
-    crc = 0
-    for part in np.array_split(keys, 8):
-        crc = zlib.crc32(np.ascontiguousarray(part, "<i4").data, crc)
-    return f"{MARK} {crc:08x}"
-
-
-def encoded(keys: Array, like: Image, palette: Array | None) -> bytes:
-    """The bytes of a mask file for that image."""
-    coloured, out, mark = keys.dtype == np.int32, io.BytesIO(), _mark(keys)
-    if coloured:
-        rgb = np.stack([(keys >> n).astype(np.uint8) for n in (16, 8, 0)], -1)
-        keys = np.where((keys < COLOUR)[..., None], rgb[..., 2:], rgb)
-    if like.nifti:
-        nibabel, nifti = require("nibabel", "scans"), like.nifti
-        back = nibabel.orientations.ornt_transform([[0, 1], [1, 1], [2, 1]], _turns(nifti))
-        values = nibabel.apply_orientation(keys.T, back).reshape(nifti.shape[:3])
-        mask = type(nifti)(values, nifti.affine, nifti.header, dtype=values.dtype)
-        mask.header.extensions.clear()
-        mask.header["descrip"], mask.header["cal_min"], mask.header["cal_max"] = mark, 0, 0
-        return gzip.compress(mask.to_bytes(), 1, mtime=0)
-    if like.suffix == ".tif":
-        kind = "rgb" if coloured else "minisblack"
-        require("tifffile", "images").imwrite(
-            out, keys, photometric=kind, software=mark, compression="zlib"
-        )
-        return out.getvalue()
-    picture, notes = (
-        _decode.pillow().fromarray(keys),
-        require("PIL.PngImagePlugin", "images").PngInfo(),
-    )
-    if palette is not None:
-        picture.putpalette(palette.tobytes())
-    notes.add_text("Software", mark)
-    picture.save(out, "PNG", pnginfo=notes)
-    return out.getvalue()
-
-
-def is_ours(path: str) -> bool:
-    """Whether `encoded` made it, and nobody has corrected it since."""
-    with open(path, "rb") as file:
-        start = file.read(4096)
-    try:
-        start = zlib.decompressobj(31).decompress(start, 4096) if path.endswith(".gz") else start
-        return MARK.encode() in start and _mark(read_mask(path).values[0]).encode() in start
-    except (zlib.error, ValueError):
-        return False

@@ -15,6 +15,7 @@ from kancil._cli.digests import from_halves
 from kancil._cli.segment import cases, files, scores, survey
 from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
+from kancil._cli.segment.predictions import encoded, is_ours
 from kancil._cli.segment.segmenter import counted, prepared, segmented
 from kancil._cli.task import Report, Use, check_all_done
 from kancil._cli.text import dimensions, printable
@@ -108,7 +109,7 @@ class Segmenter(Use):
         image, labels = files.read_image(case.images), self.plan.labels
         keys = labels.keys(segmented(self.net, self.plan, case.images[0], image))
         palette = None if labels.palette is None else np.array(labels.palette, np.uint8)
-        content, path = files.encoded(keys, image, palette), folder / (case.name + image.suffix)
+        content, path = encoded(keys, image, palette), folder / (case.name + image.suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(content)
@@ -120,5 +121,5 @@ def _check_free(path: Path, inputs: set[str]) -> None:
         raise ValueError(
             f"{path} is an input, which its mask would replace: choose another --output"
         )
-    if path.is_file() and not files.is_ours(str(path)):
+    if path.is_file() and not is_ours(str(path)):
         raise ValueError(f"{path} is no prediction, or has been edited: choose another --output")
