@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import png
 import pytest
 import tifffile
 from PIL import Image
@@ -367,6 +368,56 @@ def test_a_stack_has_its_spacing_in_mm(notes, across, tmp_path):
     how = {"imagej": True, "resolution": (1 / across,) * 2, "metadata": {"axes": "ZYX"} | notes}
     tifffile.imwrite(path := str(tmp_path / "s.tif"), scene(0, (9, 12, 15))[0], **how)
     assert read_image([path]).spacing == pytest.approx((1e-3, 2.5e-4, 2.5e-4))
+
+
+@pytest.mark.parametrize(
+    ("notes", "spacing"),
+    [
+        ({"PhysicalSizeZ": 2}, (2e-3, 5e-4, 2.5e-4)),
+        (
+            {"PhysicalSizeZ": 2, "PhysicalSizeZUnit": "mm", "PhysicalSizeXUnit": "nm"},
+            (2, 5e-4, 2.5e-7),
+        ),
+        ({"PhysicalSizeZ": 2, "axes": "TYX"}, None),
+        ({}, None),
+    ],
+)
+def test_an_ome_stack_has_its_spacing_in_mm(notes, spacing, tmp_path):
+    notes = {"axes": "ZYX", "PhysicalSizeX": 0.25, "PhysicalSizeY": 0.5} | notes
+    tifffile.imwrite(path := str(tmp_path / "s.ome.tif"), scene(0, (9, 12, 15))[0], metadata=notes)
+    assert read_image([path]).spacing == pytest.approx(spacing)
+
+
+def deep_mask(path, values):
+    height, width, channels = (values := np.uint16(values)).shape
+    if path.suffix == ".tif":
+        tifffile.imwrite(path, values, photometric="rgb")
+    elif path.suffix == ".ppm":
+        path.write_bytes(b"P6 %d %d 65535\n" % (width, height) + values.astype(">u2").tobytes())
+    else:
+        kind = {"greyscale": channels < 3, "alpha": channels != 3, "bitdepth": 16}
+        with path.open("wb") as file:
+            png.Writer(width, height, **kind).write(file, values.reshape(height, -1).tolist())
+    return read_mask(str(path)).values[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "channels"), [("m.png", 2), ("m.png", 3), ("m.png", 4), ("m.tif", 3), ("m.ppm", 3)]
+)
+def test_a_mask_of_16_bit_channels_keeps_its_low_bytes(name, channels, tmp_path):
+    labels = np.array([1, 2, 1000])[scene(0)[1]]
+    values = np.dstack([labels] * channels)
+    if channels != 3:
+        values[..., -1] = 65535
+    np.testing.assert_array_equal(deep_mask(tmp_path / name, values), labels)
+
+
+def test_16_bit_colours_are_those_of_8_bits_or_refused(tmp_path):
+    Image.fromarray(colours := COLOURS[scene(0)[1]]).save(path := tmp_path / "m.png")
+    expected = read_mask(str(path)).values[0]
+    np.testing.assert_array_equal(deep_mask(path, np.uint16(colours) * 257), expected)
+    with pytest.raises(ValueError, match=r"m\.png: has 16-bit colours"):
+        deep_mask(path, colours)
 
 
 def test_odd_headers_are_read_or_named(kancil):  # noqa: F811

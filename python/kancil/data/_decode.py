@@ -17,7 +17,7 @@ FilePath = str | os.PathLike[str]
 # Pillow knows others, but it narrows some of those, and reads some by running a program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "QOI", "PCX", "TGA")
 _MOST_READ_AT_ONCE = 1 << 20  # which spares a small file many system calls
-_ORIENTATION = 0x0112
+_BITS, _ORIENTATION = 0x0102, 0x0112
 _UPRIGHT = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
@@ -119,6 +119,20 @@ def open_picture(file: BinaryIO, path: FilePath) -> Any:
 def upright(image: Any) -> Any:
     """Of a picture that is loaded."""
     return _upright([image], _orientation(image), 0).layers[0]
+
+
+def deep_channels(image: Any, file: BinaryIO) -> NDArray[np.uint16] | None:
+    """As they are stored, but upright, if Pillow would narrow those of this open picture."""
+    if image.format == "TIFF":
+        wide = len(image.getbands()) > 1 and max(image.tag_v2[_BITS]) > 8
+        file.seek(0)
+        samples, orientation = (wide and _deep.read_tiff(file, "")) or (None, None)
+    else:
+        samples, orientation = _deep.read_beside(image, file), _orientation(image)
+    if not samples or samples.values.dtype == np.uint8:
+        return None
+    layers = [pillow().fromarray(x.astype(np.int32)) for x in samples.values.transpose(2, 0, 1)]
+    return np.array(_upright(layers, orientation, 0).layers, np.uint16)
 
 
 def has_signature(path: FilePath) -> bool:

@@ -21,7 +21,9 @@ from kancil.data import _decode, _deep
 MOST_VALUES = 1 << 30
 COLOUR = 1 << 24  # added to a mask's 0xRRGGBB, to tell it from a grey value
 _NIFTI_MM = {1: 1000, 3: 0.001}  # by the unit's code
-_IMAGEJ_MM = {"nm": 1e-6, "nanometer": 1e-6, "mm": 1, "millimeter": 1, "cm": 10, "inch": 25.4}
+_MICRON = 0.001  # a microscope's unit, however it is spelled
+_TIFF_MM = {"pm": 1e-9, "Å": 1e-7, "nm": 1e-6, "nanometer": 1e-6, "mm": 1, "millimeter": 1}
+_TIFF_MM |= {"cm": 10, "in": 25.4, "inch": 25.4, "m": 1000, "meter": 1000}
 _MOST_DEFLATED = 1032  # times
 _TIFF, _PHOTOMETRIC = (".tif", ".tiff"), 262
 
@@ -111,20 +113,33 @@ def _read_stack(path: str) -> Image | None:
         for each in (each for part in parts for each in part.pages if each):
             _deep.check_pieces(each.aspage())
         values = np.stack([part.asarray(maxworkers=1) for part in parts]).reshape(shape)
-        notes, resolution = tiff.imagej_metadata or {}, page.get_resolution()
+        spacing = _ome_spacing(tiff) or _imagej_spacing(tiff)
     channels = [i for i, axis in enumerate(axes) if axis in "CS"]
     values = np.moveaxis(values, channels, range(len(channels)))
     values = values.reshape(-1, *values.shape[len(channels) :])
     if values.ndim > 4:
         raise _deep.Unsuitable(f"has the axes {axes}: save each volume alone")
-    # ImageJ leaves out a spacing of 1. A microscope's unit is the micron, however it is spelled.
-    depth, unit = (
-        abs(notes.get("spacing", "unit" in notes)),
-        _IMAGEJ_MM.get(notes.get("unit", ""), 0.001),
-    )
-    if values.ndim == 3 or not all(0 < x < math.inf for x in (depth, *resolution)):
-        return Image(values)
-    return Image(values, (unit * depth, unit / resolution[1], unit / resolution[0]))
+    known = values.ndim == 4 and all(0 < x < math.inf for x in spacing)
+    return Image(values, spacing if known else None)
+
+
+def _ome_spacing(tiff: Any) -> tuple[float, ...] | None:
+    if tiff.series[0].kind != "ome" or "Z" not in tiff.series[0].axes:
+        return None
+    images = require("tifffile", "images").xml2dict(tiff.ome_metadata)["OME"]["Image"]
+    pixels = (images[0] if isinstance(images, list) else images)["Pixels"]
+    keys = [f"PhysicalSize{axis}" for axis in "ZYX"]
+    if not all(key in pixels for key in keys):
+        return None
+    return tuple(float(pixels[x]) * _TIFF_MM.get(pixels.get(x + "Unit"), _MICRON) for x in keys)
+
+
+def _imagej_spacing(tiff: Any) -> tuple[float, ...]:
+    """With 0 for what the file does not say."""
+    notes = tiff.imagej_metadata or {}
+    depth = abs(notes.get("spacing", "unit" in notes))  # ImageJ leaves out a spacing of 1
+    unit = _TIFF_MM.get(notes.get("unit", ""), _MICRON)
+    return unit * depth, *(x and unit / x for x in tiff.pages[0].get_resolution()[::-1])
 
 
 def _read_array(path: str) -> Image | None:
@@ -170,6 +185,8 @@ def check_alike(path: str, own: Image, other_path: str, other: Image) -> None:
 def _picture_mask(path: str) -> Image:
     with _decode.opened(path) as file:
         picture = _decode.open_picture(file, path)
+        if (deep := _decode.deep_channels(picture, file)) is not None:
+            return _without_alpha(deep)
         picture.load()
         # Pillow inverts a TIFF that shows 0 as white, as ImageJ's and tifffile's masks often do.
         inverted = picture.format == "TIFF" and picture.tag_v2.get(_PHOTOMETRIC) == 0
@@ -183,10 +200,16 @@ def _picture_mask(path: str) -> Image:
         return Image(np.array(picture)[None])
     if len(picture.getbands()) == 1:
         return Image(np.array(picture.convert("L"))[None] ^ np.uint8(255 * inverted))
-    values = np.array(picture.convert("RGBA")).transpose(2, 0, 1)
-    if not np.ptp(values[:3], axis=(1, 2)).any() and np.ptp(values[3]):
-        return Image(values[3:])  # it is drawn in its transparency alone
-    return Image(values[:3] * (values[3] > 0))
+    return _without_alpha(np.array(picture.convert("RGBA")).transpose(2, 0, 1))
+
+
+def _without_alpha(values: Array) -> Image:
+    if len(values) % 2:
+        return Image(values)
+    colours, alpha = values[:-1], values[-1:]
+    if not np.ptp(colours, axis=(1, 2)).any() and np.ptp(alpha):
+        return Image(alpha)  # it is drawn in its transparency alone
+    return Image(colours * (alpha > 0))
 
 
 def keys_of(colours: Array) -> Array:
@@ -195,13 +218,25 @@ def keys_of(colours: Array) -> Array:
     return np.asarray(np.where((r == g) & (g == b), r, COLOUR | r << 16 | g << 8 | b))
 
 
+def _keys_of_deep(colours: Array) -> Array:
+    """A grey keeps its 16 bits. A colour's key has room for 8 of each channel."""
+    grey = (colours == colours[0]).all(0)
+    if not grey.all() and (colours % 257).any():
+        raise _deep.Unsuitable(
+            "has 16-bit colours that 8 bits cannot hold: save it in 8 bits, or as grey indices"
+        )
+    return np.where(grey, colours[0], keys_of(colours >> 8))
+
+
 def read_mask(path: str) -> Image:
     """With one channel, of whole numbers."""
     with _naming(path):
-        mask = _read_array(path) or _picture_mask(path)
+        mask = (array := _read_array(path)) or _picture_mask(path)
         values = mask.values
         if len(values) == 3 and values.dtype == np.uint8 and not mask.nifti:
             return mask._replace(values=keys_of(values)[None])
+        if len(values) == 3 and not array:
+            return Image(_keys_of_deep(values)[None])
         if len(values) > 1:
             raise _deep.Unsuitable(
                 f"has {len(values)} channels, and a mask one label for each place"
