@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -305,6 +306,35 @@ def test_slices_stay_together_in_one_subfolder_and_with_a_tail(name, kancil):  #
     train(kancil, steps=1)
     held = [row["case"].split("_")[0] for row in table("r/per-case.csv")]
     assert held == held[:1] * 4
+
+
+def write_patients(name, patients):
+    """Each has four slices, two of each kind."""
+    for patient, i in np.ndindex(patients, 4):
+        own = name.format(patient=f"p{patient}", kind="ab"[i // 2], slice=i, of_kind=i % 2)
+        write(Image.fromarray, f"d/images/{own}.png", f"d/masks/{own}.png", [4 * patient + i])
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"),
+    [
+        ("{kind}/{patient}_slice{slice}", True),
+        ("{patient}/{kind}/{of_kind}", False),
+        ("all/{patient}/{kind}/{of_kind}", False),
+        ("{patient}/{kind}_slice{of_kind}", False),
+    ],
+)
+def test_a_patient_stays_on_one_side_across_subfolders(name, warns, kancil):  # noqa: F811
+    write_patients(name, 5)
+    assert ("flatter" in train(kancil, steps=1)[1]) == warns
+    held = [re.search(r"p\d", row["case"])[0] for row in table("r/per-case.csv")]
+    assert held == held[:1] * 4
+
+
+@pytest.mark.parametrize("name", ["{kind}/{patient}_slice{of_kind}", "{kind}/{patient}/{of_kind}"])
+def test_names_on_both_sides_that_may_be_patients_are_named(name, kancil):  # noqa: F811
+    write_patients(name, 3)
+    assert "both training and held-out cases are of 'p" in train(kancil, steps=1)[1]
 
 
 def test_renamed_cases_do_not_move_into_the_score(kancil):  # noqa: F811

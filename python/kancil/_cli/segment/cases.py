@@ -22,7 +22,6 @@ _TRAIN, _HELD = ("train", "training"), ("val", "valid", "validation", "test", "t
 _WORDS = "image|img|volume|scan|ct|sat|masks?|seg|segmentation|labels?|gt|annotation|anno|l"
 _AFFIXES = re.compile(rf"^({_WORDS})[-_. ]|[-_. ]({_WORDS})$|(?<=\d)({_WORDS})$|^({_WORDS})(?=\d)")
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
-_SLICE = re.compile(r"(.+?)[-_. ](slice|frame|z)[-_. ]?\d+([-_. ].*)?", re.IGNORECASE)
 _DOUBLE_SUFFIX = re.compile(r"\.(nii\.gz|ome\.tiff?)$", re.IGNORECASE)
 
 
@@ -30,13 +29,6 @@ class Case(NamedTuple):
     name: str
     images: tuple[str, ...]  # several, if each holds a channel
     mask: str = ""
-
-    @property
-    def groups(self) -> tuple[str, str, str]:
-        """What the slices of one scan may share, widest first: a subfolder, or a name's start."""
-        folder, _, name = self.name.rpartition("/")
-        scan = found[1] if (found := _SLICE.fullmatch(name)) else name
-        return folder or scan, scan, self.name
 
 
 class Notes(NamedTuple):

@@ -1,9 +1,7 @@
-"""One pass over the cases, which checks each and chooses those to hold out."""
+"""One pass over the cases, which checks each."""
 
-import warnings
-import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +12,7 @@ from kancil._cli.segment.cases import Case
 from kancil._cli.segment.labels import Contents
 from kancil._ranks import World
 from kancil.data._batches import default_workers, prefetched
-from kancil.data._source import digest, listed
+from kancil.data._source import digest
 
 _SAMPLED = 4000
 _AIR, _TISSUE = -900, 0  # in Hounsfield units
@@ -83,41 +81,3 @@ def check_alike(found: Sequence[Surveyed]) -> None:
                 f"{len(other.shape) - 1} axes, but {first.case.images[0]} {first.shape[0]} and "
                 f"{len(first.shape) - 1}: all images must be of one kind"
             )
-
-
-def checksum(parts: Sequence[Sequence[Surveyed]]) -> int:
-    facts = [[(x.shape, x.spacing, x.digests) for x in part] for part in parts]
-    return zlib.crc32(repr((facts, _groups(parts[0])[0])).encode())
-
-
-def _groups(cases: Sequence[Surveyed]) -> tuple[list[int], bool]:
-    """A number for each case, which its copies share, and whether they split a scan."""
-    for level in range(3):
-        firsts: dict[int, str] = {}
-        names = [firsts.setdefault(x.digests[0], x.case.groups[level]) for x in cases]
-        if len(numbers := {name: i for i, name in enumerate(sorted(set(names)))}) > 1:
-            break
-    return [numbers[name] for name in names], level == 2 and len(numbers) > 1
-
-
-def split(parts: Sequence[list[Surveyed]], share: float) -> tuple[list[Surveyed], list[Surveyed]]:
-    """The training and held-out cases. Copies, and the slices of one scan, stay on one side."""
-    train, held = parts[0], parts[1] if parts[1:] else []
-    if not held:
-        groups, sliced = _groups(train)
-        if sliced:
-            warnings.warn("all cases are slices of one scan, so the scores flatter", stacklevel=1)
-        count = max(groups) + 1
-        # Unlike Generator's, RandomState's numbers stay the same from one NumPy to the next.
-        order = np.random.RandomState(0).permutation(count)
-        chosen = set(order[: min(max(round(share * count), 1), count - 1)].tolist())
-        held = [x for x, group in zip(train, groups, strict=True) if group in chosen]
-        return [x for x, group in zip(train, groups, strict=True) if group not in chosen], held
-    return train, unseen(held, [x.digests[0] for x in train])
-
-
-def unseen(cases: Sequence[Surveyed], trained_on: Any) -> list[Surveyed]:
-    known = set(trained_on)
-    if copies := [x.case.name for x in cases if x.digests[0] in known]:
-        warnings.warn(f"left out of the score, as training images: {listed(copies)}", stacklevel=1)
-    return [x for x in cases if x.digests[0] not in known]

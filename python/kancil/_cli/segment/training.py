@@ -14,7 +14,7 @@ from kancil._cli import loop, options
 from kancil._cli.digests import as_halves
 from kancil._cli.history import History, Score
 from kancil._cli.run_folder import RunFolder
-from kancil._cli.segment import scores, survey
+from kancil._cli.segment import held_out, scores, survey
 from kancil._cli.segment.cases import read_cases, read_notes
 from kancil._cli.segment.labels import IGNORED, Labels
 from kancil._cli.segment.overlays import Slice, overlays
@@ -53,8 +53,8 @@ class Segmentation(Task):
         parts, notes = read_cases(args.data), read_notes(args.data)
         found = [survey.survey(cases, self.job) for cases in parts]
         survey.check_alike(everything := [x for part in found for x in part])
-        self.checksum = setup.check(survey.checksum(found))
-        self._train, held = survey.split(found, args.held_out)
+        self.checksum = setup.check(held_out.checksum(found))
+        self._train, held = held_out.split(found, args.held_out)
         if setup.earlier:
             self._plan = plan = setup.earlier.read_preprocessing(Plan.from_json)
         else:

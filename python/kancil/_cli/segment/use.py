@@ -12,7 +12,7 @@ import numpy as np
 
 from kancil._checkpoint.atomic import replacing
 from kancil._cli.digests import from_halves
-from kancil._cli.segment import cases, files, scores, survey
+from kancil._cli.segment import cases, files, held_out, scores, survey
 from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
 from kancil._cli.segment.predictions import encoded, is_ours
@@ -43,10 +43,10 @@ class Segmenter(Use):
     def evaluate(self, args: argparse.Namespace) -> Report:
         run, path = self.run, args.data
         found = [survey.survey(part, World()) for part in cases.read_cases(path)]
-        if survey.checksum(found) == run.settings.get("data_checksum"):
-            offered = survey.split(found, run.settings["held_out"])[1]
+        if held_out.checksum(found) == run.settings.get("data_checksum"):
+            offered = held_out.split(found, run.settings["held_out"])[1]
         else:
-            offered = survey.unseen(found[-1], from_halves(run.aux["trained_on"]).tolist())
+            offered = held_out.unseen(found[-1], from_halves(run.aux["trained_on"]).tolist())
         if not offered:
             raise ValueError(f"{path}: has no case that the run did not train on")
         counts = counted(self.net, self.plan, [x.case for x in offered], World())
