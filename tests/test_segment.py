@@ -175,6 +175,7 @@ def test_the_tables_have_the_dice_of_the_written_masks(kancil):  # noqa: F811
     assert float(row["'=liver"]) == pytest.approx(expected, abs=1e-5)
     scored = json.loads(kancil("eval", "r", "--json")[0])
     assert scored["classes"][1] == {"class": "=liver", "cases": 1, "dice": float(row["'=liver"])}
+    assert kancil("eval", "r")[0].endswith(f"\nDice: {scored['dice']:.4f}\n")
 
 
 def test_stacks_are_volumes(kancil):  # noqa: F811

@@ -154,6 +154,12 @@ def test_yolos_numbers_are_named_by_any_yaml_file_or_by_the_run(tmp_path):
         read_examples(lay_out(tmp_path, {"pets.yaml": "kpt_shape: [2, 2]\nnames: [x, y]"}))
 
 
+@pytest.mark.parametrize("kind", ["voc", "yolo", "coco"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_boxes_are_noticed_in_any_unicode(tmp_path, kind, encoding):
+    assert tasks.task_of(write(tmp_path, kind, encoding=encoding), None) == "detect"
+
+
 def test_other_data_take_the_runs_indices_by_name(tmp_path):
     found, names = read_examples(write(tmp_path, "coco")), ["spare", *CLASSES[::-1]]
     for i, x in enumerate(found.relabelled(names, tmp_path).all):
@@ -271,6 +277,9 @@ def test_a_detector_trains_resumes_predicts_and_exports(kancil):
     kancil("train", "--output=r", "--resume", "--epochs=4")
     results = json.loads(kancil("eval", "r", "--json")[0])
     assert results["map_50"] > 0.9 and results["images"] == 8
+    Image.new("L", (8, 8)).save(write(Path("f"), "voc", 41) / "images/bare.png")
+    out, err = kancil("eval", "r", "--data=f")
+    assert "\nData:  9 of the images in f\n" in out and err.count("without annotations") == 1
     assert (
         json.loads(kancil("eval", "r", "--json", "--data", write(Path("e"), "coco", 45))[0])[
             "images"

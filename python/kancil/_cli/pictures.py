@@ -69,6 +69,8 @@ def legible(names: Sequence[str]) -> list[str]:
 def _is_missing(letter: str) -> bool:
     if letter.isascii():
         return False
+    layout = require("matplotlib.textpath", "plot").text_to_path
+    font = require("matplotlib.font_manager", "plot").FontProperties()
     with warnings.catch_warnings(record=True, action="always") as remarks:
-        require("matplotlib.textpath", "plot").TextPath((0, 0), letter)
+        layout.get_text_width_height_descent(letter, font, ismath=False)
     return any("Glyph" in str(remark.message) for remark in remarks)

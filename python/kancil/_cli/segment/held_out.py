@@ -27,7 +27,7 @@ class _Names(NamedTuple):
     @classmethod
     def of(cls, cases: Sequence[Surveyed]) -> "_Names":
         paths, rows = [x.case.name.split("/") for x in cases], []
-        shared = len(os.path.commonprefix([path[:-1] for path in paths]))
+        shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071
         for *folders, file in paths:
             scan = found[1] if (found := _SLICE.fullmatch(file)) else file
             folders = folders[shared:] or [scan]
