@@ -2,11 +2,13 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
 import nibabel
 import numpy as np
+import png
 import pytest
 import tifffile
 from PIL import Image
@@ -173,6 +175,7 @@ def test_the_tables_have_the_dice_of_the_written_masks(kancil):  # noqa: F811
     assert float(row["'=liver"]) == pytest.approx(expected, abs=1e-5)
     scored = json.loads(kancil("eval", "r", "--json")[0])
     assert scored["classes"][1] == {"class": "=liver", "cases": 1, "dice": float(row["'=liver"])}
+    assert kancil("eval", "r")[0].endswith(f"\nDice: {scored['dice']:.4f}\n")
 
 
 def test_stacks_are_volumes(kancil):  # noqa: F811
@@ -306,6 +309,35 @@ def test_slices_stay_together_in_one_subfolder_and_with_a_tail(name, kancil):  #
     assert held == held[:1] * 4
 
 
+def write_patients(name, patients):
+    """Each has four slices, two of each kind."""
+    for patient, i in np.ndindex(patients, 4):
+        own = name.format(patient=f"p{patient}", kind="ab"[i // 2], slice=i, of_kind=i % 2)
+        write(Image.fromarray, f"d/images/{own}.png", f"d/masks/{own}.png", [4 * patient + i])
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"),
+    [
+        ("{kind}/{patient}_slice{slice}", True),
+        ("{patient}/{kind}/{of_kind}", False),
+        ("all/{patient}/{kind}/{of_kind}", False),
+        ("{patient}/{kind}_slice{of_kind}", False),
+    ],
+)
+def test_a_patient_stays_on_one_side_across_subfolders(name, warns, kancil):  # noqa: F811
+    write_patients(name, 5)
+    assert ("flatter" in train(kancil, steps=1)[1]) == warns
+    held = [re.search(r"p\d", row["case"])[0] for row in table("r/per-case.csv")]
+    assert held == held[:1] * 4
+
+
+@pytest.mark.parametrize("name", ["{kind}/{patient}_slice{of_kind}", "{kind}/{patient}/{of_kind}"])
+def test_names_on_both_sides_that_may_be_patients_are_named(name, kancil):  # noqa: F811
+    write_patients(name, 3)
+    assert "both training and held-out cases are of 'p" in train(kancil, steps=1)[1]
+
+
 def test_renamed_cases_do_not_move_into_the_score(kancil):  # noqa: F811
     write(images="d/images/a_z{}.png", masks="d/masks/a_z{}.png", seeds=range(6))
     assert "slices of one scan" in train(kancil, steps=1)[1]
@@ -367,6 +399,56 @@ def test_a_stack_has_its_spacing_in_mm(notes, across, tmp_path):
     how = {"imagej": True, "resolution": (1 / across,) * 2, "metadata": {"axes": "ZYX"} | notes}
     tifffile.imwrite(path := str(tmp_path / "s.tif"), scene(0, (9, 12, 15))[0], **how)
     assert read_image([path]).spacing == pytest.approx((1e-3, 2.5e-4, 2.5e-4))
+
+
+@pytest.mark.parametrize(
+    ("notes", "spacing"),
+    [
+        ({"PhysicalSizeZ": 2}, (2e-3, 5e-4, 2.5e-4)),
+        (
+            {"PhysicalSizeZ": 2, "PhysicalSizeZUnit": "mm", "PhysicalSizeXUnit": "nm"},
+            (2, 5e-4, 2.5e-7),
+        ),
+        ({"PhysicalSizeZ": 2, "axes": "TYX"}, None),
+        ({}, None),
+    ],
+)
+def test_an_ome_stack_has_its_spacing_in_mm(notes, spacing, tmp_path):
+    notes = {"axes": "ZYX", "PhysicalSizeX": 0.25, "PhysicalSizeY": 0.5} | notes
+    tifffile.imwrite(path := str(tmp_path / "s.ome.tif"), scene(0, (9, 12, 15))[0], metadata=notes)
+    assert read_image([path]).spacing == pytest.approx(spacing)
+
+
+def deep_mask(path, values):
+    height, width, channels = (values := np.uint16(values)).shape
+    if path.suffix == ".tif":
+        tifffile.imwrite(path, values, photometric="rgb")
+    elif path.suffix == ".ppm":
+        path.write_bytes(b"P6 %d %d 65535\n" % (width, height) + values.astype(">u2").tobytes())
+    else:
+        kind = {"greyscale": channels < 3, "alpha": channels != 3, "bitdepth": 16}
+        with path.open("wb") as file:
+            png.Writer(width, height, **kind).write(file, values.reshape(height, -1).tolist())
+    return read_mask(str(path)).values[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "channels"), [("m.png", 2), ("m.png", 3), ("m.png", 4), ("m.tif", 3), ("m.ppm", 3)]
+)
+def test_a_mask_of_16_bit_channels_keeps_its_low_bytes(name, channels, tmp_path):
+    labels = np.array([1, 2, 1000])[scene(0)[1]]
+    values = np.dstack([labels] * channels)
+    if channels != 3:
+        values[..., -1] = 65535
+    np.testing.assert_array_equal(deep_mask(tmp_path / name, values), labels)
+
+
+def test_16_bit_colours_are_those_of_8_bits_or_refused(tmp_path):
+    Image.fromarray(colours := COLOURS[scene(0)[1]]).save(path := tmp_path / "m.png")
+    expected = read_mask(str(path)).values[0]
+    np.testing.assert_array_equal(deep_mask(path, np.uint16(colours) * 257), expected)
+    with pytest.raises(ValueError, match=r"m\.png: has 16-bit colours"):
+        deep_mask(path, colours)
 
 
 def test_odd_headers_are_read_or_named(kancil):  # noqa: F811

@@ -146,12 +146,26 @@ def test_boxes_do_not_pass_to_another_parts_image(tmp_path, files):
 
 def test_yolos_numbers_are_named_by_any_yaml_file_or_by_the_run(tmp_path):
     with pytest.warns(UserWarning, match="names no classes"):
-        found = read_examples(lay_out(tmp_path, YOLO), ["b", "a"])
+        found = read_examples(lay_out(tmp_path, YOLO)).relabelled(["b", "a"], tmp_path)
     assert found.classes == ["b", "a"] and found.all[1].labels.tolist() == [1, 0]
     lay_out(tmp_path, {"pets.yaml": "nc: 2\nnames: [x, y]", "args.yaml": "lr: 1"})
     assert read_examples(tmp_path).classes == ["x", "y"]
     with pytest.raises(ValueError, match="keypoints are not read"):
         read_examples(lay_out(tmp_path, {"pets.yaml": "kpt_shape: [2, 2]\nnames: [x, y]"}))
+
+
+@pytest.mark.parametrize("kind", ["voc", "yolo", "coco"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_boxes_are_noticed_in_any_unicode(tmp_path, kind, encoding):
+    assert tasks.task_of(write(tmp_path, kind, encoding=encoding), None) == "detect"
+
+
+def test_other_data_take_the_runs_indices_by_name(tmp_path):
+    found, names = read_examples(write(tmp_path, "coco")), ["spare", *CLASSES[::-1]]
+    for i, x in enumerate(found.relabelled(names, tmp_path).all):
+        assert [names[k] for k in x.labels] == [CLASSES[box[0]] for box in drawn(i)[1]]
+    with pytest.raises(ValueError, match="the run has no class"):
+        found.relabelled(["x", "y", "z"], tmp_path)
 
 
 def test_roboflows_augmented_copies_stay_on_one_side(tmp_path):
@@ -263,6 +277,9 @@ def test_a_detector_trains_resumes_predicts_and_exports(kancil):
     kancil("train", "--output=r", "--resume", "--epochs=4")
     results = json.loads(kancil("eval", "r", "--json")[0])
     assert results["map_50"] > 0.9 and results["images"] == 8
+    Image.new("L", (8, 8)).save(write(Path("f"), "voc", 41) / "images/bare.png")
+    out, err = kancil("eval", "r", "--data=f")
+    assert "\nData:  9 of the images in f\n" in out and err.count("without annotations") == 1
     assert (
         json.loads(kancil("eval", "r", "--json", "--data", write(Path("e"), "coco", 45))[0])[
             "images"

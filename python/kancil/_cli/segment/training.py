@@ -14,14 +14,15 @@ from kancil._cli import loop, options
 from kancil._cli.digests import as_halves
 from kancil._cli.history import History, Score
 from kancil._cli.run_folder import RunFolder
-from kancil._cli.segment import scores, survey
+from kancil._cli.segment import held_out, scores, survey
 from kancil._cli.segment.cases import read_cases, read_notes
 from kancil._cli.segment.labels import IGNORED, Labels
 from kancil._cli.segment.overlays import Slice, overlays
 from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
 from kancil._cli.segment.segmenter import counted, prepared, segmented
-from kancil._cli.task import Rows, Setup, Task
+from kancil._cli.task import CLASSES_SHOWN, Rows, Setup, Task
+from kancil._cli.text import show
 from kancil.data._batches import prefetched
 from kancil.data._source import listed
 from kancil.inference._windows import count_windows
@@ -30,7 +31,7 @@ from kancil.tensor import Tensor
 _OPTIMIZERS = {"sgd": (0.03, 3e-5), "adamw": (2e-3, 0.01)}  # the rate and the weight decay
 _BATCH_POSITIONS, _MOST_BATCH = 1 << 17, 16
 _LEAST_EPOCH, _PASSES, _LEAST_STEPS, _MOST_STEPS = 50, 15, 400, 50_000
-_CLASSES_SHOWN, _CASES_DRAWN = 10, 4
+_CASES_DRAWN = 4
 
 Array = NDArray[Any]
 
@@ -52,8 +53,8 @@ class Segmentation(Task):
         parts, notes = read_cases(args.data), read_notes(args.data)
         found = [survey.survey(cases, self.job) for cases in parts]
         survey.check_alike(everything := [x for part in found for x in part])
-        self.checksum = setup.check(survey.checksum(found))
-        self._train, held = survey.split(found, args.held_out)
+        self.checksum = setup.check(held_out.checksum(found))
+        self._train, held = held_out.split(found, args.held_out)
         if setup.earlier:
             self._plan = plan = setup.earlier.read_preprocessing(Plan.from_json)
         else:
@@ -108,7 +109,7 @@ class Segmentation(Task):
                 f"{len(self.classes):,} classes",
             ],
             "Labels": [
-                listed(self.classes, _CLASSES_SHOWN),
+                listed(self.classes, CLASSES_SHOWN),
                 labels.background and "the first as background",
                 labels.ignored is not None and f"{labels.ignored} ignored",
                 labels.blurred and "shades rounded to black or white",
@@ -131,16 +132,13 @@ class Segmentation(Task):
         dice = scores.mean_dice(counts, self._plan.labels.background)
         return Score(1 - scores.accuracy(counts), dice), counts
 
+    def per_class(self, history: History) -> list[dict[str, Any]]:
+        return scores.per_class(self.classes, history.guesses)
+
     def tables(self, history: History) -> dict[str, Rows]:
-        rows = scores.per_class(self.classes, history.guesses)
         cases = zip(self._scored, scores.dice(history.guesses), strict=True)
-        return {
-            "per-class.csv": [[*rows[0]], *([*row.values()] for row in rows)],
-            "per-case.csv": [
-                ["case", *self.classes],
-                *([case.name, *map(scores.rounded, dice)] for case, dice in cases),
-            ],
-        }
+        rows = [[case.name, *map(scores.rounded, dice)] for case, dice in cases]
+        return super().tables(history) | {"per-case.csv": [["case", *self.classes], *rows]}
 
     def pictures(self, history: History, folder: RunFolder) -> dict[str, bytes]:
         """The best epoch's worst and best cases, and some between."""
@@ -165,4 +163,4 @@ class Segmentation(Task):
         return {"overlays.png": self._drawn[1]}
 
     def conclude(self, history: History) -> None:
-        scores.show(self.classes, history.guesses)
+        show(scores.lines(self.classes, history.guesses))

@@ -12,11 +12,12 @@ import numpy as np
 
 from kancil._checkpoint.atomic import replacing
 from kancil._cli.digests import from_halves
-from kancil._cli.segment import cases, files, scores, survey
+from kancil._cli.segment import cases, files, held_out, scores, survey
 from kancil._cli.segment.patches import Patches
 from kancil._cli.segment.plan import Plan
+from kancil._cli.segment.predictions import encoded, is_ours
 from kancil._cli.segment.segmenter import counted, prepared, segmented
-from kancil._cli.task import Use
+from kancil._cli.task import Report, Use, check_all_done
 from kancil._cli.text import dimensions, printable
 from kancil._cli.trained import Trained
 from kancil._ranks import World
@@ -39,32 +40,26 @@ class Segmenter(Use):
         )
         self.output = f"{dimensions((len(run.classes), *plan.patch))} logits"
 
-    def evaluate(self, args: argparse.Namespace) -> None:
-        run, path = self.run, args.data or self.run.settings["data"]
+    def evaluate(self, args: argparse.Namespace) -> Report:
+        run, path = self.run, args.data
         found = [survey.survey(part, World()) for part in cases.read_cases(path)]
-        if survey.checksum(found) == run.settings.get("data_checksum"):
-            offered = survey.split(found, run.settings["held_out"])[1]
+        if held_out.checksum(found) == run.settings.get("data_checksum"):
+            offered = held_out.split(found, run.settings["held_out"])[1]
         else:
-            offered = survey.unseen(found[-1], from_halves(run.aux["trained_on"]).tolist())
+            offered = held_out.unseen(found[-1], from_halves(run.aux["trained_on"]).tolist())
         if not offered:
             raise ValueError(f"{path}: has no case that the run did not train on")
         counts = counted(self.net, self.plan, [x.case for x in offered], World())
         dice = scores.mean_dice(counts, self.plan.labels.background)
-        if args.json:
-            each = zip(offered, scores.dice(counts), strict=True)
-            results = {
-                "epoch": run.epoch,
-                "dice": dice,
-                "accuracy": scores.accuracy(counts),
-                "classes": scores.per_class(run.classes, counts),
-                "cases": {x.case.name: [*map(scores.rounded, row)] for x, row in each},
-            }
-            print(json.dumps(results, indent=2))
-        else:
-            print(f"Model: {printable(run.checkpoint)}, epoch {run.epoch}")
-            print(f"Data:  {len(offered):,} of the cases in {printable(path)}")
-            scores.show(run.classes, counts)
-            print(f"Dice: {dice:.4f}")
+        each = zip(offered, scores.dice(counts), strict=True)
+        results = {
+            "dice": dice,
+            "accuracy": scores.accuracy(counts),
+            "classes": scores.per_class(run.classes, counts),
+            "cases": {x.case.name: [*map(scores.rounded, row)] for x, row in each},
+        }
+        lines = [*scores.lines(run.classes, counts), f"Dice: {dice:.4f}"]
+        return Report(results, f"{len(offered):,} of the cases in {path}", lines)
 
     def predict(self, args: argparse.Namespace) -> None:
         if not args.output or args.top:
@@ -86,8 +81,7 @@ class Segmenter(Use):
                 print(*map(printable, written[-1].values()), sep="\t", flush=True)
         if args.json:
             print(json.dumps(written, indent=2))
-        if len(written) < len(inputs):
-            raise ValueError(f"skipped {len(inputs) - len(written):,} of {len(inputs):,} images")
+        check_all_done(len(written), len(inputs))
 
     def samples(self, path: Path | None, count: int) -> Iterable[Any]:
         assert path is not None
@@ -115,7 +109,7 @@ class Segmenter(Use):
         image, labels = files.read_image(case.images), self.plan.labels
         keys = labels.keys(segmented(self.net, self.plan, case.images[0], image))
         palette = None if labels.palette is None else np.array(labels.palette, np.uint8)
-        content, path = files.encoded(keys, image, palette), folder / (case.name + image.suffix)
+        content, path = encoded(keys, image, palette), folder / (case.name + image.suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(content)
@@ -127,5 +121,5 @@ def _check_free(path: Path, inputs: set[str]) -> None:
         raise ValueError(
             f"{path} is an input, which its mask would replace: choose another --output"
         )
-    if path.is_file() and not files.is_ours(str(path)):
+    if path.is_file() and not is_ours(str(path)):
         raise ValueError(f"{path} is no prediction, or has been edited: choose another --output")
