@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from ml_dtypes import float8_e5m2
 
 from checkpoints import everything, room_for, trained
 from kancil import opt
@@ -203,9 +204,10 @@ def test_a_damaged_member(saved, member, content, message):
         (zipped({"cat.jpg": ""}), r"not a checkpoint.*\['cat.jpg'\]"),
         (safetensors.numpy.save({}, {"kancil_format": "one"}), "format version is 'one'"),
         (safetensors.numpy.save({"a": np.zeros(1, "c8")}), "a has dtype C64"),
+        (safetensors.numpy.save({"a": np.zeros(1, float8_e5m2)}), "a has dtype F8_E5M2"),
         ((2**60).to_bytes(8, "little") + b"{}", "damaged"),
     ],
-    ids=["html", "lfs", "zip", "version", "complex", "header"],
+    ids=["html", "lfs", "zip", "version", "complex", "float8", "header"],
 )
 def test_another_kind_of_file(tmp_path, content, message):
     (tmp_path / "net").write_bytes(content)
@@ -285,3 +287,9 @@ def test_ctrl_c_anywhere_in_a_save_is_a_keyboard_interrupt(tmp_path, suffix):
             break
     assert at > 100
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_safetensors_that_is_cut_while_it_is_read(saved, monkeypatch):
+    path = saved(".safetensors")
+    monkeypatch.setattr(format, "check_version", lambda _: os.truncate(path, 0))
+    assert_refused(path, "truncated or damaged")

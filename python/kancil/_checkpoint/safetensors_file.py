@@ -15,9 +15,7 @@ from kancil._extras import require
 SUFFIX = ".safetensors"
 CHECKSUM_KEY = "kancil_crc32"
 
-_DTYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
-    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
-}
+_DTYPES = ["BOOL", "BF16", "F16", "F32", "F64", *(f"{k}{n}" for k in "IU" for n in (8, 16, 32, 64))]
 
 
 def _checksum(arrays: Arrays) -> str:
@@ -40,23 +38,22 @@ def read(file: BinaryIO, size: int) -> Arrays:
     library = require("safetensors", "pretrained")
     format.check_fits_memory(size)
     try:
-        # This holds the header against the file's length, before any array is read.
-        with library.safe_open(file.name, "numpy") as header:
-            metadata = header.metadata() or {}
-        format.check_version(metadata.get(format.VERSION_KEY, "1"))
-        entries = dict(library.deserialize(file.read()))
+        # A mapped file would end the process if another one cut it short meanwhile.
+        with library.safe_open(file.name, "numpy", backend="pread") as opened:
+            metadata = opened.metadata() or {}
+            format.check_version(metadata.get(format.VERSION_KEY, "1"))
+            arrays = {name: _array(opened, name) for name in sorted(opened.keys())}
     except library.SafetensorError as error:
         raise ValueError(f"truncated or damaged: {error}") from None
-    arrays = {name: _array(name, **entries[name]) for name in sorted(entries)}
     if CHECKSUM_KEY in metadata and metadata[CHECKSUM_KEY] != _checksum(arrays):
         raise ValueError(f"damaged: its arrays do not have the checksum in its {CHECKSUM_KEY}")
     return arrays
 
 
-def _array(name: str, dtype: str, shape: list[int], data: bytes) -> NDArray[Any]:
-    if dtype not in _DTYPES:
+def _array(opened: Any, name: str) -> NDArray[Any]:
+    if (dtype := opened.get_slice(name).get_dtype()) not in _DTYPES:
         raise ValueError(f"{name} has dtype {dtype}; Kancil reads {', '.join(_DTYPES)}")
-    array = np.frombuffer(data, _DTYPES[dtype])
-    if dtype == "BF16":  # the upper half of a float32, for which NumPy has no type
-        array = (array.astype(np.uint32) << 16).view(np.float32)
-    return array.reshape(shape)
+    if dtype == "BF16":
+        require("ml_dtypes", "pretrained")  # which gives NumPy that type
+    array: NDArray[Any] = opened.get_tensor(name)
+    return array.astype(np.float32) if dtype == "BF16" else array
