@@ -14,6 +14,7 @@ from kancil.caffe._prototxt import Spec
 from kancil.caffe._ssd import check_detection, detections
 from kancil.caffe._step import Step
 from kancil.model import Model
+from kancil.model._stepping import check_optimizer
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 
@@ -128,8 +129,7 @@ class Caffe(Model):
 
     def train_one_batch(self, *args: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Takes the inputs and then the targets, and returns (outputs, loss)."""
-        if self.optimizer is None:
-            raise RuntimeError("training needs an optimizer: call set_optimizer() first")
+        check_optimizer(self)
         out = self.forward(*args[: len(self.inputs)])
         self.optimizer(loss := self.loss(out, *args[len(self.inputs) :]))
         return out, loss

@@ -15,6 +15,7 @@ from kancil.darknet._heads import Anchored, Head
 from kancil.darknet._layers import Stage
 from kancil.darknet._loss import check_boxes, yolo_loss
 from kancil.model import Model
+from kancil.model._stepping import check_optimizer
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 
@@ -122,8 +123,7 @@ class Darknet(Model):
 
         A row has the class, the centre's x and y, the width and the height, as in YOLO's files.
         """
-        if self.optimizer is None:
-            raise RuntimeError("training needs an optimizer: call set_optimizer() first")
+        check_optimizer(self)
         out = self._decoded(results := self._results(x), x.shape[2:])
         if heads := self._trainable_heads():
             check_tensors("Darknet", y)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kancil import autograd, layer
 from kancil.model import Model
+from kancil.model._stepping import check_optimizer
 from kancil.models._config import Inputs
 from kancil.tensor import Tensor
 
@@ -27,8 +28,7 @@ class Form(NamedTuple):
 
 class Network(Model):
     def train_one_batch(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        if self.optimizer is None:
-            raise RuntimeError("training needs an optimizer: call set_optimizer() first")
+        check_optimizer(self)
         loss = self.loss(out := self.forward(x), y)
         self.optimizer(loss)
         return out, loss
