@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kancil import autograd, darknet, inference, opt, sonnx, tensor
+from kancil import autograd, darknet, inference, model, opt, sonnx, tensor
 from sonnx.helpers import noise, runtime
 
 NET = "[net] width=24 height=16 channels=3 "
@@ -214,6 +214,29 @@ def test_a_bad_box_is_refused_by_a_recorded_step(tmp_path, column, value):
     boxes[1, 0, column] = value
     with pytest.raises(ValueError, match=r"from 0 to 1, .* box 0 of image 1"):
         net(x, tensor.from_numpy(boxes))
+
+
+class Around(model.Model):
+    def train_one_batch(self, x, y):
+        return self.detector.train_one_batch(x, y)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_bad_box_is_refused_by_train_one_batch_itself(tmp_path, inside):
+    net = darknet.load(*written(tmp_path, NETWORKS["v7"]))
+    x, boxes = tensor.from_numpy(X), np.float32([[[1, 0.5, 0.5, 1, 0.2]]] * 2)
+    net.set_optimizer(opt.SGD(0.01))
+    step = net.train().train_one_batch
+    if inside:
+        step = Around()
+        step.detector, step.graph_mode = net, True
+    for _ in range(3):
+        step(x, tensor.from_numpy(boxes))
+    before = {name: t.numpy() for name, t in net.get_states().items()}
+    boxes[1, 0, 1] = 12
+    with pytest.raises(ValueError, match="box 0 of image 1"):
+        step(x, tensor.from_numpy(boxes))
+    np.testing.assert_equal({name: t.numpy() for name, t in net.get_states().items()}, before)
 
 
 def test_nms():

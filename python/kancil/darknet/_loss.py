@@ -7,18 +7,22 @@ All others learn an objectness of 0, unless they overlap a true box by `ignore_t
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kancil import autograd
-from kancil._engine.ir import Shape
+from kancil._engine.dispatch import download
+from kancil._engine.ir import Shape, Spec, Value
+from kancil._engine.mode import current
+from kancil._ops.create import filled
 from kancil.darknet._heads import Anchored, constant
 from kancil.tensor import Tensor, zeros
 
 _BOX_WEIGHT, _TINY = 2, 1e-9
+_NOTHING = Spec((1,))  # a host step must have a result
 Box = list[Tensor]  # the centre's x and y, the width and the height
 
 
@@ -55,8 +59,14 @@ def _matched(head: Anchored, anchors: Tensor, sides: Tensor) -> Tensor:
     return autograd.gather(chosen * (shared > 0), 2, constant(head.mask, sides))
 
 
-def check_boxes(rows: NDArray[Any], classes: int) -> None:
-    """On the host, since the loss would learn from any numbers. A box may overhang the image."""
+def check_boxes(truth: Tensor, classes: int) -> None:
+    """On the host, in a replay too, since the loss would learn from any numbers."""
+    current.scope.host(functools.partial(_check, classes), [truth._value], (_NOTHING,))
+
+
+def _check(classes: int, xs: Sequence[Value]) -> list[Value]:
+    """A box may overhang the image."""
+    rows = download(xs[0])
     good = np.isin(rows[..., 0], np.arange(classes))
     good &= ((rows[..., 1:] >= [-1, -1, 0, 0]) & (rows[..., 1:] <= 2)).all(2)
     if not good.all():
@@ -65,6 +75,7 @@ def check_boxes(rows: NDArray[Any], classes: int) -> None:
             f"Darknet: a box needs a class from 0 to {classes - 1}, and its centre and sides as "
             f"fractions of the image, but box {row} of image {image} is {rows[image, row]}"
         )
+    return [filled(_NOTHING, 0, xs[0].device)]
 
 
 def yolo_loss(head: Anchored, x: Tensor, decoded: Tensor, truth: Tensor, size: Shape) -> Tensor:

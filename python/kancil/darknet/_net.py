@@ -8,7 +8,6 @@ from typing import Any
 
 from kancil import autograd
 from kancil._engine.ir import Shape
-from kancil._engine.mode import current
 from kancil.darknet import _heads, _layers
 from kancil.darknet._cfg import Section, as_text
 from kancil.darknet._heads import Anchored, Head
@@ -111,21 +110,16 @@ class Darknet(Model):
         """The boxes, or the last layer's result."""
         return self._decoded(self._results(x), x.shape[2:])
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        y = args[1] if args[1:] else kwargs.get("y")
-        if isinstance(y, Tensor) and y.shape[2:] == (5,) and not current.scope.records:
-            for classes in {head.classes for head in self._heads()}:
-                check_boxes(y.numpy(), classes)
-        return super().__call__(*args, **kwargs)
-
     def train_one_batch(self, x: Tensor, y: Tensor) -> tuple[Any, Tensor]:
         """Returns (output, loss). A detector's `y` is (N, boxes, 5), padded with rows of zeros.
 
         A row has the class, the centre's x and y, the width and the height, as in YOLO's files.
         """
         check_optimizer(self)
+        if (heads := self._trainable_heads()) and isinstance(y, Tensor) and y.shape[2:] == (5,):
+            check_boxes(y, min(head.classes for head in heads))
         out = self._decoded(results := self._results(x), x.shape[2:])
-        if heads := self._trainable_heads():
+        if heads:
             check_tensors("Darknet", y)
             if y.ndim() != 3 or y.shape[::2] != (len(x), 5) or not y.size():
                 raise ValueError(f"Darknet: the boxes must be ({len(x)}, boxes, 5), not {y.shape}")
