@@ -39,6 +39,45 @@ def test_it_exports_with_the_batch_free_and_comes_back_fused(options):
     assert kernels.count("attention") == 1
 
 
+def masked(mask_of):
+    return Function(lambda x, given: autograd.attention(x, x, x, mask=mask_of(given))).eval()
+
+
+@pytest.mark.parametrize(
+    ("mask_of", "message"),
+    [
+        (lambda given: np.tri(5), "holds only 0 and 1"),
+        (lambda given: given, "holds only 0 and 1"),
+        (lambda given: 1 - given.transpose(), "holds only 0 and 1"),
+        (lambda given: given.as_type("int") + given.as_type("int"), "must hold only 0 and 1"),
+    ],
+    ids=["stored", "input", "computed", "int32"],
+)
+def test_export_refuses_the_masks_that_a_call_does(mask_of, message):
+    net, arrays = masked(mask_of), [noise(2, 1, 5, 4), np.tri(5, dtype=np.float32)]
+    with pytest.raises(ValueError, match=message):
+        net(*map(tensor.from_numpy, arrays))
+    with pytest.raises(ValueError, match=message):
+        sonnx.export(net, arrays)
+
+
+def test_export_refuses_a_comparison_as_a_mask_whatever_the_example():
+    net = masked(lambda ids: (ids != 0).reshape(-1, 1, 1, 5))
+    with pytest.raises(ValueError, match="holds only 0 and 1"):
+        sonnx.export(net, [noise(2, 1, 5, 4), np.zeros((2, 5), np.int32)])
+
+
+@pytest.mark.parametrize(
+    "mask_of",
+    [lambda n: (n > 2).as_type("int"), lambda n: n * -0.5, lambda n: (12 // n) * -0.5],
+    ids=["kept", "added", "failing on zeros"],
+)
+def test_a_good_mask_exports_from_an_example_of_zeros(mask_of):
+    net, x, n = masked(mask_of), noise(2, 1, 5, 4), np.int32([1, 2, 3, 4, 6])
+    proto = sonnx.export(net, [x, 0 * n])
+    assert_close(runtime(proto, x, n)[0], net(*map(tensor.from_numpy, (x, n))))
+
+
 @pytest.mark.parametrize(("outputs", "fused"), [("y", 1), ("y,w", 0)])
 def test_weights_that_stand_in_for_nan_reach_the_result(outputs, fused):
     nodes = [

@@ -12,7 +12,6 @@ from onnx import ModelProto, helper
 
 from kancil._checkpoint.atomic import replacing
 from kancil._engine.ir import Shape, Spec, Value
-from kancil._graph.graph import Graph
 from kancil._graph.record import Recording
 from kancil._graph.sketch import sketching
 from kancil._graph.structure import map_leaves, put_tensors, take_tensors
@@ -20,9 +19,12 @@ from kancil.layer import Layer
 from kancil.sonnx._free_axes import FreeAxes
 from kancil.sonnx._merge import NotFree, Sizes, merge
 from kancil.sonnx._origins import BUFFER
+from kancil.sonnx._write_attention import check_masks
 from kancil.sonnx._write_ops import write
 from kancil.sonnx._writer import Writer
 from kancil.tensor import Tensor, from_numpy
+
+_MOST_KEPT = 1 << 28  # bytes, of what is computed on the way to attention's masks
 
 
 def _outputs(result: object) -> list[Tensor]:
@@ -38,9 +40,9 @@ def _outputs(result: object) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _record(net: Layer, call: Any, tensors: list[Tensor], shapes: Sequence[Shape]) -> Graph:
+def _record(net: Layer, call: Any, tensors: list[Tensor], shapes: Sequence[Shape]) -> Recording:
     """Computes nothing. The inputs' stand-ins have these shapes."""
-    scope = Recording()
+    scope = Recording(allowance=_MOST_KEPT)
     try:
         with sketching(scope):
             stand_ins = []
@@ -73,7 +75,7 @@ def _record(net: Layer, call: Any, tensors: list[Tensor], shapes: Sequence[Shape
                 f"export: forward reads input {i} from elsewhere than its argument, so the file "
                 "would hold it as a constant"
             )
-    return scope.graph
+    return scope
 
 
 def export(
@@ -87,8 +89,8 @@ def export(
 ) -> ModelProto:
     """Writes `net.forward(*inputs)`, in eval mode, to `path`, and returns the model.
 
-    Only the shapes and dtypes of the inputs matter. With `dynamic_batch`, the file takes any first
-    extent for the first input and for those that share it; a forward that cannot is refused.
+    The inputs' values serve only to check attention's masks. With `dynamic_batch`, the file takes
+    any first extent for the first input and those that share it; a forward that cannot is refused.
     `dynamic_axes` frees and names other axes, as {"input": {2: "length"}} does.
     `metadata` goes into the file's `metadata_props`.
     """
@@ -116,13 +118,15 @@ def export(
     call, tensors, _ = take_tensors(map_leaves(list(inputs), own))
     if not tensors:
         raise ValueError("export: inputs must hold at least one Tensor")
-    graph = _record(net, call, tensors, [t.shape for t in tensors])
+    scope = _record(net, call, tensors, [t.shape for t in tensors])
     states = net.get_states()
     names = {t._slot.value: name for name, t in states.items()}
-    example = write(graph, names)  # refuses what has no ONNX form, before a size is blamed
+    example = write(scope.graph, names)  # refuses what has no ONNX form, before a size is blamed
+    check_masks(scope)
     free = FreeAxes(example, dynamic_batch, dynamic_axes or {})
     writers: dict[Sizes, Writer] = {}
-    for sizes, each in free.graphs(lambda shapes: _record(net, call, tensors, shapes)).items():
+    graphs = free.graphs(lambda shapes: _record(net, call, tensors, shapes).graph)
+    for sizes, each in graphs.items():
         writers[sizes] = write(each, names, next(iter(writers.values()), Writer()).nodes)
     title = type(net).__name__.lstrip("_") or "model"
     model = merge(writers or {(): example}, title, free.labels)

@@ -7,9 +7,15 @@ import math
 import numpy as np
 from onnx import TensorProto
 
+from kancil import autograd
+from kancil._engine.dispatch import immediately
 from kancil._graph.graph import Node
-from kancil._ops.attention import Attention
+from kancil._graph.record import Recording
+from kancil._ops.attention import MASKS, Attention
+from kancil._ops.pointwise import COMPARISONS, Binary, Expand
+from kancil._ops.shape import Reshape, Strided, Transpose
 from kancil.sonnx._writer import Writer
+from kancil.tensor import Tensor, ones
 
 
 def attention(
@@ -37,3 +43,24 @@ def attention(
     blind = w("Equal", w("ReduceMax", w("Expand", bias, w.ints([1])), w.ints([-1])), never)
     weights = w("Softmax", w("Add", scores, w("Where", blind, zero, bias)), axis=-1)
     return w("Where", blind, zero, w("MatMul", weights, v))
+
+
+def check_masks(scope: Recording) -> None:
+    """Raises for a mask that a call would refuse, since the file cannot check its values."""
+    makers = scope.graph.producers()
+    for node in scope.graph.nodes:
+        if not (isinstance(node.op, Attention) and node.op.checks_mask):
+            continue
+        maker = makers.get(value := node.inputs[MASKS])
+        while maker and type(maker.op) in (Expand, Reshape, Strided, Transpose):
+            maker = makers.get(maker.inputs[0])
+        with immediately():
+            if maker and isinstance(maker.op, Binary) and maker.op.function in COMPARISONS:
+                mask = ones((1,), value.device)  # even if it is all 0 for the example
+            else:
+                try:
+                    mask = Tensor._constant(scope._evaluate([value])[0]).reshape(-1)
+                except ValueError:  # the example's values may be placeholders
+                    continue
+            keys = ones((len(mask), 1), value.device)
+            autograd.attention(ones((1, 1), value.device), keys, keys, mask=mask)
