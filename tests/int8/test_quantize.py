@@ -8,7 +8,7 @@ import pytest
 from onnxruntime import quantization
 
 from kancil import autograd, inference, layer, model, sonnx, tensor
-from sonnx.helpers import noise, runtime
+from sonnx.helpers import model_of, node, noise, runtime
 
 X = noise(48, 3, 12, 12)
 
@@ -158,6 +158,20 @@ def test_onnx_runtimes_quantized_files_run_in_int8(net, tmp_path, form, codes, p
     loaded = inference.load(path)
     assert error(loaded(X), runtime(onnx.load(path), X)[0]) < 0.02
     assert loaded.net.explain().count("int8_conv") >= 5
+
+
+def test_weights_of_the_full_range_sum_exactly(tmp_path):
+    """ONNX Runtime is no oracle for these: without VNNI, its sums of two products saturate."""
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(0, 256, (2, 8, 5, 5), "u1"), rng.integers(-127, 128, (4, 8, 1, 1), "i1")
+    scales, one = np.float32(2.0 ** -np.arange(8, 12)), np.float32(1)
+    stored = {"one": one, "xz": np.uint8(100), "w": w, "ws": scales, "wz": np.zeros(4, "i1")}
+    nodes = [node("QLinearConv", "x,one,xz,w,ws,wz,one,xz")]
+    sonnx.save(model_of(nodes, x.shape, dtype="u1", **stored), tmp_path / "m.onnx")
+    sums = np.einsum("nchw,oc->nohw", x.astype(int) - 100, w[..., 0, 0].astype(int))
+    loaded, exact = inference.load(tmp_path / "m.onnx"), sums * scales[:, None, None] + 100
+    assert np.abs(loaded(x) - exact.clip(0, 255)).max() <= 0.5
+    assert "int8_conv" in loaded.net.explain()
 
 
 def with_nan():
