@@ -1,6 +1,7 @@
 """Holds a compiled function to the same one in eager PyTorch, in float64."""
 
 import copy
+import logging
 
 import pytest
 
@@ -75,3 +76,11 @@ def agrees(function, *args, strict=True, tolerance=1e-4):
         assert_close(a, b, tolerance, f"tensor {i}")
         assert_close(a.grad, b.grad, tolerance, f"gradient {i}")
     return ours
+
+
+def stayed(caplog):
+    return [
+        r.getMessage()
+        for r in caplog.records
+        if r.name == "kancil" and r.levelno == logging.WARNING
+    ]

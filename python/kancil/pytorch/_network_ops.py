@@ -14,7 +14,7 @@ from kancil._ops.matmul import Matmul
 from kancil._ops.norm import Norm, RunningStatistics
 from kancil.autograd._norm import check_input
 from kancil.autograd._norm import shaped as vector
-from kancil.pytorch._table import Site, need, translates
+from kancil.pytorch._table import Site, need, times, translates
 from kancil.tensor import Tensor
 from kancil.tensor._base import call, call_all, detached
 from kancil.tensor._rearrange import expanded, shaped
@@ -46,7 +46,7 @@ def _matmul(y: Site, a: Tensor, **other: Tensor) -> Tensor:
 def _addmm(y: Site, x: Tensor, beta: float, alpha: float, **sides: Tensor) -> Tensor:
     need(alpha and beta, "a factor of 0")
     product = call(Matmul(), *sides.values())
-    return (product if alpha == 1 else product * alpha) + (x if beta == 1 else x * beta)
+    return times(product, alpha) + times(x, beta)
 
 
 def batched(x: Tensor, rank: int) -> Tensor:

@@ -15,7 +15,7 @@ from kancil._engine.dispatch import immediately
 from kancil._engine.ir import Shape
 from kancil._ops.matmul import Matmul
 from kancil.autograd._pool import resize
-from kancil.pytorch._math_ops import average
+from kancil.pytorch._reduction_ops import average
 from kancil.pytorch._network_ops import batched, per_axis
 from kancil.pytorch._nodes import Mode
 from kancil.pytorch._table import Site, need, translates

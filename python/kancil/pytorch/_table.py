@@ -76,6 +76,10 @@ def need_room(dtype: Any, number: float) -> None:
         need(torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max, f"{number} as {dtype}")
 
 
+def times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
 def axes_of(x: Tensor, dim: Any) -> Shape:
     """None or an empty list means all."""
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim())

@@ -13,7 +13,13 @@ from kancil._engine.ir import Spec, Value
 from kancil._engine.mode import saves_gradients, setting
 from kancil._graph.record import Recording
 from kancil.device import Device
-from kancil.pytorch import _math_ops, _network_ops, _resampling_ops, _shape_ops  # noqa: F401
+from kancil.pytorch import (  # noqa: F401
+    _math_ops,
+    _network_ops,
+    _reduction_ops,
+    _resampling_ops,
+    _shape_ops,
+)
 from kancil.pytorch._nodes import (
     Foreign,
     Node,
