@@ -39,6 +39,11 @@ def _sides(p: Any, name: str, given: Any, default: int | None, rank: int) -> Sha
     return checks.integers(name, "each value", given * (rank // len(given)), int(default != 0))
 
 
+def _window(p: Any, rank: int) -> dict[str, Any]:
+    stride, pads = _sides(p, "stride", p.stride, 1, rank), _sides(p, "pad", p.pad, 0, rank)
+    return {"stride": stride, "padding": [(n, n) for n in pads]}
+
+
 def _convolution(step: Step, p: Any, *xs: Tensor) -> list[Tensor]:
     if _axis(p.axis, xs[0]) != 1:
         raise ValueError(f"axis: {p.axis} is not supported")
@@ -51,11 +56,7 @@ def _convolution(step: Step, p: Any, *xs: Tensor) -> list[Tensor]:
     shape = (first, second // group, *_sides(p, "kernel", p.kernel_size, None, rank))
     w = step.blob("W", shape, xs[0], p.weight_filler)
     b = step.blob("b", (p.num_output,), xs[0], p.bias_filler) if p.bias_term else None
-    how: dict[str, Any] = {
-        "stride": _sides(p, "stride", p.stride, 1, rank),
-        "padding": [(n, n) for n in _sides(p, "pad", p.pad, 0, rank)],
-        "dilation": _sides(p, "dilation", p.dilation, 1, rank),
-    }
+    how = _window(p, rank) | {"dilation": _sides(p, "dilation", p.dilation, 1, rank)}
     function = autograd.conv_transpose if transposed else autograd.conv
     return [function(x, w, b, group=group, **how) for x in xs]
 
@@ -75,11 +76,7 @@ def _pooling(step: Step, p: Any, x: Tensor) -> Tensor:
         return (
             autograd.globalaveragepool(x) if p.pool == "AVE" else x.max([*range(2, 2 + rank)], True)
         )
-    how: dict[str, Any] = {
-        "stride": _sides(p, "stride", p.stride, 1, rank),
-        "padding": [(n, n) for n in _sides(p, "pad", p.pad, 0, rank)],
-        "ceil_mode": p.ceil_mode and p.round_mode == "CEIL",
-    }
+    how = _window(p, rank) | {"ceil_mode": p.ceil_mode and p.round_mode == "CEIL"}
     kernel = _sides(p, "kernel", p.kernel_size, None, rank)
     if how["ceil_mode"] and not np.any(how["padding"]):  # Caffe keeps such a window
         sides = zip(x.shape[2:], kernel, how["stride"], strict=True)
@@ -93,10 +90,8 @@ def _pooling(step: Step, p: Any, x: Tensor) -> Tensor:
 def batch_norm(step: Step, p: Any, x: Tensor, scale: Step | None = None) -> Tensor:
     """With the Scale layer that follows it, if one does."""
     shape, gain, bias = (x.shape[1],), None, None
-    mean, variance = (
-        step.blob("running_mean", shape, x),
-        step.blob("running_var", shape, x, None, 1),
-    )
+    mean = step.blob("running_mean", shape, x)
+    variance = step.blob("running_var", shape, x, None, 1)
     if scale:
         gain = scale.blob("W", shape, x, (q := scale.spec.settings).filler, 1)
         bias = scale.blob("b", shape, x, q.bias_filler) if q.bias_term else None

@@ -63,11 +63,8 @@ class Caffe(Model):
     _training = False
 
     def __init__(self, inputs: dict[str, Shape], specs: Sequence[Spec]) -> None:
-        self.inputs, self._outputs, self.layers = (
-            inputs,
-            _outputs([*inputs], specs),
-            dict[str, Step](),
-        )
+        self.inputs, self._outputs = inputs, _outputs([*inputs], specs)
+        self.layers: dict[str, Step] = {}
         for spec in specs:
             name = spec.name if spec.name not in self.layers else f"{spec.name}#{len(self.layers)}"
             self.layers[name] = Step(spec)
@@ -98,10 +95,8 @@ class Caffe(Model):
                     continue
                 if i in self._joined:
                     blobs = {k: t for k, t in blobs.items() if k not in spec.tops}
-                    y, tops = (
-                        batch_norm(step, spec.settings, xs[0], steps[i + 1]),
-                        steps[i + 1].spec.tops,
-                    )
+                    y = batch_norm(step, spec.settings, xs[0], steps[i + 1])
+                    tops = steps[i + 1].spec.tops
                 else:
                     y, tops = LAYERS[spec.type](step, spec.settings, *xs), spec.tops
                 if len(ys := [y] if isinstance(y, Tensor) else y) != len(tops):

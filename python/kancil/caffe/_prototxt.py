@@ -27,6 +27,9 @@ class Spec(NamedTuple):
     rates: tuple[float, ...]
     settings: Any  # its `NAME_param`, with None for what is neither given nor has a default
 
+    def blob_name(self, i: int) -> str:
+        return self.shared[i] if self.shared[i:] else ""
+
     def refuse(self, problem: object) -> ValueError:
         return ValueError(f"line {self.line}: layer {self.name!r} ({self.type}): {problem}")
 

@@ -27,7 +27,7 @@ class Tally:
         self._count = 0
 
     def blob(self, spec: Spec, i: int, shape: Shape, x: Tensor) -> Tensor:
-        if (name := spec.shared[i] if spec.shared[i:] else "") not in self._shared:
+        if (name := spec.blob_name(i)) not in self._shared:
             self._count += math.prod(shape)
         self._shared |= {name} - {""}
         if min(shape, default=1) < 1 or self._count > _MOST_WEIGHTS:
@@ -47,7 +47,7 @@ class Store:
     def blob(
         self, spec: Spec, i: int, shape: Shape, x: Tensor, filler: Any, usual: float
     ) -> Tensor:
-        name = spec.shared[i] if spec.shared[i:] else ""
+        name = spec.blob_name(i)
         values = self._shared.get(name) if name in self._shared else self._stored(spec, i)
         if values is not None and _trimmed(values.shape) != _trimmed(shape):
             raise ValueError(f"needs a blob {i} of shape {shape}, but is given {values.shape}")

@@ -50,10 +50,7 @@ def _ciou_loss(a: Box, b: Box) -> Tensor:
 def _matched(head: Anchored, anchors: Tensor, sides: Tensor) -> Tensor:
     """(N, true boxes, the head's anchors): 1 for those that must find the box."""
     least = autograd.min(sides, anchors)
-    shared, areas = (
-        autograd.mul(*least.unbind(-1)),
-        [autograd.mul(*x.unbind(-1)) for x in (sides, anchors)],
-    )
+    shared, *areas = (autograd.mul(*x.unbind(-1)) for x in (least, sides, anchors))
     alike = shared / (areas[0] + areas[1] - shared)
     chosen = autograd.max(alike >= alike.max(2, keepdims=True), alike > head.matched_above)
     return autograd.gather(chosen * (shared > 0), 2, constant(head.mask, sides))

@@ -64,10 +64,8 @@ def _refitted(sections: list[Section], classes: int) -> list[int]:
             if before.kind != "convolutional" or "tree" in s.options:
                 raise s.refuse("needs a convolution before it, and no tree, to take other classes")
             anchors = len(s.numbers("mask")) or s.count("num")
-            before.options["filters"], s.options["classes"] = (
-                str(anchors * (5 + classes)),
-                str(classes),
-            )
+            before.options["filters"] = str(anchors * (5 + classes))
+            s.options["classes"] = str(classes)
             changed.append(i)
     if not changed:
         raise ValueError("has no [yolo] or [region] layer, whose classes could be changed")

@@ -106,10 +106,8 @@ def detect(net: Any, image: Any, *, threshold: float = 0.25, iou: float = 0.45) 
     `net` is a detector from `darknet.load`, or from `load` for a run or a converted file. `image`
     is a path, or a uint8 array of RGB or grey. A photo is turned upright, and so are its boxes.
     """
-    how = (
-        checks.real("detect", "threshold", threshold, 0, 1),
-        checks.real("detect", "iou", iou, 0, 1),
-    )
+    threshold = checks.real("detect", "threshold", threshold, 0, 1)
+    iou = checks.real("detect", "iou", iou, 0, 1)
     notes = json.loads(net.metadata.get("preprocessing", "{}")) if isinstance(net, Loaded) else {}
     if "letterbox" in notes:
         net, shape, letterbox = net.net, tuple(notes["shape"]), notes["letterbox"]
@@ -117,4 +115,4 @@ def detect(net: Any, image: Any, *, threshold: float = 0.25, iou: float = 0.45) 
         shape, letterbox = net.shape, net.letterbox
     else:
         raise TypeError(f"detect: needs a YOLO detector, and this {type(net).__name__} is none")
-    return found_in(net, [picture(image)], shape, letterbox, *how)[0]
+    return found_in(net, [picture(image)], shape, letterbox, threshold, iou)[0]

@@ -48,11 +48,8 @@ class Mlp(layer.Layer):
 class _Block(layer.Layer):
     def __init__(self, width: int, v2: bool, drop: float) -> None:
         self.conv_dw = layer.Conv2d(width, 7, padding=3, group=width)
-        self.norm, self.mlp, self.drop_path = (
-            layer.LayerNorm(eps=_EPS),
-            Mlp(width, v2),
-            dropping(drop),
-        )
+        self.norm, self.mlp = layer.LayerNorm(eps=_EPS), Mlp(width, v2)
+        self.drop_path = dropping(drop)
 
     def initialize(self, x: Tensor) -> None:
         self.gamma = None if self.mlp.grn else parameter(x, x.shape[1:2]).set_value(1e-6)

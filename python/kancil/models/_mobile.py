@@ -160,7 +160,7 @@ class MobileNet(Classifier):
 _S, _I, _F, _P = (partial(_Row, kind) for kind in _CONVOLUTIONS)
 
 # A stage's (count, stride, channels), in MobileNetV2 and in EfficientNet, which adds a kernel.
-_V2_STAGES = (2, 2, 24), (3, 2, 32), (4, 2, 64), (3, 1, 96), (3, 2, 160), (1, 1, 320)
+V2_STAGES = (2, 2, 24), (3, 2, 32), (4, 2, 64), (3, 1, 96), (3, 2, 160), (1, 1, 320)
 _B0_STAGES = (
     (2, 2, 24, 3),
     (2, 2, 40, 5),
@@ -170,7 +170,7 @@ _B0_STAGES = (
     (1, 1, 320, 3),
 )
 _V2 = _Design(
-    32, [[_S(1, 3, 1, 1, 16)], *([_I(n, 3, s, 6, c)] for n, s, c in _V2_STAGES)], 1280, "relu6"
+    32, [[_S(1, 3, 1, 1, 16)], *([_I(n, 3, s, 6, c)] for n, s, c in V2_STAGES)], 1280, "relu6"
 )
 _B0 = _Design(
     32,

@@ -9,7 +9,8 @@ from kancil import autograd, layer
 from kancil._engine import checks
 from kancil.model import Model
 from kancil.models._base import Classifier, Form, Network, conv, head, norm, pooled
-from kancil.models._resnet import ResNet
+from kancil.models._mobile import V2_STAGES
+from kancil.models._resnet import FAMILY
 from kancil.tensor import Tensor
 
 
@@ -50,14 +51,7 @@ class _MobileNetV2(Classifier):
         super().__init__(Form("mobilenet_v2", num_classes))
         blocks: list[layer.Layer] = [_conv_relu6(32, 3, 2), _InvertedResidual(32, 16, 1, 1)]
         before = 16
-        for after, count, stride in [
-            (24, 2, 2),
-            (32, 3, 2),
-            (64, 4, 2),
-            (96, 3, 1),
-            (160, 3, 2),
-            (320, 1, 1),
-        ]:
+        for count, stride, after in V2_STAGES:
             for i in range(count):
                 blocks.append(_InvertedResidual(before, after, 1 if i else stride, 6))
                 before = after
@@ -106,13 +100,13 @@ def lenet(num_classes: int = 10) -> Classifier:
 def resnet18(num_classes: int = 1000, small_input: bool = False) -> Classifier:
     """ResNet-18. `small_input`, for images of about 32x32, has a 3x3 stem and no max pool."""
     classes = checks.integer("resnet18", "num_classes", num_classes, 0)
-    return ResNet(Form("resnet18", classes), (2, 2, 2, 2), 0, small=small_input)
+    return FAMILY["resnet18"](Form("resnet18", classes), small=small_input)
 
 
 def resnet50(num_classes: int = 1000) -> Classifier:
     """ResNet-50, with the stride on each bottleneck's 3x3 convolution."""
     classes = checks.integer("resnet50", "num_classes", num_classes, 0)
-    return ResNet(Form("resnet50", classes), (3, 4, 6, 3))
+    return FAMILY["resnet50"](Form("resnet50", classes))
 
 
 def mobilenet_v2(num_classes: int = 1000) -> Classifier:

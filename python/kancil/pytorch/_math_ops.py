@@ -10,17 +10,16 @@ from typing import Any
 import torch
 
 from kancil import autograd
-from kancil._engine.ir import float32, int32
+from kancil._engine.ir import float32
 from kancil._ops.create import Random, draw
 from kancil._ops.integers import Exact
-from kancil._ops.pointwise import MASK, Sum
-from kancil.pytorch._table import NARROW, TABLE, Site, axes_of, need, need_room, times, translates
+from kancil._ops.pointwise import MASK
+from kancil.pytorch._table import NARROW, Site, need, need_room, times, translates
 from kancil.tensor import Tensor
-from kancil.tensor._base import call, detached, widened
+from kancil.tensor._base import call
 from kancil.tensor._combine import combine
 from kancil.tensor._math import unary
 from kancil.tensor._rearrange import shaped
-from kancil.tensor._reduce import averaged, finite, spread, summed
 
 Operand = Tensor | float
 

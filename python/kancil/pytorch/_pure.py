@@ -73,10 +73,8 @@ class _Rewriting:
 
     def emit(self, op: Any, args: Any, kwargs: Any, value: Any, mode: Mode, **meta: Any) -> Any:
         """A node, or one for each result. Work on constants alone is done now."""
-        node, constants = (
-            self.graph.call_function(op, tuple(args), dict(kwargs)),
-            self.pure.constants,
-        )
+        node = self.graph.call_function(op, tuple(args), dict(kwargs))
+        constants = self.pure.constants
         node.meta.update(val=value, mode=mode, **meta)
         floats = any(t.is_floating_point() or t.is_complex() for t in examples(node))
         follows = any(x.meta["differentiable"] for x in node.all_input_nodes)

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from kancil import autograd
 from kancil._engine.ir import float32, int32
-from kancil._ops.create import Random, draw
-from kancil._ops.integers import Exact
 from kancil._ops.pointwise import MASK, Sum
 from kancil.pytorch._math_ops import larger
-from kancil.pytorch._table import NARROW, TABLE, Site, axes_of, need, need_room, translates
+from kancil.pytorch._table import TABLE, Site, axes_of, need, translates
 from kancil.tensor import Tensor
 from kancil.tensor._base import call, detached, widened
-from kancil.tensor._combine import combine
 from kancil.tensor._math import unary
 from kancil.tensor._rearrange import shaped
 from kancil.tensor._reduce import averaged, finite, spread, summed

@@ -15,9 +15,9 @@ from kancil._engine.dispatch import immediately
 from kancil._engine.ir import Shape
 from kancil._ops.matmul import Matmul
 from kancil.autograd._pool import resize
-from kancil.pytorch._reduction_ops import average
 from kancil.pytorch._network_ops import batched, per_axis
 from kancil.pytorch._nodes import Mode
+from kancil.pytorch._reduction_ops import average
 from kancil.pytorch._table import Site, need, translates
 from kancil.tensor import Tensor
 from kancil.tensor._base import call

@@ -15,19 +15,8 @@ from kancil.sonnx._node import Array, Call, Function, floating
 from kancil.tensor import Tensor
 from kancil.tensor._base import call
 
-KEEPING_CODES = frozenset(
-    (
-        "DequantizeLinear",
-        "MaxPool",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Identity",
-        "Shape",
-    )
-)
+_MOVING = ("MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity")
+KEEPING_CODES = frozenset([*_MOVING, "DequantizeLinear", "Shape"])
 
 
 def _lone_grid(n: Call, dtype: Any) -> tuple[float, float] | None:
@@ -115,11 +104,8 @@ _SPELLED_OUT = {"QGemm", *(f"QLinear{op}" for op in (*_OPERANDS, "Concat", "Wher
 
 
 def _spelled_out(node: NodeProto, opset: int) -> Iterator[NodeProto]:
-    op, xs, y = (
-        node.op_type.removeprefix("QLinear").removeprefix("Q"),
-        node.input[:],
-        node.output[0],
-    )
+    op = node.op_type.removeprefix("QLinear").removeprefix("Q")
+    xs, y = node.input[:], node.output[0]
     attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     own_opset = attributes.pop("opset", opset)
     if attributes.pop("channels_last", 0) or (own_opset < 13) != (opset < 13):
