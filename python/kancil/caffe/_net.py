@@ -14,6 +14,7 @@ from kancil.caffe._prototxt import Spec
 from kancil.caffe._ssd import check_detection, detections
 from kancil.caffe._step import Step
 from kancil.model import Model
+from kancil.model._stepping import check_optimizer
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 
@@ -62,11 +63,8 @@ class Caffe(Model):
     _training = False
 
     def __init__(self, inputs: dict[str, Shape], specs: Sequence[Spec]) -> None:
-        self.inputs, self._outputs, self.layers = (
-            inputs,
-            _outputs([*inputs], specs),
-            dict[str, Step](),
-        )
+        self.inputs, self._outputs = inputs, _outputs([*inputs], specs)
+        self.layers: dict[str, Step] = {}
         for spec in specs:
             name = spec.name if spec.name not in self.layers else f"{spec.name}#{len(self.layers)}"
             self.layers[name] = Step(spec)
@@ -97,10 +95,8 @@ class Caffe(Model):
                     continue
                 if i in self._joined:
                     blobs = {k: t for k, t in blobs.items() if k not in spec.tops}
-                    y, tops = (
-                        batch_norm(step, spec.settings, xs[0], steps[i + 1]),
-                        steps[i + 1].spec.tops,
-                    )
+                    y = batch_norm(step, spec.settings, xs[0], steps[i + 1])
+                    tops = steps[i + 1].spec.tops
                 else:
                     y, tops = LAYERS[spec.type](step, spec.settings, *xs), spec.tops
                 if len(ys := [y] if isinstance(y, Tensor) else y) != len(tops):
@@ -128,8 +124,7 @@ class Caffe(Model):
 
     def train_one_batch(self, *args: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Takes the inputs and then the targets, and returns (outputs, loss)."""
-        if self.optimizer is None:
-            raise RuntimeError("training needs an optimizer: call set_optimizer() first")
+        check_optimizer(self)
         out = self.forward(*args[: len(self.inputs)])
         self.optimizer(loss := self.loss(out, *args[len(self.inputs) :]))
         return out, loss
