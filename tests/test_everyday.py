@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from kancil import autograd, layer, model, models, opt, tensor
+from kancil import autograd, device, layer, model, models, opt, tensor
 
 X = np.random.default_rng(0).normal(size=(4, 3, 5)).astype(np.float32)
 KEYS = [
@@ -39,8 +39,8 @@ class Net(model.Model):
         return loss
 
 
-def made(recorded=False, **options):
-    net = Net()
+def made(recorded=False, kind=Net, **options):
+    net = kind()
     net.set_optimizer(opt.SGD(0.1, momentum=0.9, **options))
     net.compile([tensor.from_numpy(X)], use_graph=recorded)
     return net
@@ -164,6 +164,99 @@ def test_a_hook_sees_every_call_until_it_is_removed(recorded):
     handle.remove()
     np.testing.assert_allclose([net(x).numpy(), *seen], [plain] * 4, 1e-5, 1e-5)
     assert len(seen) == 3
+
+
+class Inheriting(Net):
+    def forward(self, x):
+        return super().forward(x)
+
+    def train_one_batch(self, x):
+        return super().train_one_batch(x)
+
+
+class SelfCalling(Net):
+    def train_one_batch(self, x):
+        self.optimizer(loss := (self(x) ** 2).mean())
+        return loss
+
+
+class Doubled(Net):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+@pytest.mark.parametrize("kind", [Net, Inheriting, SelfCalling])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_models_own_hook_sees_the_forward_of_each_training_call(recorded, kind):
+    net, doubled, seen = made(recorded, kind), made(kind=Doubled), []
+    doubled.set_states(net.get_states())
+    with net.register_forward_hook(lambda _, xs, y: seen.append((xs[0].shape, y.shape)) or y * 2):
+        np.testing.assert_allclose(two_steps(net), two_steps(doubled), 1e-4)
+    two_steps(net)
+    assert seen == [(X.shape, (4, 2))] * 2
+
+
+def test_a_step_that_passes_by_a_models_hook_says_so():
+    class Bypassing(Net):
+        def train_one_batch(self, x):
+            return self.body(x)
+
+    net = made(kind=Bypassing)
+    net.register_forward_hook(print)
+    with pytest.warns(RuntimeWarning, match="did not run forward"):
+        net(tensor.from_numpy(X))
+
+
+class Drawing(layer.Linear):
+    def initialize(self, x):
+        self.shift = tensor.from_numpy(np.random.rand(5)) + tensor.randn(5)
+        super().initialize(x)
+        self.first = layer.Linear(5)
+        self.second = copy.deepcopy(self.first)
+
+    def forward(self, x):
+        return super().forward(self.second(x) * self.first(x) + self.shift)
+
+
+def unmade():
+    return layer.Sequential(layer.Conv1d(3, 1), layer.MultiHeadAttention(1), Drawing(2))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("order", [1, -1])
+def test_copies_made_before_the_first_call_get_the_weights_of_an_uncopied_network(duplicate, order):
+    def results(*nets):
+        x.device.SetRandSeed(5), np.random.seed(5)
+        return [net(x).numpy() for net in nets], tensor.randn(1).item(), np.random.rand()
+
+    x, net = tensor.from_numpy(X), unmade()
+    (expected,), *next_draws = results(unmade())
+    ys, *draws = results(*[net, twin := duplicate(net), duplicate(twin)][::order])
+    np.testing.assert_array_equal(ys, [expected] * 3)
+    assert draws == next_draws
+    np.testing.assert_array_equal(twin[2].first.W, twin[2].second.W)
+    twin[0].initialize(x)
+    assert not np.array_equal(twin[0].W, net[0].W)
+
+
+@pytest.mark.parametrize("limit", [None, 1 << 30])
+def test_a_target_network_starts_as_its_original_within_a_step(limit):
+    class Learner(model.Model):
+        def __init__(self):
+            self.drop, self.online = layer.Dropout(), unmade()
+            self.target = copy.deepcopy(self.online)
+
+        def forward(self, x):
+            return x
+
+        def train_one_batch(self, x):
+            x = self.drop(x)
+            return self.online(x), self.drop(x), self.target(x)
+
+    net, x = Learner(), tensor.from_numpy(X, device.create_cpu_device(threads=1))
+    net.compile([x], use_graph=bool(limit), memory_limit=limit)
+    online, _, target = net(x)
+    np.testing.assert_allclose(online, target, 1e-5)
 
 
 def test_one_layer_can_stay_in_eval_mode():

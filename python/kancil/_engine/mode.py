@@ -26,6 +26,7 @@ class Mode(threading.local):
     names: Any = None  # what layers are named from, if not from their outermost owner
     gradients: bool | None = None  # set by enable_grad and no_grad
     dry_run = False  # inside Model.compile
+    step: Any = None  # the running `train_one_batch` of a Model with hooks, outside its forward
     reader: Any = None  # the claim of the eval-mode call that is running
     written: set[Slot] | None = None  # the lasting slots that the running Model has written
     profiles: tuple[Profile, ...] = ()

@@ -17,6 +17,7 @@ from kancil._engine.mode import Mode, current, setting
 from kancil._engine.tree import Tree, flatten
 from kancil.device import get_default_device
 from kancil.layer import _states, _text
+from kancil.layer._copies import FirstDraws, as_its_copies
 from kancil.layer._hooks import Hook, run_hooks
 from kancil.layer._owner import Method, Training, Written, in_owners_mode, stepped, switches
 from kancil.layer._states import naming
@@ -55,7 +56,12 @@ def _initializing(initialize: Method) -> Method:
     def wrapper(self: Layer, *args: Any, **kwargs: Any) -> Any:
         self._adopt()
         at_once = current.scope.initializing if self._awaits_input() else immediately
-        with at_once(), setting("gradients", False), setting("written", None):
+        with (
+            at_once(),
+            setting("gradients", False),
+            setting("written", None),
+            as_its_copies(self, (args, kwargs)),
+        ):
             result = initialize(self, *args, **kwargs)
         self._note_tensors(self._adopt())
         self._initialized = True
@@ -96,6 +102,7 @@ class Layer(Tree):
     _first_tensors: Mapping[str, tuple[weakref.ref[Slot], Spec]] = {}  # as made outside any call
 
     _first_result = ""  # its shapes
+    _first_draws: FirstDraws | None = None  # if it was copied before it had its parameters
     _forward_hooks: tuple[Hook, ...] = ()
 
     training = Training()
@@ -144,6 +151,8 @@ class Layer(Tree):
 
     def __getstate__(self) -> dict[str, Any]:
         """For `copy` and `pickle`. The links to its holders are made anew."""
+        if self._first_draws is None and self._awaits_input():
+            vars(self)["_first_draws"] = FirstDraws()
         members = self._adopt()
         tensors = {key: t for key, t in members.items() if isinstance(t, Tensor)}
         changed = [key for key, t in tensors.items() if _states.has_changed(self, key, t)]
@@ -169,7 +178,7 @@ class Layer(Tree):
         """Calls `function(layer, inputs, output)` after each call, until the handle's `remove()`.
 
         A result other than None replaces the output. A recorded step that meets a hook is traced
-        at each call.
+        at each call. In a Model's training call, it sees the `forward` that the step runs.
         """
         if not callable(function):
             raise TypeError(f"register_forward_hook: needs a function, not {function!r}")

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from kancil._engine.mode import current
+from kancil._engine.mode import current, setting
+from kancil.layer._owner import Method
 
 if TYPE_CHECKING:
     from kancil.layer._base import Layer
@@ -48,3 +51,37 @@ def run_hooks(layer: Layer, inputs: tuple[Any, ...], output: Any) -> Any:
         replacement = hook.function(layer, inputs, output)
         output = output if replacement is None else replacement
     return output
+
+
+@dataclass
+class _Step:
+    model: Layer
+    hooked: bool = False
+
+
+def in_step(model: Layer) -> bool:
+    """Whether its own `train_one_batch` is running, where its `forward` calls the hooks."""
+    return current.step is not None and current.step.model is model
+
+
+def hooked_step(train_one_batch: Method, model: Layer, /, *args: Any, **kwargs: Any) -> Any:
+    if in_step(model):
+        return train_one_batch(model, *args, **kwargs)
+    with setting("step", step := _Step(model)):
+        result = train_one_batch(model, *args, **kwargs)
+    if not step.hooked:
+        warnings.warn(
+            f"{type(model).__name__}: its forward hooks were not called, since train_one_batch "
+            "did not run forward. Register them on a layer that it calls",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def hooked_forward(forward: Method, model: Layer, /, *args: Any, **kwargs: Any) -> Any:
+    if not in_step(model):
+        return forward(model, *args, **kwargs)
+    current.step.hooked = True
+    with setting("step", None):
+        return run_hooks(model, args, forward(model, *args, **kwargs))

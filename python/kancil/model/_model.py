@@ -20,6 +20,7 @@ from kancil._graph.replay import Replayer
 from kancil._graph.step import Call
 from kancil.layer import Layer
 from kancil.layer._base import wrap_method
+from kancil.layer._hooks import hooked_forward, hooked_step, in_step
 from kancil.layer._owner import Method, Written, served, switches
 from kancil.layer._states import optional
 from kancil.opt import DistOpt
@@ -43,9 +44,12 @@ def _checked_limit(limit: float | None, use_graph: bool) -> int | None:
     return size
 
 
-def _in_own_mode(method: Method) -> Method:
-    @functools.wraps(method)
+def _in_own_mode(hooking: Method, plain: Method) -> Method:
+    hooked = functools.wraps(plain)(functools.partial(hooking, plain))
+
+    @functools.wraps(plain)
     def wrapper(self: Model, *args: Any, **kwargs: Any) -> Any:
+        method = hooked if self._forward_hooks else plain
         current.scope.watch(self)
         training = self._training and not current.dry_run
         if current.model is self is current.owner and current.training == training:
@@ -99,12 +103,12 @@ class Model(Layer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in ("forward", "train_one_batch"):
-            wrap_method(cls, name, _in_own_mode, Model)
+        for name, hooking in ("forward", hooked_forward), ("train_one_batch", hooked_step):
+            wrap_method(cls, name, functools.partial(_in_own_mode, hooking), Model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current.training is not None or current.scope.records:
-            return super().__call__(*args, **kwargs)
+            return (self.forward if in_step(self) else super().__call__)(*args, **kwargs)
         if self._training:
             for optimizer in [value for value in vars(self).values() if isinstance(value, DistOpt)]:
                 optimizer._begin(self)
