@@ -148,3 +148,19 @@ def agree(scenario, tolerance=1e-5, replays=True, **settings):
     assert_same(recorded.log(), eager.log(), tolerance)
     assert any(programs(net) for net in recorded.models) or not replays
     return recorded
+
+
+class Weighted(Net):
+    """Its loss is scaled by what `gain` gives."""
+
+    def train_one_batch(self, x, y):
+        loss = autograd.softmax_cross_entropy(self.forward(x), y) * float(self.gain())
+        self.optimizer(loss)
+        return loss
+
+
+def weighted(gain, **attributes):
+    net = type("Case", (Weighted,), {"gain": gain})()
+    for name, value in attributes.items():
+        setattr(net, name, value)
+    return net

@@ -11,7 +11,8 @@ from kancil._engine import checks
 from kancil._engine.dispatch import run
 from kancil._ops.create import scalar
 from kancil._ops.formula import Formula, curving
-from kancil._ops.pointwise import MUL, ROWS, Binary, Row, Unary, straight
+from kancil._ops.pointwise import MUL, ROWS, Binary, Row, Unary
+from kancil._ops.rows import straight
 from kancil.tensor import Tensor
 from kancil.tensor._base import check_tensors
 from kancil.tensor._combine import combine

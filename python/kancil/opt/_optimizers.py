@@ -176,13 +176,8 @@ class AdamW(Adam):
         groups: Groups | None = None,
         params: Params | None = None,
     ) -> None:
-        common: dict[str, Any] = {
-            "accumulate": accumulate,
-            "clip_norm": clip_norm,
-            "groups": groups,
-            "params": params,
-        }
-        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, **common)
+        common: Any = {"accumulate": accumulate, "clip_norm": clip_norm, "groups": groups}
+        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, params=params, **common)
 
     def _rule(self) -> tuple[Op, tuple[str, ...]]:
         return AdamStep(decoupled=True), ("m", "v", UPDATES)
