@@ -140,13 +140,17 @@ class _MpiWorld(World):
         self._farewell.Wait()
 
 
+def _running_mpi() -> Any:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
 def _end_job() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     time.sleep(1)  # or the launcher drops the output that says why
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
+    if mpi := _running_mpi():
         mpi.COMM_WORLD.Abort(1)
     # After a mere exit, MPICH's launcher would let the others wait for ever for this rank to join.
     os.kill(os.getpid(), signal.SIGKILL)
@@ -218,13 +222,6 @@ def joined_rank() -> int:
 @atexit.register
 def _end_job_joined_by_hand(pid: int = os.getpid()) -> None:
     """After an uncaught exception, mpi4py would wait for the others in order to finalize."""
-    mpi = sys.modules.get("mpi4py.MPI")
     failed = hasattr(sys, "last_value") and not _at_prompt() and os.getpid() == pid
-    if (
-        failed
-        and mpi
-        and mpi.Is_initialized()
-        and not mpi.Is_finalized()
-        and mpi.COMM_WORLD.size > 1
-    ):
+    if failed and (mpi := _running_mpi()) and mpi.COMM_WORLD.size > 1:
         _end_job()

@@ -203,12 +203,29 @@ class Scope:
 IMMEDIATE = Mode.scope = Scope()
 
 
-class Transaction(Scope):
-    """Runs each op at once, and can undo the changes since the last commit."""
+class Undoable(Scope):
+    """Notes what it assigns, except to the temporaries, whose slots have its token."""
 
     def __init__(self) -> None:
         self._token = object()
         self._undo: list[tuple[object, str, object]] = []
+
+    def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
+        if slot.owner is not self._token:
+            self._undo.append((holder, name, getattr(holder, name)))
+        setattr(holder, name, value)
+
+    def undo_assignments(self) -> None:
+        while self._undo:
+            setattr(*self._undo[-1])
+            self._undo.pop()  # only now, so that an interrupted call can be repeated
+
+
+class Transaction(Undoable):
+    """Runs each op at once, and can undo the changes since the last commit."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self._deferred: list[Update] | None = None
         self._writer = Writer()
         self._read: set[Slot] = set()
@@ -228,11 +245,6 @@ class Transaction(Scope):
         if slot.owner is not self._token:
             self.claim((slot,))
         self.assign(slot, slot, "value", value)
-
-    def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
-        if slot.owner is not self._token:
-            self._undo.append((holder, name, getattr(holder, name)))
-        setattr(holder, name, value)
 
     def update(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:
         if self._deferred is None:
@@ -257,9 +269,7 @@ class Transaction(Scope):
 
     def roll_back(self) -> None:
         self._deferred = None
-        while self._undo:
-            setattr(*self._undo[-1])
-            self._undo.pop()  # only now, so that an interrupted call can be repeated
+        self.undo_assignments()
         self._writer.release()
 
 

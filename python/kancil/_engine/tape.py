@@ -109,16 +109,21 @@ class Changed(Value):
     )
 
 
-def _nodes_to_visit(root: Node, wanted: Callable[[Edge], bool]) -> dict[Node, list[bool]]:
-    """The nodes that lead to a wanted edge, earliest first, with the inputs through which."""
+def ancestry(root: Node) -> list[Node]:
+    """The node and all behind it, earliest first."""
     seen, stack = {root}, [root]
     while stack:
         for edge in stack.pop()._edges:
             if edge and edge.node not in seen:
                 seen.add(edge.node)
                 stack.append(edge.node)
+    return sorted(seen, key=lambda node: node._serial)
+
+
+def _nodes_to_visit(root: Node, wanted: Callable[[Edge], bool]) -> dict[Node, list[bool]]:
+    """The nodes that lead to a wanted edge, earliest first, with the inputs through which."""
     needs: dict[Node, list[bool]] = {}
-    for node in sorted(seen, key=lambda node: node._serial):
+    for node in ancestry(root):
         through = [e is not None and (e.node in needs or wanted(e)) for e in node._edges]
         if any(through):
             node._check()

@@ -206,11 +206,7 @@ def home(t: Tensor) -> Tree | None:
 def all_names(t: Tensor) -> list[str]:
     """Its path from each layer above it."""
     layer = home(t)
-    return (
-        []
-        if layer is None
-        else [prefix + layer._member_keys[id(t)] for prefix in layer._prefixes()]
-    )
+    return [] if layer is None else [p + layer._member_keys[id(t)] for p in layer._prefixes()]
 
 
 class Names:

@@ -17,6 +17,7 @@ from kancil._engine.dispatch import (
     IMMEDIATE,
     HostFunction,
     Scope,
+    Undoable,
     download,
     immediately,
     note_written,
@@ -48,9 +49,6 @@ class _Fenced(Scope):
     def read(self, slot: Slot, holder: object = None) -> Value:
         self._refuse(slot, self._written)
         return slot.value
-
-    def fetch(self, slot: Slot) -> NDArray[Any]:
-        return download(self.read(slot))
 
     def write(self, slot: Slot, value: Value) -> None:
         self._refuse(slot, self._used)
@@ -84,7 +82,7 @@ class _Refreshing(Scope):
             slot.value = value
 
 
-class Recording(Scope):
+class Recording(Undoable):
     """Tensors that existed before stay untouched: their new values live here until a replay.
 
     Without a `reach`, nothing is guarded, and the graph serves only this call. Unless it
@@ -98,6 +96,7 @@ class Recording(Scope):
     def __init__(
         self, reach: Reach | None = None, evaluates: bool | None = None, allowance: float = math.inf
     ) -> None:
+        super().__init__()
         self.graph = Graph()
         self.reach = reach
         self.repeats = False  # whether the body must run again at the next call
@@ -117,12 +116,10 @@ class Recording(Scope):
         self.committed_arguments: dict[Slot, Value] = {}  # those changed by then
         self._evaluates, self._allowance = evaluates, allowance
         self._spare: deque[Value] = deque()  # those of `known` that can be computed again
-        self._token = object()
         # Not a WeakSet, whose callbacks would swallow a Ctrl-C.
         self._temporaries: list[weakref.ref[Slot]] = []
         self._latest: dict[Slot, Value] = {}
         self._uncommitted: dict[Slot, None] = {}
-        self._undo: list[tuple[object, str, object]] = []
         self._defined: set[Value] = set()
 
     def argument(self, actual: Value) -> Value:
@@ -299,11 +296,6 @@ class Recording(Scope):
             with immediately():
                 IMMEDIATE.move(slot, moved)
 
-    def assign(self, slot: Slot, holder: object, name: str, value: object) -> None:
-        if slot.owner is not self._token:
-            self._undo.append((holder, name, getattr(holder, name)))
-        setattr(holder, name, value)
-
     def update(self, op: Op, slots: Sequence[Slot], others: Sequence[Value]) -> None:
         self.updated.update(slots)
         self.update_by_copy(op, slots, others)
@@ -342,9 +334,7 @@ class Recording(Scope):
         ahead = self.writes[slot]
         return self.ask(lambda: IMMEDIATE.decide(slot, lambda n: question(n + ahead)))
 
-    def forget_tape(self) -> None:
-        while self._undo:
-            setattr(*self._undo.pop())
+    forget_tape = Undoable.undo_assignments
 
     def escaped(self) -> list[Slot]:
         """The step's temporaries that something still holds, and that its run must compute."""

@@ -18,7 +18,7 @@ from kancil._engine.ir import (
 )
 from kancil._ops.formula import Formula
 from kancil._ops.index import ArgExtreme, Gather
-from kancil._ops.pointwise import MASK, MUL, Binary, Sum, Unary, scaled
+from kancil._ops.pointwise import DIV, MASK, MUL, SUB, Sum, Unary, scaled
 from kancil._ops.shape import reshape
 
 
@@ -85,15 +85,15 @@ class CrossEntropy(Op):
 
     def _target_slope(self, x: Value, t: Value, weight: Value | None = None) -> Value:
         """Dividing `t` by its sum takes from each class's cost the mean cost under `t`."""
-        sub, div, over_classes = Binary("sub"), Binary("div"), Sum((1,))
-        below_peak = run(sub, x, run(Gather(1, True), x, run(ArgExtreme(1, True), x)))
+        over_classes = Sum((1,))
+        below_peak = run(SUB, x, run(Gather(1, True), x, run(ArgExtreme(1, True), x)))
         log_sum = run(Unary("log"), run(over_classes, run(Unary("exp"), below_peak)))
-        cost = run(sub, log_sum, below_peak)
+        cost = run(SUB, log_sum, below_peak)
         if weight:
             cost = run(MASK, cost, reshape(weight, (x.shape[1], *[1] * len(x.shape[2:]))))
         total = run(over_classes, t)
-        mean = run(div, run(over_classes, run(MASK, cost, t)), total)
-        slope = run(div, run(sub, cost, mean), total)
+        mean = run(DIV, run(over_classes, run(MASK, cost, t)), total)
+        slope = run(DIV, run(SUB, cost, mean), total)
         # A position whose targets are all 0 is left out of the loss.
         counted = run(Unary("abs"), run(Unary("sign"), total))
         return scaled(run(MASK, slope, counted), (1 - self.smoothing) / max(total.spec.size, 1))

@@ -8,8 +8,7 @@ from __future__ import annotations
 import numbers
 
 from kancil._engine import checks
-from kancil._ops.softmax import Softmax
-from kancil.tensor._base import call, check_tensors
+from kancil.tensor._base import check_tensors
 from kancil.tensor._combine import combine
 from kancil.tensor._math import compared, unary
 from kancil.tensor._measure import measured
@@ -144,7 +143,7 @@ def axpy(alpha: float, x: Tensor, y: Tensor) -> Tensor:
 def softmax(t: Tensor, out: Tensor | None = None) -> Tensor:
     """Along the last axis: for a matrix, each row."""
     check_tensors("softmax", t)
-    return _into("softmax", out, call(Softmax(checks.axis("softmax", -1, t.shape), t.ndim()), t))
+    return _into("softmax", out, t.softmax())
 
 
 def sum(t: Tensor, axis: Axes = None, out: Tensor | None = None) -> Tensor:

@@ -6,13 +6,13 @@ import functools
 import math
 
 from kancil._engine import checks
-from kancil._engine.ir import Shape, float32
+from kancil._engine.ir import Shape
 from kancil._engine.mode import is_training
 from kancil._ops.create import Random, draw
 from kancil._ops.pointwise import Scale
 from kancil.tensor import Tensor
 from kancil.tensor._base import as_one_op, call, check_tensors
-from kancil.tensor._combine import combine
+from kancil.tensor._combine import combine, floats
 from kancil.tensor._math import clip as clip
 from kancil.tensor._math import compared, unary
 
@@ -108,7 +108,7 @@ def across(op: str, function: str, xs: tuple[Tensor, ...]) -> Tensor:
     if not xs:
         raise ValueError(f"{op}: needs at least one tensor, but was given none")
     if op == "mean":  # a sum of integers could wrap
-        xs = tuple(x if x.dtype == float32 else x.as_type(float32) for x in xs)
+        xs = tuple(map(floats, xs))
     y = functools.reduce(functools.partial(combine, function), xs) if xs[1:] else xs[0].clone()
     return as_one_op(y / len(xs) if op == "mean" else y, *xs)
 

@@ -94,7 +94,6 @@ class Layer(Tree):
     by their dotted paths, such as `conv1.W`. It runs in the mode of the Model that owns it.
     """
 
-    sep = "."
     _used_unseen = True
     _initialized = False
     _first_shape: Shape | None = None  # of the first input that `check_rank` passed

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from kancil._engine.dispatch import download, run, upload
 from kancil._engine.ir import Gradients, Op, Spec, Value
 from kancil._engine.mode import current
-from kancil._engine.tape import Node, walk
+from kancil._engine.tape import Node, ancestry, walk
 from kancil._ops.create import filled
 from kancil._ops.pointwise import MUL, Sum
 from kancil._ops.softmax import CrossEntropy
@@ -52,13 +52,8 @@ def _inputs(node: Node) -> Sequence[Value]:
 
 
 def _pasts(root: Node) -> dict[Node, _Past]:
-    seen, stack = {root}, [root]
-    while stack:
-        fresh = {edge.node for edge in stack.pop()._edges if edge} - seen
-        seen |= fresh
-        stack += fresh
     pasts: dict[Node, _Past] = {}
-    for node in sorted(seen, key=lambda node: node._serial):
+    for node in ancestry(root):
         rows, pooled = set[int](), False
         for edge, x in zip(node._edges, _inputs(node), strict=False):
             if not edge or (edge.parameter is None and not edge.node._edges):

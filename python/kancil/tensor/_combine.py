@@ -22,15 +22,12 @@ if TYPE_CHECKING:
     from kancil.tensor._tensor import Tensor
 
 
-_FIXED_POWERS = (
-    2,
-    3,
-    4,
-    0.5,
-    -0.5,
-    -1,
-    -2,
-)  # those of cpp/simd/powers.h whose slopes are there too
+# Those of cpp/simd/powers.h whose slopes are there too.
+_FIXED_POWERS = 2, 3, 4, 0.5, -0.5, -1, -2
+
+
+def floats(x: Tensor) -> Tensor:
+    return x if x.dtype == float32 else x.as_type(float32)
 
 
 def _among_integers(function: str, number: float, on_right: bool) -> np.generic:
@@ -93,7 +90,7 @@ def _combined(function: str, a: Any, b: Any) -> Tensor:
     if function == "mod" and operands[0].dtype == operands[1].dtype == int32:
         return exactly(function, *operands)
     if operands[0].dtype != operands[1].dtype or not op.closed_on_integers():
-        operands = [x if x.dtype == float32 else x.as_type(float32) for x in operands]
+        operands = [*map(floats, operands)]
     y = call(op, operands[0], _divisor(function, operands[1]))
     if left == right or function not in ("add", "sub", "div", "pow"):
         return y

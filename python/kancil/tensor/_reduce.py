@@ -14,6 +14,7 @@ from kancil._ops.pointwise import MASK, Sum
 from kancil._ops.pool import GlobalAverage
 from kancil._ops.softmax import Softmax
 from kancil.tensor._base import as_one_op, call, check_tensors, detached, widened
+from kancil.tensor._combine import floats
 from kancil.tensor._math import unary
 from kancil.tensor._rearrange import Axes, chosen_axes, without_axes
 
@@ -23,10 +24,6 @@ if TYPE_CHECKING:
 
 def _kept(op: str, y: Tensor, axes: Shape, keepdims: int) -> Tensor:
     return y if checks.flag(op, "keepdims", keepdims) and axes else without_axes(y, axes)
-
-
-def _floats(x: Tensor) -> Tensor:
-    return x if x.dtype == float32 else x.as_type(float32)
 
 
 def summed(op: str, x: Tensor, axes: Axes, keepdims: int, *, mean: bool = False) -> Tensor:
@@ -82,7 +79,7 @@ def _spread(op: str, x: Tensor, axis: Axes, keepdims: bool, ddof: float) -> Tens
         raise ValueError(
             f"{op}: needs more than ddof={ddof} values, not {count} of shape {x.shape}"
         )
-    y = spread(widened(_floats(x)), axes, count - ddof, op == "std")
+    y = spread(widened(floats(x)), axes, count - ddof, op == "std")
     return as_one_op(_kept(op, y, axes, keepdims), x)
 
 
@@ -95,7 +92,7 @@ def finite(peak: Tensor) -> Tensor:
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))) over `axis`, or over all, which does not overflow."""
     op = "logsumexp"
-    axes, x = chosen_axes(op, x, axis), _floats(x)
+    axes, x = chosen_axes(op, x, axis), floats(x)
     peak = finite(extreme("max", detached(x), axes, True))
     y = unary("log", summed(op, unary("exp", widened(x) - peak), axes, True)) + peak
     return as_one_op(_kept(op, y, axes, keepdims), x)
@@ -128,7 +125,7 @@ def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The float32 mean, with the arguments of `sum`. The mean of nothing is 0."""
     axes = chosen_axes("mean", x, axis)
-    return as_one_op(_kept("mean", averaged(_floats(x), axes), axes, keepdims), x)
+    return as_one_op(_kept("mean", averaged(floats(x), axes), axes, keepdims), x)
 
 
 def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes import terms
-from kancil._graph.passes.rewrite import Rewriter
+from kancil._graph.passes.rewrite import Rewriter, work_of
 from kancil._ops.expression import MOST_TERMS, Fused, Pointwise, anchor_of
 from kancil._ops.matmul import Matmul
 from kancil._ops.shape import Reshape
@@ -141,8 +141,7 @@ def _alone(run: list[Node], results: list[Value]) -> Node | None:
         return run[0] if results else None
     expression, operands = terms.expression(run, results)
     op = Pointwise(expression, run[0].outputs[0].shape, tuple(y.spec for y in results))
-    work = tuple(label for node in run for label in node.labels)
-    return Node(op, operands, results, run[0].device, work)
+    return Node(op, operands, results, run[0].device, work_of(run))
 
 
 def _around(anchor: Node, run: list[Node], results: list[Value], alone: Node) -> Node:

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 from kancil import _core
 from kancil._engine.dispatch import describe, plain_layout
-from kancil._engine.ir import Op, Value
+from kancil._engine.ir import Value
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes import terms
-from kancil._graph.passes.rewrite import Rewriter
+from kancil._graph.passes.rewrite import NewNodes, Rewriter
 from kancil._ops.conv import Conv, ConvBackward, ConvBackwardData, ConvBackwardWeights
 from kancil._ops.expression import MOST_TERMS
 from kancil._ops.matmul import Matmul
@@ -21,12 +21,8 @@ from kancil._ops.shape import Reshape
 
 def _folded(conv: Node, norm: Node, eps: float) -> tuple[list[Node], list[Value]]:
     """Nodes that compute the folded weight and bias, and those two."""
-    nodes = []
-
-    def run(op: Op, *xs: Value) -> Value:
-        nodes.append(Node.of(op, xs, conv.device))
-        return nodes[-1].outputs[0]
-
+    nodes = NewNodes(conv.device)
+    run = nodes.run
     _, w, *b = conv.inputs
     _, scale, bias, mean, variance = norm.inputs
     gain = run(Binary("div"), scale, run(Unary("sqrt"), run(Unary("affine", 1, eps), variance)))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from kancil._engine.ir import Spec, Value
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes import terms
-from kancil._graph.passes.rewrite import Rewriter
+from kancil._graph.passes.rewrite import Rewriter, work_of
 from kancil._ops.expression import Fused
 from kancil._ops.norm import Norm, NormBackward
 from kancil._ops.pointwise import Unary
@@ -110,8 +110,8 @@ def _give(edit: Rewriter, norm: Node, back: Node) -> None:
     op = replace(norm.op, keeps_affine=True)
     edit.replace(norm, [], replace(norm, op=op, outputs=[*norm.outputs, affine]))
     inputs, outputs = [x, affine, *parameters, *operands], back.outputs + [dy] * shared
-    work = tuple(label for node in [*whole, back] for label in node.labels)
-    work = ("norm again",) * any(normalized in node.inputs for node in whole) + work
+    work: tuple[str, ...] = ("norm again",) * any(normalized in node.inputs for node in whole)
+    work += work_of([*whole, back])
     edit.replace(
         at, [*run, back], Node(Fused(back.op, prologue), inputs, outputs, back.device, work)
     )

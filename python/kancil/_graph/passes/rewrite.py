@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from kancil._engine.ir import Op, Value
@@ -12,6 +12,7 @@ from kancil._ops.index import Gather, Labels
 from kancil._ops.integers import can_fail
 from kancil._ops.pointwise import Cast
 from kancil._ops.softmax import CrossEntropy
+from kancil.device import Device
 
 
 def drop_dead_nodes(graph: Graph) -> None:
@@ -37,6 +38,22 @@ def constants_of(graph: Graph) -> set[Value]:
         if isinstance(node.op, Op) and node.inputs and constants.issuperset(node.inputs):
             constants.update(node.outputs)
     return constants
+
+
+def work_of(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(label for node in nodes for label in node.labels)
+
+
+class NewNodes(list[Node]):
+    def __init__(self, device: Device, *nodes: Node) -> None:
+        super().__init__(nodes)
+        self.device = device
+
+    def run(self, op: Op, *xs: Value, result: Value | None = None) -> Value:
+        """Appends a node, and gives its first output, which may be a Value of the old graph."""
+        self.append(node := Node.of(op, xs, self.device))
+        node.outputs[0] = result or node.outputs[0]
+        return node.outputs[0]
 
 
 class Rewriter:
@@ -67,8 +84,7 @@ class Rewriter:
 
     def fuse(self, at: Node, absorbed: Sequence[Node], *new: Node) -> None:
         """As `replace`, where the last new node does the work of all the old ones."""
-        old = sorted({at, *absorbed}, key=self.order.__getitem__)
-        new[-1].work = tuple(label for node in old for label in node.labels)
+        new[-1].work = work_of(sorted({at, *absorbed}, key=self.order.__getitem__))
         self.replace(at, absorbed, *new)
 
     def finish(self) -> None:

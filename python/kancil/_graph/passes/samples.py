@@ -15,7 +15,7 @@ from kancil import _core
 from kancil._engine.dispatch import describe
 from kancil._engine.ir import Op, Value
 from kancil._graph.graph import Graph, Node
-from kancil._graph.passes.rewrite import Rewriter
+from kancil._graph.passes.rewrite import NewNodes, Rewriter
 from kancil._ops import conv
 from kancil._ops.expression import Fused, anchor_of
 from kancil._ops.norm import Moments, Norm, NormBackward
@@ -80,15 +80,8 @@ def _can_link(node: Node) -> bool:
     return _is_thin(node)
 
 
-class _Nodes(list[Node]):
-    def run(self, op: Op, *xs: Value, result: Value | None = None) -> Value:
-        node = Node.of(op, xs, xs[0].device)
-        self.append(replace(node, outputs=[result]) if result else node)
-        return self[-1].outputs[0]
-
-
 def _statistics(x: Value, mean: Value, variance: Value) -> list[Node]:
-    nodes = _Nodes([Node.of(Moments(x.shape[1]), [x], x.device)])
+    nodes = NewNodes(x.device, Node.of(Moments(x.shape[1]), [x], x.device))
     (means, variances), average = nodes[0].outputs, Sum((0,), 1 / x.shape[0])
     centre = nodes.run(average, means)
     gaps = nodes.run(Binary("sub"), means, centre)
@@ -103,7 +96,7 @@ def _gradient(back: Node, op: NormBackward) -> list[Node]:
     (x, _, scale, mean, variance), (dx, dscale, dbias) = back.inputs[:5], back.outputs[:3]
     first, direct = replace(op, frozen=True), Value(dx.spec, dx.device)
     whole = replace(back.op, anchor=first) if isinstance(back.op, Fused) else first
-    nodes = _Nodes([replace(back, op=whole, outputs=[direct, *back.outputs[1:]])])
+    nodes = NewNodes(x.device, replace(back, op=whole, outputs=[direct, *back.outputs[1:]]))
     deviation = nodes.run(Unary("sqrt"), nodes.run(Unary("affine", 1, op.eps), variance))
     gain = nodes.run(Binary("div"), scale, deviation)
     share = nodes.run(Unary("affine", -x.shape[1] / x.spec.size), gain)

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from kancil import _core
-from kancil._engine.ir import Op, Shape, Value, float32
+from kancil._engine.ir import Shape, Value, float32
 from kancil._graph.graph import Graph, Node
 from kancil._graph.passes.attention.match import (
     Backward,
@@ -17,7 +17,7 @@ from kancil._graph.passes.attention.match import (
     step_of,
 )
 from kancil._graph.passes.attention.nan_guards import move_nan_guards
-from kancil._graph.passes.rewrite import Rewriter
+from kancil._graph.passes.rewrite import NewNodes, Rewriter, work_of
 from kancil._ops.attention import Attention, RandomKey, worth_keeping
 from kancil._ops.create import Fill, Random
 from kancil._ops.matmul import Matmul
@@ -44,7 +44,7 @@ class _Fusion:
         while self.masks and self.masks[0].scales:
             self.factors.append(self.masks.pop(0))
         self.draw = edit.producers.get(f.dropout.operand) if f.dropout else None
-        self.new: list[Node] = []
+        self.new = NewNodes(self.device)
         # The scores' batch may be reshaped on the way. The kernel takes the masks' view of it.
         self.ends = _batch(f.nodes[0].outputs[0]), _batch(f.nodes[-1].outputs[0])
         self.batches = {s.shape[:-2] for s in f.steps if math.prod(_batch(s.operand)) > 1}
@@ -103,30 +103,23 @@ class _Fusion:
         self.old_forward.append(node)
         self.factors.append(step)
 
-    def emit(self, op: Op, *inputs: Value) -> Value:
-        self.new.append(Node.of(op, inputs, self.device))
-        return self.new[-1].outputs[0]
-
-    def give(self, x: Value, old: Value) -> None:
-        self.new.append(Node(Reshape(old.shape), [x], [old], self.device))
-
     def turned(self, x: Value) -> Value:
         *leading, row, column = range(len(x.shape))
-        return self.emit(Transpose((*leading, column, row)), x)
+        return self.new.run(Transpose((*leading, column, row)), x)
 
     def rebatched(self, x: Value, batch: Shape) -> Value:
         """`x`, which met the scores while they had that batch, as the kernel takes it."""
         if batch == self.batch:
             return x
         leading = self.batch if math.prod(_batch(x)) > 1 else (1,) * len(self.batch)
-        return self.emit(Reshape((*leading, *x.shape[-2:])), x)
+        return self.new.run(Reshape((*leading, *x.shape[-2:])), x)
 
     def scale(self) -> Value:
         if [step.kind for step in self.factors] == ["*"]:
             return self.factors[0].operand
-        scale = self.emit(Fill((), float32, 1))
+        scale = self.new.run(Fill((), float32, 1))
         for kind, operand, _ in self.factors:
-            scale = self.emit(Binary("mul" if kind == "*" else "div"), scale, operand)
+            scale = self.new.run(Binary("mul" if kind == "*" else "div"), scale, operand)
         return scale
 
     def key(self, draw: Node, op: Random) -> Value:
@@ -137,11 +130,9 @@ class _Fusion:
         return node.outputs[0]
 
     def finish(self, at: Node, old: list[Node], main: Node) -> None:
-        main.work = tuple(
-            label for node in sorted(old, key=self.edit.order.__getitem__) for label in node.labels
-        )
+        main.work = work_of(sorted(old, key=self.edit.order.__getitem__))
         self.edit.replace(at, old, *self.new)
-        self.new = []
+        self.new.clear()
 
     def apply(self) -> None:
         last, (before, after) = self.f.nodes[-1], self.ends
@@ -153,9 +144,9 @@ class _Fusion:
         if self.draw and isinstance(random := self.draw.op, Random):
             op = replace(op, dropout=(random.a, random.b))
             inputs.append(self.key(self.draw, random))
-        y = self.emit(op, *inputs)
+        y = self.new.run(op, *inputs)
         forward = self.new[-1]
-        self.give(y, last.outputs[0])
+        self.new.run(Reshape(last.outputs[0].shape), y, result=last.outputs[0])
         self.finish(last, self.old_forward, forward)
         if self.b:
             dy = self.rebatched(self.b.dy, after)
@@ -163,14 +154,14 @@ class _Fusion:
 
     def apply_backward(self, op: Attention, inputs: list[Value], step: int) -> None:
         learned = step - (len(self.f.steps) - len(self.masks)) if step >= 0 else -1
-        self.emit(op.backward([g is not None for g in self.gradients[:3]], learned), *inputs)
+        self.new.run(op.backward([g is not None for g in self.gradients[:3]], learned), *inputs)
         backward = self.new[-1]
         for i, (x, gradient) in enumerate(zip(backward.outputs, self.gradients, strict=True)):
             if gradient:
                 x = self.turned(x) if i == 1 else x
                 if x.spec.size > gradient.spec.size:  # its product folded the batch
-                    x = self.emit(Sum(tuple(range(len(x.shape) - 2))), x)
-                self.give(x, gradient)
+                    x = self.new.run(Sum(tuple(range(len(x.shape) - 2))), x)
+                self.new.run(Reshape(gradient.shape), x, result=gradient)
         earliest = min(self.old_backward, key=self.edit.order.__getitem__)
         self.finish(earliest, self.old_backward, backward)
 

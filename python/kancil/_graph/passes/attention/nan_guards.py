@@ -7,7 +7,7 @@ it, and its row of the product is NaN likewise, where c would have given c times
 from __future__ import annotations
 
 from kancil._graph.graph import Graph, Node
-from kancil._graph.passes.rewrite import Rewriter
+from kancil._graph.passes.rewrite import NewNodes, Rewriter
 from kancil._ops.matmul import Matmul
 from kancil._ops.pointwise import ADD, MASK, MUL, Binary, Sum
 from kancil._ops.softmax import Softmax
@@ -27,15 +27,12 @@ def _move(edit: Rewriter, softmax: Node, nodes: list[Node]) -> None:
         return
     if w.spec != p.spec or v in inner or any(set(edit.readers[x]) - {*nodes} for x in inner):
         return
-    sums = Node.of(Sum((len(v.shape) - 2,)), [v], product.device)
-    new = [Node.of(Matmul(), [p, v], product.device), sums]
-    new.append(Node.of(MUL, [c, *sums.outputs], product.device))
-    moved = {p: new[0].outputs[0]}
+    new = NewNodes(product.device)
+    moved = {p: new.run(Matmul(), p, v)}
+    filling = new.run(MUL, c, new.run(Sum((len(v.shape) - 2,)), v))
     for node, op in zip(guard, _GUARD, strict=False):
-        inputs = [moved.get(x, x) for x in node.inputs]
-        inputs[0] = new[2].outputs[0] if node is guard[2] else inputs[0]
-        new.append(Node.of(op, inputs, product.device))
-        moved[node.outputs[0]] = new[-1].outputs[0]
+        first, second = (moved.get(x, x) for x in node.inputs)
+        moved[node.outputs[0]] = new.run(op, filling if node is guard[2] else first, second)
     new[-1].outputs = [y]
     edit.replace(product, guard, *new)
 
