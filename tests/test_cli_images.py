@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import safetensors.numpy
 from PIL import Image, ImageOps
@@ -83,7 +82,7 @@ def test_onnx_runtime_follows_the_metadata_to_predicts_answers(kancil, run):
     paths = sorted(write_images(Path("new"), count=2, side=90, suffix=".jpg").glob("*/*"))
     results = json.loads(kancil("predict", run, *paths, "--json")[0])
     kancil("export", run, "model.onnx")
-    session = onnxruntime.InferenceSession("model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession("model.onnx")
     metadata = session.get_modelmeta().custom_metadata_map
     classes, steps = json.loads(metadata["classes"]), json.loads(metadata["preprocessing"])
     size = steps["shape"][:0:-1]

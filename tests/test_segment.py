@@ -462,3 +462,11 @@ def test_odd_headers_are_read_or_named(kancil):  # noqa: F811
     kancil("predict", "r", "odd.nii", "--output=o")
     errors = kancil("predict", "r", "micron.nii", "cut.nii", "--output=o", status=1)[1]
     assert "check its unit" in errors and "too short for its size" in errors
+
+
+@pytest.mark.parametrize(("dim", "bright"), [(1, 255), (255, 65535), (1, 65535)])
+def test_black_and_white_masks_of_two_depths_are_refused(kancil, dim, bright):  # noqa: F811
+    for white, seeds in (dim, range(3)), (bright, range(3, 5)):
+        shades = np.array([0, white, white], np.min_scalar_type(white))
+        write(lambda labels, shades=shades: Image.fromarray(shades[labels]), seeds=seeds)
+    assert f"marks with {dim}, but d/masks/4.png with {bright}" in train(kancil, status=1)[1]

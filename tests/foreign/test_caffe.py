@@ -4,7 +4,6 @@ import copy
 
 import cv2
 import numpy as np
-import onnxruntime
 import pytest
 
 from kancil import caffe, inference, opt, sonnx, tensor
@@ -147,7 +146,11 @@ def test_it_trains_quantizes_and_converts(tmp_path):
     net = caffe.load(*(files := written(tmp_path, CLASSIFIER)))
     x, y = tensor.from_numpy(X), tensor.from_numpy([2, 0])
     assert main(["convert", str(files[0]), str(tmp_path / "m.onnx")]) == 0
-    (p,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["p"], {"x": X})
+    (p,) = (
+        pytest.importorskip("onnxruntime")
+        .InferenceSession(tmp_path / "m.onnx")
+        .run(["p"], {"x": X})
+    )
     np.testing.assert_allclose(answer(copy.deepcopy(net), name="p"), p, atol=1e-5)
     np.testing.assert_allclose(answer(inference.quantize(net, [X]), name="p"), p, atol=0.05)
     net.set_optimizer(opt.Adam(0.01))

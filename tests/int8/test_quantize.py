@@ -5,10 +5,11 @@ import copy
 import numpy as np
 import onnx
 import pytest
-from onnxruntime import quantization
 
 from kancil import autograd, inference, layer, model, sonnx, tensor
 from sonnx.helpers import model_of, node, noise, runtime
+
+quantization = pytest.importorskip("onnxruntime.quantization")
 
 X = noise(48, 3, 12, 12)
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
-import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 from kancil import autograd, profiler, sonnx, tensor
@@ -39,11 +39,15 @@ def model_of(nodes, shape, *, opset=19, outputs="y", dtype=np.float32, **initial
 
 
 def runtime(model, *arrays):
-    options = onnxruntime.SessionOptions()
+    options = pytest.importorskip("onnxruntime").SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = pytest.importorskip(
+        "onnxruntime"
+    ).GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    session = pytest.importorskip("onnxruntime").InferenceSession(
+        source, options, providers=["CPUExecutionProvider"]
+    )
     return session.run(None, {v.name: a for v, a in zip(session.get_inputs(), arrays, strict=True)})
 
 

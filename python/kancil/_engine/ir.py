@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     from kancil import _core
@@ -126,7 +126,7 @@ class Op:
         """What `Model.explain` calls it."""
         return self.kernel
 
-    def attributes(self) -> dict[str, object]:
+    def attributes(self) -> dict[str, Any]:
         return {k: v if isinstance(v, str | tuple) else (v,) for k, v in vars(self).items()}
 
     def infer(self, xs: Specs) -> Specs:

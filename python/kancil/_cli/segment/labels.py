@@ -63,7 +63,9 @@ class Labels(NamedTuple):
                     f"{mask.path}: has the value {min(stray)}, which dataset.json lacks"
                 )
         ignored = next((value for value, name in names.items() if name == "ignore"), None)
-        ignored = ignored if names else _void(masks, each, counts)
+        if not names:
+            _check_marks(masks, each)
+            ignored = _void(counts)
         values = tuple(sorted((names or counts).keys() - {ignored}))
         if len(values) > IGNORED:
             worst = max(masks, key=lambda mask: len(mask.counts)).path
@@ -169,16 +171,20 @@ def _are_blurred(counts: Counter[int]) -> bool:
     return max(counts) <= 255 and shades >= 4 and peak >= 253 and at_ends > 0.8 * counts.total()
 
 
-def _void(
-    masks: Sequence[Contents], each: Sequence[Counter[int]], counts: Counter[int]
-) -> int | None:
+def _check_marks(masks: Sequence[Contents], each: Sequence[Counter[int]]) -> None:
+    """Black and white masks of 1, 8 and 16 bits would seem to have a class for each depth."""
+    if all(len(found.keys() - {0}) <= 1 and found.keys() <= {0, 1, 255, 65535} for found in each):
+        paths = {max(found): mask.path for mask, found in zip(masks, each, strict=True)}
+        if len(marks := sorted(paths.keys() - {0})) > 1:
+            a, b = marks[:2]
+            raise ValueError(
+                f"{paths[a]} marks with {a}, but {paths[b]} with {b}: save all masks alike"
+            )
+
+
+def _void(counts: Counter[int]) -> int | None:
     """255, beside classes that count up from 0, marks what was not labelled."""
     others = counts.keys() - {255}
     if 255 not in counts or len(others) < 2 or max(others) >= min(2 * len(others) + 30, 200):
         return None
-    if others == {0, 1} and not any(found.keys() >= {1, 255} for found in each):
-        ones, whites = (
-            next(m.path for m, x in zip(masks, each, strict=True) if n in x) for n in (1, 255)
-        )
-        raise ValueError(f"{ones} marks with 1, but {whites} with 255: save all masks alike")
     return 255

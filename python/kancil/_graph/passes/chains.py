@@ -6,7 +6,7 @@ They then run depth first.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from kancil import _core
 from kancil._graph.passes.steps import Block, Step
@@ -108,7 +108,7 @@ def _joined(links: list[Step], readers: Counter[Block]) -> list[Step]:
     wiring = [(link.kernel, [numbers[b] for b in link.inputs + link.outputs]) for link in links]
     overwrites = [(k, numbers[d]) for k, y in enumerate(outputs) for d in made[y] if d in inputs]
     device = links[0].device
-    join = _core.chain_samples if by_samples else _core.chain
+    join: Callable[..., _core.Kernel] = _core.chain_samples if by_samples else _core.chain
     kernel = join(device._native, wiring, len(inputs), len(outputs), overwrites)
     work = tuple(label for link in links for label in link.work)
     name, views = "+".join(link.name for link in links), sum((k.views for k in links), ())
