@@ -41,7 +41,7 @@ endif()
 # the module links to an empty stand-in, whose name is the path of the real library.
 set(onednn_path "${onednn_location}/libdnnl.so.3")
 if(KANCIL_PORTABLE)  # auditwheel follows no paths, so that copy has a name of its own instead
-  set(onednn_path libkancil_dnnl.so)
+  set(onednn_path libkancil_dnnl.so.3)
 endif()
 set(onednn_stand_in "${CMAKE_BINARY_DIR}/libdnnl_by_path.so")
 execute_process(COMMAND "${CMAKE_C_COMPILER}" -shared -nostdlib -Xlinker "-soname=${onednn_path}"

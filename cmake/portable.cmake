@@ -11,7 +11,7 @@ target_compile_definitions(_core PRIVATE PYBIND11_COMPILER_TYPE="kancil")
 
 # oneDNN calls a few functions that GCC 8's library lacks. A small library holds GCC's own.
 set(onednn_copy "${CMAKE_BINARY_DIR}/${onednn_path}")
-set(newer "${CMAKE_BINARY_DIR}/libkancil_newer_cxx.so")
+set(newer "${CMAKE_BINARY_DIR}/libkancil_newer_cxx.so.1")
 execute_process(
   COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/older_libstdcxx.py"
           "${CMAKE_CXX_COMPILER}" "${onednn_library}" "${onednn_copy}" "${newer}"

@@ -17,6 +17,6 @@ def test_none_is_passed_over():
 
 @pytest.mark.parametrize("page", PROGRAMS)
 def test_it_runs_without_a_warning(page, tmp_path):
-    command = [sys.executable, "-W", "error", "-c", PROGRAMS[page]]
+    command = [sys.executable, "-W", "error", "-c", PROGRAMS[page], "pictures"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -24,10 +24,10 @@ from kancil.device import Device
 
 # Their functions give the same results from the same arguments, or only print and log.
 _PURE = frozenset(
-    """abc argparse array ast bisect builtins cmath codecs collections contextlib copy dataclasses
-    decimal enum fnmatch fractions functools heapq itertools json kancil logging math numbers numpy
-    operator pprint re statistics string struct textwrap traceback types typing unicodedata warnings
-    weakref""".split()  # noqa: SIM905
+    """abc annotationlib argparse array ast bisect builtins cmath codecs collections contextlib copy
+    dataclasses decimal enum fnmatch fractions functools heapq itertools json kancil logging math
+    numbers numpy operator pprint py_warnings re reprlib statistics string struct textwrap traceback
+    types typing unicodedata warnings weakref""".split()  # noqa: SIM905
 )
 _IMPURE_NAMES = frozenset(
     """__import__ breakpoint eval exec fromfile genfromtxt globals input load loadtxt memmap open

@@ -14,7 +14,7 @@ from kancil._engine.mode import current
 from kancil._graph.kinds import is_library
 
 T = TypeVar("T")
-_ASIDE = ("logging", "warnings", "importlib")
+_ASIDE = ("logging", "warnings", "_py_warnings", "importlib")
 
 
 def _is_aside(frame: FrameType) -> bool:
