@@ -180,3 +180,19 @@ def test_a_nan_that_no_window_reads_is_harmless():
         dev = guarded_device(winograd=winograd)
         y = autograd.conv(tensor.from_numpy(x, dev), tensor.ones((4, 4, 3, 3), dev), stride=2)
         np.testing.assert_allclose(np.asarray(y), 36, rtol=1e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("padding", [5, 6, 7])
+def test_windows_that_all_lie_in_the_padding_read_nothing(axis, padding):
+    x, W = [2, 3, 12, 12], [4, 3, 3, 3]
+    x[2 + axis], W[2 + axis] = 1, 5
+    pads, strides = [(1, 1), (1, 1)], [1, 1]
+    pads[axis], strides[axis] = (padding, 0), 4
+    options = {"padding": tuple(pads), "stride": tuple(strides)}
+    names = [
+        name
+        for winograd in range(1, METHODS + 1)
+        for name in ran(tuple(x), tuple(W), options, hostile=True, winograd=winograd)
+    ]
+    assert any("winograd" in name for name in names)

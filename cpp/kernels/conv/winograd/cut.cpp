@@ -1,5 +1,6 @@
 #include "kernels/conv/winograd/cut.h"
 
+#include <algorithm>
 #include <bit>
 
 namespace kancil::winograd {
@@ -21,8 +22,8 @@ Cut::Cut(const Sliding& window, size_t axis, bool transposed, int64_t side, int6
       origins_(out_),
       transposed_(transposed) {
   if (!transposed) {
-    // A NaN that no window reads must not reach a tile.
-    in_ += std::min<int64_t>(window.after(axis), 0);
+    // A NaN that no window reads must not reach a tile. All windows may end inside the padding.
+    in_ = std::clamp<int64_t>(in_ + window.after(axis), 0, in_);
     targets = {0};
     for (int64_t phase = 0; phase < std::min(stride, kernel); ++phase)
       for (int64_t k = phase; k < kernel; k += stride * taps)
