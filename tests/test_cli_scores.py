@@ -154,8 +154,10 @@ def test_two_depths_in_one_folder_are_refused(tmp_path, bits, full):
     white = np.where(full, 65535, 2**bits - 1)[:, None, None, None]
     with pytest.raises(ValueError, match=f"seem to have {bits} bits in 16"):
         data.load(write_files(tmp_path, np.uint16(X / 255 * white), Y, ".tif"))
-
-
+    table = tmp_path / "labels.csv"
+    table.write_text("file,label\n" + "".join(f"{i}.tif,c{y}\n" for i, y in enumerate(Y)))
+    with pytest.raises(ValueError, match=f"seem to have {bits} bits in 16"):
+        data.load(table)
 def test_dim_and_bright_images_of_one_depth_are_not_refused(tmp_path):
     grey = np.stack([pattern(0, i)[..., 0] - 150 for i in range(60)]) / 100
     hot = grey * 4095
@@ -286,3 +288,8 @@ def test_a_run_whose_arrays_are_saved_over_can_be_resumed(kancil, monkeypatch):
     assert "x.npy: has changed" in kancil("train", "--data=x.npy", *QUICK, status=1)[1]
     np.save("x", X)
     assert "1 of 2 epochs done" in kancil("train", "--output=r", "--resume")[0]
+
+
+def test_a_classifier_refuses_a_threshold(kancil):
+    kancil("train", "--data", write_files("d", X, Y), *QUICK)
+    assert "for boxes" in kancil("predict", "r", "d", "--threshold=0.9", status=2)[1]

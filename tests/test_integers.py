@@ -120,3 +120,10 @@ def test_matrix_products_are_exact(left, right):
 )
 def test_clip_is_exact(low, high):
     same(autograd.clip(from_numpy(ENDS), low, high), np.clip(ENDS, low, high))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_a_number_modulo_a_tensor(dtype):
+    divisors = np.array([2, -3, 4], dtype)
+    result = np.asarray(7 % tensor.from_numpy(divisors))
+    assert (result.tolist(), result.dtype) == ([1, -2, 3], dtype)

@@ -16,7 +16,7 @@ from PIL import Image
 from image_files import kancil, no_pictures  # noqa: F401
 from kancil._checkpoint import files
 from kancil._cli import loop
-from kancil._cli.segment import cases, plan, resample, training
+from kancil._cli.segment import cases, plan, resample, training, use
 from kancil._cli.segment.files import read_image, read_mask
 
 COLOURS = np.uint8([[0, 0, 0], [200, 10, 10], [10, 10, 200]])
@@ -470,3 +470,14 @@ def test_black_and_white_masks_of_two_depths_are_refused(kancil, dim, bright):  
         shades = np.array([0, white, white], np.min_scalar_type(white))
         write(lambda labels, shades=shades: Image.fromarray(shades[labels]), seeds=seeds)
     assert f"marks with {dim}, but d/masks/4.png with {bright}" in train(kancil, status=1)[1]
+
+
+def test_int8_calibrates_on_training_cases_alone(kancil, monkeypatch):  # noqa: F811
+    write()
+    train(kancil, steps=1)
+    with open("r/per-case.csv", newline="") as file:
+        held = {row["case"] for row in csv.DictReader(file)}
+    seen, prepared = set(), use.prepared
+    monkeypatch.setattr(use, "prepared", lambda p, case: seen.add(case.name) or prepared(p, case))
+    kancil("export", "r", "int8.onnx", "--int8")
+    assert held and seen == set("01234") - held

@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     # No abbreviations, so that a new option never changes what an existing script means.
     parser = _Parser(
-        prog="kancil", description="Train convolutional networks on CPUs.", allow_abbrev=False
+        prog="kancil", description="Classify, segment and detect on CPUs.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"kancil {kancil.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

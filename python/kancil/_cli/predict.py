@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threshold",
         type=options.number(float, "a number from 0 to 1", lambda x: 0 <= x <= 1),
-        default=0.25,
         metavar="X",
         help="the score that a box must pass (default: 0.25)",
     )

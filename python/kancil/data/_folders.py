@@ -59,8 +59,8 @@ def read_folder(folder: Path, reading: Reading) -> Source:
     side, shape = side_and_shape(files)
     train, *held = (_part(part, classes, shape, reading.narrow) for part in found if part)
     if not reading.guess:
-        check_scales(folder, files, train, held)
-        _check_depths(folder, found)
+        names = [name for part in found for name, members in part.items() for _ in members]
+        check_scales(folder, files, names, train, held)
     _warn_of_disputed(found[0])
     skipped = sum(len(x.strays) + sum(len(paths) for _, paths in x.classes) for x in listings)
     originals = _originals([found[0][name] for name in classes])
@@ -94,7 +94,10 @@ def _levels(files: Sequence[File]) -> Levels:
     return Levels.of_files(lows, highs, all(file.deep for file in files))
 
 
-def check_scales(folder: Path, files: Sequence[File], train: Part, held: list[Part]) -> None:
+def check_scales(
+    folder: Path, files: Sequence[File], classes: Sequence[object], train: Part, held: list[Part]
+) -> None:
+    """`classes` has each file's."""
     deep, shallow = [x for x in files if x.deep], [x for x in files if not x.deep]
     if deep and shallow and not _levels(deep).agrees_with(_levels(shallow)):
         raise ValueError(
@@ -107,10 +110,10 @@ def check_scales(folder: Path, files: Sequence[File], train: Part, held: list[Pa
             f"{folder}: with white as 255, the training images are from {train.levels}, but the "
             f"held-out ones from {held[0].levels}: save all on one scale"
         )
+    _check_depths(folder, [(name, x) for name, x in zip(classes, files, strict=True) if x.deep])
 
 
-def _check_depths(folder: Path, found: Sequence[_Classes]) -> None:
-    deep = [(name, x) for part in found for name, files in part.items() for x in files if x.deep]
+def _check_depths(folder: Path, deep: Sequence[tuple[object, File]]) -> None:
     if not deep:
         return
     ends = np.array([(x.low, x.high, x.bulk) for _, x in deep]).T

@@ -153,7 +153,8 @@ def _source(path: Path, reading: Reading) -> Source:
         _folders.part_of([kept[at] for at in group], labels[group], classes, shape)
         for group in groups
     )
-    _folders.check_scales(path.parent, [*kept.values()], train, rest)
+    kinds = [labels[at].tobytes().hex() for at in kept]
+    _folders.check_scales(path.parent, [*kept.values()], kinds, train, rest)
     _, starts, copies = np.unique(train.digests, return_index=True, return_inverse=True)
     skipped = len(missing) + len(first) - len(kept)
     return Source(train, rest[0] if rest else None, side, skipped, starts[copies])

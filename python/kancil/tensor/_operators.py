@@ -76,6 +76,8 @@ class Operators(TensorBase):
     def __mod__(self, other: Tensor | float) -> Tensor:
         return self._combine("mod", other)
 
+    def __rmod__(self, other: Tensor | float) -> Tensor:
+        return self._combine("mod", other, reflected=True)
     def __pow__(self, other: Tensor | float) -> Tensor:
         return self._combine("pow", other)
 

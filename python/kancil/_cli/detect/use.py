@@ -90,13 +90,14 @@ class Detector(Use):
     def predict(self, args: argparse.Namespace) -> None:
         if args.top:
             raise argparse.ArgumentError(None, "boxes take --threshold, and no --top")
+        threshold = 0.25 if args.threshold is None else args.threshold
         targets, results = _targets(args.images, args.output), []
         for path, target in targets.items():
             if isinstance(image := attempt(picture, path), str):
                 warnings.warn(f"skipped {image}", stacklevel=1)
                 continue
             (found,) = found_in(
-                self.net, [image], self.shape, self._letterbox, args.threshold, 0.45
+                self.net, [image], self.shape, self._letterbox, threshold, 0.45
             )
             boxes = [
                 {

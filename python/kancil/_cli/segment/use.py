@@ -26,6 +26,10 @@ from kancil.data._folders import attempt
 _MOST_SAMPLED_CASES = 16
 
 
+def _surveyed(path: Path) -> list[list[survey.Surveyed]]:
+    return [survey.survey(part, World()) for part in cases.read_cases(path)]
+
+
 class Segmenter(Use):
     def __init__(self, run: Trained) -> None:
         super().__init__(run)
@@ -42,7 +46,7 @@ class Segmenter(Use):
 
     def evaluate(self, args: argparse.Namespace) -> Report:
         run, path = self.run, args.data
-        found = [survey.survey(part, World()) for part in cases.read_cases(path)]
+        found = _surveyed(path)
         if held_out.checksum(found) == run.settings.get("data_checksum"):
             offered = held_out.split(found, run.settings["held_out"])[1]
         else:
@@ -62,8 +66,8 @@ class Segmenter(Use):
         return Report(results, f"{len(offered):,} of the cases in {path}", lines)
 
     def predict(self, args: argparse.Namespace) -> None:
-        if not args.output or args.top:
-            raise argparse.ArgumentError(None, "masks need --output DIR, and take no --top")
+        if not args.output or args.top or args.threshold is not None:
+            raise argparse.ArgumentError(None, "masks need --output DIR, and take no --top or --threshold")
         inputs, written = self._inputs(args.images), []
         sources = {os.path.realpath(path) for case in inputs for path in case.images}
         for case in inputs:
@@ -85,9 +89,10 @@ class Segmenter(Use):
 
     def samples(self, path: Path | None, count: int) -> Iterable[Any]:
         assert path is not None
-        found, patches = cases.read_cases(path)[0], Patches(self.plan, count, 1, 0, False, World())
-        few = found[:: len(found) // _MOST_SAMPLED_CASES + 1]
-        patches.store((prepared(self.plan, case) for case in few), None)
+        train = held_out.split(_surveyed(path), self.run.settings["held_out"])[0]
+        few = train[:: len(train) // _MOST_SAMPLED_CASES + 1]
+        patches = Patches(self.plan, count, 1, 0, False, World())
+        patches.store((prepared(self.plan, x.case) for x in few), None)
         return patches
 
     def _inputs(self, names: list[str]) -> list[cases.Case]:
