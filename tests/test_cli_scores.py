@@ -158,6 +158,8 @@ def test_two_depths_in_one_folder_are_refused(tmp_path, bits, full):
     table.write_text("file,label\n" + "".join(f"{i}.tif,c{y}\n" for i, y in enumerate(Y)))
     with pytest.raises(ValueError, match=f"seem to have {bits} bits in 16"):
         data.load(table)
+
+
 def test_dim_and_bright_images_of_one_depth_are_not_refused(tmp_path):
     grey = np.stack([pattern(0, i)[..., 0] - 150 for i in range(60)]) / 100
     hot = grey * 4095

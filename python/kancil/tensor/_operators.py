@@ -78,6 +78,7 @@ class Operators(TensorBase):
 
     def __rmod__(self, other: Tensor | float) -> Tensor:
         return self._combine("mod", other, reflected=True)
+
     def __pow__(self, other: Tensor | float) -> Tensor:
         return self._combine("pow", other)
 

@@ -32,7 +32,9 @@ def predict(classifier: "Classifier", args: argparse.Namespace) -> None:
     if args.output:
         raise argparse.ArgumentError(None, "--output is for masks, and this run prints its answers")
     if args.threshold is not None:
-        raise argparse.ArgumentError(None, "--threshold is for boxes: --json gives the probabilities")
+        raise argparse.ArgumentError(
+            None, "--threshold is for boxes: --json gives the probabilities"
+        )
     answer = {"multi": _labels, "numbers": _numbers}.get(
         classifier.run.settings["label_kind"], _class
     )

@@ -96,9 +96,7 @@ class Detector(Use):
             if isinstance(image := attempt(picture, path), str):
                 warnings.warn(f"skipped {image}", stacklevel=1)
                 continue
-            (found,) = found_in(
-                self.net, [image], self.shape, self._letterbox, threshold, 0.45
-            )
+            (found,) = found_in(self.net, [image], self.shape, self._letterbox, threshold, 0.45)
             boxes = [
                 {
                     "class": self.run.classes[k],

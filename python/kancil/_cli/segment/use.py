@@ -67,7 +67,9 @@ class Segmenter(Use):
 
     def predict(self, args: argparse.Namespace) -> None:
         if not args.output or args.top or args.threshold is not None:
-            raise argparse.ArgumentError(None, "masks need --output DIR, and take no --top or --threshold")
+            raise argparse.ArgumentError(
+                None, "masks need --output DIR, and take no --top or --threshold"
+            )
         inputs, written = self._inputs(args.images), []
         sources = {os.path.realpath(path) for case in inputs for path in case.images}
         for case in inputs:
