@@ -42,6 +42,8 @@ set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 install(TARGETS _core LIBRARY DESTINATION kancil)
 kancil_install_onednn(_core kancil)
+file(GLOB pybind11_license "${pybind11_INCLUDE_DIR}/../../pybind11-*.dist-info/licenses/LICENSE")
+install(FILES ${pybind11_license} DESTINATION kancil/licenses/pybind11)
 if(KANCIL_PORTABLE)
   include(cmake/portable.cmake)
 endif()

@@ -63,6 +63,18 @@ def test_libraries_share_one_team_of_threads(order, monkeypatch):
     assert counts == ["2"] * len(order.split())
 
 
+@pytest.mark.parametrize(("given", "found"), [(None, "GNU True"), ("intel", "intel False")])
+def test_mkl_is_never_left_between_two_runtimes(given, found, monkeypatch):
+    pytest.importorskip("sklearn")
+    monkeypatch.delenv("MKL_THREADING_LAYER", raising=False)
+    if given:
+        monkeypatch.setenv("MKL_THREADING_LAYER", given)
+    assert found.split() == python(
+        "import ctypes, os, kancil\n"
+        "print(os.environ['MKL_THREADING_LAYER'], hasattr(ctypes.CDLL(None), 'omp_get_thread_num'))"
+    )
+
+
 def test_the_library_imports_nothing_but_numpy():
     added = python(
         "import sys, numpy\n"

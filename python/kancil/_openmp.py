@@ -1,18 +1,25 @@
-"""One OpenMP runtime for the whole process, so that two sets of threads do not fight for the cores.
+"""One OpenMP runtime for the whole process, so that two teams do not fight for the cores.
 
-Wheels such as scikit-learn's bring GNU's under a name of their own, but the loader gives them the
-one in the global scope, if there is one. PyTorch puts its own there. Importing this module does the
-same with a runtime that is already loaded, or else with the one that `_core` loads.
+PyTorch's has the name of ours, so the loader takes only one. scikit-learn's has a name of its own,
+but gives way to one in the global scope. Importing this module puts one there: that which is
+already loaded, or else that which `_core` loads.
 """
 
 import ctypes
-import importlib
+import importlib.machinery
 import os
 from pathlib import Path
 
+import numpy  # noqa: F401 - its BLAS must count the cores before OpenMP binds this thread
+
 
 def _share() -> None:
-    if hasattr(ctypes.CDLL(None), "GOMP_parallel"):
+    if hasattr(ctypes.CDLL(None), "GOMP_parallel") or not importlib.machinery.PathFinder.find_spec(
+        "sklearn"
+    ):
+        return
+    # MKL on Intel's runtime would take its threads' numbers from a global GNU one, and miscompute.
+    if os.environ.setdefault("MKL_THREADING_LAYER", "GNU").upper() == "INTEL":
         return
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         path = os.fsdecode(line.split(maxsplit=5)[-1])

@@ -50,6 +50,11 @@ def compare_timings(name: str, ours: Timing, peer: Timing) -> Row:
     return compare(name, ours.rounds, peer.rounds, peer.worker.name)
 
 
+def compare_memory(ours: int, peer: int) -> Row:
+    """From bytes."""
+    return {"ours_mb": ours / 1e6, "peer_mb": peer / 1e6, "rss_ratio": ours / peer}
+
+
 class Report:
     """Prints each row as it comes, and keeps the JSON file current."""
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+import kancil
 from benchmarks import exported
 from benchmarks.networks import NETWORKS, NORM_MOMENTUM
 from benchmarks.ours import networks
-from kancil import autograd, inference, sonnx, tensor
+from kancil import autograd, sonnx, tensor
 
 
 def export(name: str, batch: int, folder: str, size: Sequence[int] = ()) -> None:
@@ -37,7 +38,7 @@ def quantize(name: str, folder: str) -> None:
     net, x = networks.build(name), np.load(Path(folder, exported.INPUT))
     net.compile([tensor.from_numpy(x[:1])], is_train=False)
     net.set_states(dict(np.load(Path(folder, exported.STATES))))
-    small = inference.quantize(net, [NETWORKS[name].batch()[0]])
+    small = kancil.inference.quantize(net, [NETWORKS[name].batch()[0]])
     if spared := [row.layer for row in small.layers if not row.int8]:
         raise RuntimeError(f"{spared} stay in float32, so this would not time int8")
     sonnx.export(small, [x], Path(folder, exported.MODEL), dynamic_batch=False)

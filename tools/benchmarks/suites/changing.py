@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.public import PUBLIC
 from benchmarks.race import Contender, Worker, environment, race
-from benchmarks.report import Report, Row, compare, compare_timings
+from benchmarks.report import Report, Row, compare, compare_memory, compare_timings
 
 _Side = tuple[str, str, dict[str, Any]]  # a label, a function and its arguments
 
@@ -94,5 +94,5 @@ def _measure(name: str, sides: list[_Side], options: Namespace) -> Row:
             row = compare(name, *seconds, other.name)
         else:  # a turn is one step, so that both sides see the same lengths
             row = compare_timings(name, *race(ours, [peer], options.rounds, 0))
-        ours_mb, peer_mb = (worker.ask("peak_rss") / 1e6 for worker in (mine, other))
-    return row | {"ours_mb": ours_mb, "peer_mb": peer_mb, "rss_ratio": ours_mb / peer_mb}
+        memory = compare_memory(*(worker.ask("peak_rss") for worker in (mine, other)))
+    return row | memory

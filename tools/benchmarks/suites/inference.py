@@ -45,6 +45,10 @@ print(time.perf_counter() - start)
 
 def run(options: Namespace) -> None:
     """Recorded inference, against the faster of ONNX Runtime and OpenVINO."""
+    if options.against:  # an older build may lack int8
+        options.names = [name for name in options.names if "int8" not in name]
+    if not options.names:
+        raise SystemExit("bench: int8 is not timed against another commit")
     report = Report(options, options.names)
     side, variables = "ours" if options.against else "peers", environment(options.threads)
     with (

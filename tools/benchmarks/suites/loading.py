@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.race import Contender, Worker, environment, race
-from benchmarks.report import Report, Row, compare, compare_timings
+from benchmarks.report import Report, Row, compare, compare_memory, compare_timings
 
 CASES = ("jpegs", "tenfold_images")
 _STEPS = "benchmarks.ours.loading"
@@ -45,8 +45,4 @@ def _memory(name: str, folder: Path, options: Namespace) -> Row:
             seconds.append(worker.ask("load", f"{_STEPS}:epoch", arguments))
             peaks.append(worker.ask("peak_rss"))
     row = compare(name, seconds[1:], seconds[:1], "a tenth of the images")
-    return row | {
-        "ours_mb": peaks[1] / 1e6,
-        "peer_mb": peaks[0] / 1e6,
-        "rss_ratio": peaks[1] / peaks[0],
-    }
+    return row | {} | compare_memory(peaks[1], peaks[0])

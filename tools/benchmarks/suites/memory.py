@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.networks import NETWORKS
 from benchmarks.race import Contender, Worker, environment, race
-from benchmarks.report import Report, Row, compare, compare_timings
+from benchmarks.report import Report, Row, compare, compare_memory, compare_timings
 
 
 class _Case(NamedTuple):
@@ -52,5 +52,5 @@ def _measure(name: str, options: Namespace) -> Row:
         else:
             sides = Contender(ours, function, limited), [Contender(peer, function, usual)]
             row = compare_timings(name, *race(*sides, options.rounds, options.seconds))
-        ours_mb, peer_mb = (worker.ask("peak_rss") / 1e6 for worker in (ours, peer))
-    return row | {"ours_mb": ours_mb, "peer_mb": peer_mb, "rss_ratio": ours_mb / peer_mb}
+        memory = compare_memory(*(worker.ask("peak_rss") for worker in (ours, peer)))
+    return row | memory

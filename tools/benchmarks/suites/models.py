@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from benchmarks.networks import NETWORKS
 from benchmarks.race import Contender, Worker, environment, race
-from benchmarks.report import Report, Row, compare_timings
+from benchmarks.report import Report, Row, compare_memory, compare_timings
 
 DEFAULT = ("lenet", "resnet18", "resnet50", "mobilenet_v2")
 
@@ -55,9 +55,9 @@ def _measure(name: str, options: Namespace) -> Row:
             peers = [contender(f"PyTorch {layout}", "peers", layout=layout) for layout in layouts]
         kancil = contender("Kancil", "ours", **settings)
         ours, peer = race(kancil, peers, options.rounds, options.seconds)
-        ours_mb, peer_mb = (timing.worker.ask("peak_rss") / 1e6 for timing in (ours, peer))
+        memory = compare_memory(*(timing.worker.ask("peak_rss") for timing in (ours, peer)))
     row = compare_timings(name, ours, peer)
-    row |= {"ours_mb": ours_mb, "peer_mb": peer_mb, "rss_ratio": ours_mb / peer_mb}
+    row |= memory
     if options.mode == "recorded":
         row["record_s"] = ours.first - ours.step
     return row

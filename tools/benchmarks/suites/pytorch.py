@@ -5,11 +5,10 @@ from argparse import Namespace
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 
+from benchmarks.networks import LAYOUTS
 from benchmarks.public import PUBLIC
 from benchmarks.race import Contender, Worker, environment, race
-from benchmarks.report import Report, Row, compare_timings
-
-_LAYOUTS = ("channels_last", "contiguous")
+from benchmarks.report import Report, Row, compare_memory, compare_timings
 
 
 def run(options: Namespace) -> None:
@@ -38,11 +37,11 @@ def _measure(name: str, options: Namespace) -> Row:
             )
 
         kancil = contender("Kancil", "contiguous", "kancil")
-        eager = [contender(layout, layout, None) for layout in _LAYOUTS]
+        eager = [contender(layout, layout, None) for layout in LAYOUTS]
         ours, peer = race(kancil, eager, options.rounds, options.seconds)
-        ours_mb, peer_mb = (timing.worker.ask("peak_rss") / 1e6 for timing in (ours, peer))
+        memory = compare_memory(*(timing.worker.ask("peak_rss") for timing in (ours, peer)))
         row = compare_timings(name, ours, peer) | {"first_s": ours.first}
-        row |= {"ours_mb": ours_mb, "peer_mb": peer_mb, "rss_ratio": ours_mb / peer_mb}
+        row |= memory
         if options.inductor:
             inductor = contender("Inductor", peer.worker.name, "inductor")
             again, rival = race(kancil, [inductor], options.rounds, options.seconds)

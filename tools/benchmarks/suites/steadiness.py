@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from benchmarks.race import Contender, Worker, environment, race
-from benchmarks.report import Report, Row, compare, compare_timings
+from benchmarks.report import Report, Row, compare, compare_memory, compare_timings
 
 CASES = ("denormals", "tenfold_batch", "long_run", "long_run_of_many_shapes")
 _STEPS = "benchmarks.ours.steadiness"
@@ -29,17 +29,13 @@ def _pair(name: str, options: Namespace) -> Row:
             options.seconds,
         )
         memory = [worker.ask("peak_rss") for worker in (one, other)]
-    return compare_timings(name, *timings) | _memory(*memory)
+    return compare_timings(name, *timings) | compare_memory(*memory)
 
 
 def _long_run(name: str, options: Namespace) -> Row:
     arguments = {"threads": options.threads, "mode": options.mode, "varies": name != "long_run"}
     with Worker("Kancil", environment(options.threads)) as worker:
         (early, before), (late, after) = worker.ask("call", f"{_STEPS}:long_run", arguments)
-    return compare(name, [early], [late], "step 20,000, against step 1,000") | _memory(
+    return compare(name, [early], [late], "step 20,000, against step 1,000") | compare_memory(
         before, after
     )
-
-
-def _memory(ours: int, peer: int) -> Row:
-    return {"ours_mb": ours / 1e6, "peer_mb": peer / 1e6, "rss_ratio": ours / peer}
