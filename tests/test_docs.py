@@ -40,6 +40,8 @@ def resolves(page, link):
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if script(text)])
 def test_the_code_runs(page, tmp_path):
+    if "import torch" in script(PAGES[page]):
+        pytest.importorskip("torch")
     command = [sys.executable, "-W", "error", "-c", script(PAGES[page])]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

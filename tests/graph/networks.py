@@ -10,7 +10,8 @@ from kancil import autograd, layer, model, opt
 SHAPE = (3, 6, 6)
 NORMS = {
     "none": layer.Sequential,
-    "batch": layer.BatchNorm2d,
+    # On a dead channel, a tiny eps would magnify the rounding of the bias before it.
+    "batch": lambda: layer.BatchNorm2d(eps=1e-2),
     "frozen": lambda: layer.BatchNorm2d(frozen=True),
     "instance": layer.InstanceNorm2d,
     "group": lambda: layer.GroupNorm(2),

@@ -1,6 +1,7 @@
 """The samples of the files that Pillow would narrow to 8 bits, or misread."""
 
 import math
+import operator
 import re
 from typing import Any, BinaryIO, NamedTuple
 
@@ -134,6 +135,8 @@ def check_pieces(page: Any) -> None:
     check_size(page.tilewidth * page.tilelength * page.tiledepth)
     size, offsets, counts = page.parent.filehandle.size, page.dataoffsets, page.databytecounts
     whole = len(offsets) == len(counts) >= math.prod(page.chunked)
+    # Some decoders pass over a piece that is cut short.
+    whole &= page.compression == 1 or max(map(operator.add, offsets, counts), default=0) <= size
     if not (whole and all(0 < n < size for n in (*offsets, *counts))):
         raise ValueError("some of its strips or tiles are missing")
 
