@@ -90,6 +90,7 @@ template <int kRows, int kWide, bool kWhole, class Operand>
       }
     };
     with_flag(W == 16 && p.c_ahead, [&](auto far) {
+      constexpr int kNearness = decltype(far){} ? 2 : 3;
       const int64_t size = W == 16 && p.half ? 2 : 4, c_vector = size * panel.c_vector;
       Cursor<char> lines{reinterpret_cast<char*>(p.c + (far ? p.c_ahead : 0)) + size * panel.at,
                          size * p.c_row};
@@ -97,8 +98,7 @@ template <int kRows, int kWide, bool kWhole, class Operand>
       for (int r = 0; r < kRows; ++r) {
         const char* row = lines.next();
 #pragma GCC unroll 4
-        for (int v = 0; v < kWide; ++v)
-          __builtin_prefetch(row + v * c_vector, 1, decltype(far){} ? 2 : 3);
+        for (int v = 0; v < kWide; ++v) __builtin_prefetch(row + v * c_vector, 1, kNearness);
       }
     });
 #pragma GCC unroll 4

@@ -1,4 +1,4 @@
-// Batch normalization on oneDNN's primitives, for norm.cpp to choose.
+// Batch normalization on oneDNN's primitives.
 #pragma once
 
 #include "kernels/kernel.h"
