@@ -84,7 +84,8 @@ def test_the_library_imports_nothing_but_numpy():
     )
     # Cython's modules, NumPy's among them, register helper modules of their own.
     packages = {name.split(".")[0] for name in added if "cython" not in name}
-    assert packages - sys.stdlib_module_names - {"numpy"} == {"kancil"}
+    # That list lacks a module that Python 3.15's own build writes.
+    assert packages - sys.stdlib_module_names - {"numpy", "_missing_stdlib_info"} == {"kancil"}
 
 
 @pytest.mark.parametrize("name", PUBLIC)
