@@ -20,6 +20,10 @@ int64_t product(const Shape& shape, size_t begin = 0, size_t end = DNNL_MAX_NDIM
 Shape row_major_strides(const Shape& shape);
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Floats from one row of a tile to the next: an odd number of cache lines, so that a column spreads
+// over the cache's sets. Python gives attention's kept weights the same.
+constexpr int64_t pitch_of(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
 constexpr bool is_byte(Type type) { return type == Type::u8 || type == Type::s8; }
 constexpr size_t size_of(Type type) { return is_byte(type) ? 1 : type == Type::bf16 ? 2 : 4; }
 

@@ -119,7 +119,7 @@ struct Problem {
   std::optional<Fusion> prologue = {}, epilogue = {};
 
   const Shape& shape(size_t i) const { return inputs[i].shape(); }
-  const Shape& result(size_t i = 0) const { return op.outputs[i].shape(); }
+  const Shape& result() const { return op.outputs[0].shape(); }
 };
 
 // Registers a family of kernels. Its maker sees the real layouts of the first `leaders` inputs and

@@ -5,8 +5,6 @@
 namespace kancil::simd {
 namespace {
 
-KANCIL_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
-
 // Fills what row r does not see with -inf, up to a whole vector.
 KANCIL_INLINE void hide(const Scores& s, int64_t r, float* row) {
   const int64_t seen = s.seen + r < 0 ? 0 : least(s.seen + r, s.columns);

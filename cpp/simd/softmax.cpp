@@ -5,8 +5,6 @@
 namespace kancil::simd {
 namespace {
 
-KANCIL_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
-
 // Calls body(each, across, first, lanes) for each vector of distributions. each(visit) calls
 // visit(offset, lanes, class) for the classes, and across(v, combine) finishes a reduction over
 // them: when the classes are adjacent, the lanes all belong to one distribution.

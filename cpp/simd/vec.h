@@ -30,6 +30,7 @@ constexpr float kInf = __builtin_inff();
 
 KANCIL_INLINE Vec splat(float value) { return value - Vec{}; }
 KANCIL_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+KANCIL_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 // Loads and stores take the first `n` lanes. A load zeroes the others.
 #if defined(__AVX512F__)

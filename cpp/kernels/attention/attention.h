@@ -69,8 +69,4 @@ struct Attention {
 
 constexpr int64_t kRowUnit = 6;  // blocks of queries fill the product's tiles of registers
 
-// Floats from one row of a tile to the next: whole cache lines, and an odd number of them, so that
-// a column spreads over the cache's sets. Python gives kept weights the same.
-constexpr int64_t pitch_of(int64_t keys) { return (ceil_div(keys, 16) | 1) * 16; }
-
 }  // namespace kancil::attention

@@ -97,7 +97,4 @@ inline Layout packed_weights(const Conv& conv, size_t tap_axes, bool paired = fa
 struct Matrix;
 Matrix by_positions(const Shape& shape, Format format, bool half, bool paired = false);
 
-// An odd number of cache lines between rows spreads a column over all the cache's sets.
-constexpr int64_t pitch_of(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
-
 }  // namespace kancil
