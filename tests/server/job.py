@@ -143,6 +143,27 @@ def gans():
     return states
 
 
+def contained():
+    """The optimizer is in a container, and each rank has its own frozen weights."""
+
+    class Holder(Net):
+        def train_one_batch(self, x, y):
+            self.held["all"][0](autograd.softmax_cross_entropy(self.forward(x), y))
+
+    states = []
+    for use_graph in (False, True):
+        net, dev, d = Holder(), device.create_cpu_device(threads=1), opt.DistOpt()
+        net.bn, net.held = layer.SyncBatchNorm(), {"all": [d]}
+        dev.SetRandSeed(d.global_rank)
+        net.compile([tensor.zeros((2, 2, 5, 5), dev)], use_graph=use_graph)
+        net.conv.W.stores_grad = False
+        for _ in range(2):
+            whole = batch(np.random.default_rng(0), 4, dev)
+            net(*(part[d.global_rank :: d.world_size] for part in whole))
+        states.append(net.get_states())
+    return states
+
+
 def late():
     """A frozen layer that is made by the first step, with each rank's own random numbers."""
 

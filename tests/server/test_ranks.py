@@ -70,7 +70,7 @@ def test_ranks_stay_identical(tmp_path, count, function):
         assert_same(other, first)
 
 
-@pytest.mark.parametrize("function", ["gans", "uneven", "carrying"])
+@pytest.mark.parametrize("function", ["gans", "uneven", "carrying", "contained"])
 def test_two_updates_unequal_batches_and_carried_state_match_one_process(tmp_path, function):
     first, second = results(2, function, tmp_path)
     assert_same(first, arrays(getattr(job, function)()), 1e-5)

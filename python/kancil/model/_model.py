@@ -23,7 +23,7 @@ from kancil.layer._base import wrap_method
 from kancil.layer._hooks import hooked_forward, hooked_step, in_step
 from kancil.layer._owner import Method, Written, served, switches
 from kancil.layer._states import optional
-from kancil.opt import DistOpt
+from kancil.opt._distributed import before_step
 from kancil.tensor import Tensor
 
 
@@ -110,8 +110,7 @@ class Model(Layer):
         if current.training is not None or current.scope.records:
             return (self.forward if in_step(self) else super().__call__)(*args, **kwargs)
         if self._training:
-            for optimizer in [value for value in vars(self).values() if isinstance(value, DistOpt)]:
-                optimizer._begin(self)
+            before_step(self)
         body = self.train_one_batch if self._training else self.forward
         if self._forward_hooks and not self._training:
             body = super().__call__

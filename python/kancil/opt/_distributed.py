@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from kancil import _core
 from kancil._engine import checks
 from kancil._engine.dispatch import apply, immediately, run
 from kancil._engine.ir import Spec, Value
 from kancil._engine.mode import current
+from kancil._engine.tree import Tree
 from kancil._engine.watched import Watched
 from kancil._ops.create import filled
 from kancil._ops.shape import Concat, Split, alias
@@ -56,6 +58,17 @@ class _Bucket:
         return [Tensor._of(alias(x, shape)) for x, shape in zip(parts, self._shapes, strict=True)]
 
 
+_alive: weakref.WeakSet[DistOpt] = weakref.WeakSet()  # so that other programs' steps search nothing
+
+
+def before_step(model: Tree) -> None:
+    """Makes the ranks agree, for each DistOpt that the model holds."""
+    if _alive and world().size > 1:
+        for _, member in Tree._members(model):
+            if isinstance(member, DistOpt):
+                begin_step(model, member.opt)
+
+
 class DistOpt(Watched):
     """Makes an optimizer data-parallel over the ranks that `mpiexec` started, or a world of one.
 
@@ -64,6 +77,10 @@ class DistOpt(Watched):
     """
 
     opt: Optimizer
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _alive.add(made := super().__new__(cls))  # here, since copies skip `__init__`
+        return made
 
     def __init__(
         self,
@@ -155,11 +172,6 @@ class DistOpt(Watched):
             self.opt.step_counter.to_device(device)  # as the update will, after this has read it
         xs = [self.opt.step_counter._value, witness._value]
         current.scope.host(functools.partial(compare, label(witness)), xs, (Spec((1,)),))
-
-    def _begin(self, model: Any) -> None:
-        """Called before each training step of a model."""
-        if world().size > 1:
-            begin_step(model, self.opt)
 
     def update(self, param: Tensor, grad: Tensor) -> None:
         """Applies a gradient that has been summed over the ranks."""
