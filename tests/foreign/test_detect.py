@@ -154,6 +154,30 @@ def test_yolos_numbers_are_named_by_any_yaml_file_or_by_the_run(tmp_path):
         read_examples(lay_out(tmp_path, {"pets.yaml": "kpt_shape: [2, 2]\nnames: [x, y]"}))
 
 
+@pytest.mark.parametrize("points", ["{x} {y}", "{x} {y} 0 0", "{x} {y} 1 0 0 0"])
+def test_keypoints_without_a_yaml_file_are_not_taken_for_polygons(tmp_path, points):
+    def posed(boxes):
+        rows = map(str.split, yolo(boxes).splitlines())
+        return "\n".join(" ".join([*row, points.format(x=row[1], y=row[2])]) for row in rows)
+
+    files = {"0.png": 0, "0.txt": (posed, 0), "classes.txt": "x\ny"}
+    with pytest.raises(ValueError, match="boxes with keypoints"):
+        read_examples(lay_out(tmp_path, files))
+
+
+def test_polygons_give_the_boxes_around_them(tmp_path):
+    def outlined(boxes):
+        rows = [(k, *np.divide([a, b, c, b, c, d], [WIDTH, HEIGHT] * 3)) for k, a, b, c, d in boxes]
+        return "\n".join(" ".join(map(str, row)) for row in rows)
+
+    files = {"0.png": 0, "0.txt": (outlined, 0), "classes.txt": "x\ny"}
+    (found,) = read_examples(lay_out(tmp_path, files)).all
+    np.testing.assert_allclose(found.boxes * (found.size * 2), np.array(drawn(0)[1])[:, 1:], 1e-6)
+    central = {"0.txt": "0 0.5 0.5 0.6 0.5 0.6 0.6", "data.yaml": "names: [x, y]"}
+    (found,) = read_examples(lay_out(tmp_path, central)).all
+    np.testing.assert_allclose(found.boxes, [[0.5, 0.5, 0.6, 0.6]], 1e-6)
+
+
 @pytest.mark.parametrize("kind", ["voc", "yolo", "coco"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_boxes_are_noticed_in_any_unicode(tmp_path, kind, encoding):
@@ -291,6 +315,8 @@ def test_a_detector_trains_resumes_predicts_and_exports(kancil):
     image.resize((2 * WIDTH, 2 * HEIGHT)).save("big.jpg")
     kancil("export", "r", "m.onnx")
     kancil("export", "r", "q.onnx", "--int8")
+    error = kancil("predict", "m.onnx", "big.jpg", "--checkpoint=last", status=2)[1]
+    assert "--checkpoint is for a run folder" in error
     for source in "r", "m.onnx", "q.onnx":
         (result,) = json.loads(kancil("predict", source, "big.jpg", "--json", "--output=out")[0])
         best = sorted(result["boxes"][:2], key=lambda x: x["box"])

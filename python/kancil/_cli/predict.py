@@ -31,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     suffix = "" if args.run.is_dir() else args.run.suffix.lower()
+    if args.checkpoint and suffix in (".cfg", ".onnx"):
+        raise argparse.ArgumentError(None, f"--checkpoint is for a run folder, not a {suffix} file")
     source: trained.Trained
     if suffix == ".cfg":
         source = foreign.Foreign(args.run, args.weights, args.names, args.threads)

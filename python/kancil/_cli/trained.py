@@ -15,18 +15,18 @@ _T = TypeVar("_T")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="the --output of kancil train")
-    parser.add_argument(
-        "--checkpoint", choices=["best", "last"], default="best", help="(default: best)"
-    )
+    parser.add_argument("--checkpoint", choices=["best", "last"], help="(default: best)")
     settings.add_arguments(parser, "threads")
 
 
 class Trained:
-    def __init__(self, path: Path, checkpoint: str = "best", threads: int | None = None) -> None:
+    def __init__(
+        self, path: Path, checkpoint: str | None = None, threads: int | None = None
+    ) -> None:
         self.folder = folder = RunFolder(path)
         self.settings = saved = folder.read_settings()
         self.version: int = saved[VERSION_KEY]
-        self.checkpoint = folder.best if checkpoint == "best" else folder.last
+        self.checkpoint = folder.last if checkpoint == "last" else folder.best
         if not self.checkpoint.exists():
             for other in filter(Path.exists, (folder.best, folder.last)):
                 raise ValueError(

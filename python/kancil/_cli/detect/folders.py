@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -161,8 +161,15 @@ class Folder:
         if len(lists) > 1:
             raise ValueError(f"{' and '.join(map(str, lists.values()))} name different classes")
         self.classes = next(map(list, lists), None)
-        for path in self._texts:
-            boxes = _read(path, lambda path: formats.read_yolo(path, self.classes))
+        rows = {x: _read(x, lambda x: formats.read_yolo(x, self.classes)) for x in self._texts}
+        counts = Counter(box.keypoints for boxes in rows.values() for box in boxes)
+        has_yaml = any(x.suffix.lower() in (".yaml", ".yml") for x in self._files["names"])
+        if not has_yaml and any(n and 10 * k >= 9 * counts.total() for n, k in counts.items()):
+            raise ValueError(
+                f"{self.root}: its YOLO rows read as boxes with keypoints, which are not read: "
+                "export the boxes alone. If they are polygons, add a data.yaml with their `names`"
+            )
+        for path, boxes in rows.items():
             yield (
                 self._image(path, path.name, path.stem),
                 path,

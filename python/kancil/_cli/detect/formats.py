@@ -18,6 +18,7 @@ class Box(NamedTuple):
     name: str
     corners: tuple[float, ...]  # left, top, right and bottom
     crowd: bool = False
+    keypoints: int = 0  # of a YOLO polygon that also reads as a box with that many points in it
 
 
 class Noted(NamedTuple):
@@ -92,6 +93,17 @@ def read_voc(path: Path) -> Noted | None:
     return Noted(root.findtext("filename", "").strip(), tuple(size), boxes)
 
 
+def _as_keypoints(values: list[float]) -> int:
+    """How many points follow, if the row also reads as a box and its keypoints. Else 0."""
+    x, y, width, height, *rest = values
+    flagged = len(rest) % 3 == 0 and set(rest[2::3]) <= {0, 1}
+    points = list(zip(rest[:: 2 + flagged], rest[1 :: 2 + flagged], strict=True))
+    shown = [point for point in points if any(point)]
+    inside = sum(abs(a - x) <= 0.6 * width and abs(b - y) <= 0.6 * height for a, b in shown)
+    fits = abs(x - 0.5) + width / 2 <= 0.55 and abs(y - 0.5) + height / 2 <= 0.55
+    return len(points) if fits and 2 * inside >= len(shown) else 0
+
+
 def read_yolo(path: Path, names: list[str] | None) -> list[Box]:
     """The corners are fractions. A polygon gives the box around it."""
     boxes = []
@@ -111,7 +123,8 @@ def read_yolo(path: Path, names: list[str] | None) -> list[Box]:
         if len(values) == 4:
             x, y, width, height = values
             corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        boxes.append(Box(names[int(label)] if names else str(int(label)), corners))
+        name = names[int(label)] if names else str(int(label))
+        boxes.append(Box(name, corners, keypoints=_as_keypoints(values)))
     return boxes
 
 
