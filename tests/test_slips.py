@@ -96,6 +96,11 @@ def test_a_lone_number_after_dropouts_input_is_the_ratio(training, args, keyword
         assert set(np.array(y)) == values
 
 
+def test_dropout_of_integers_is_refused_by_name(training):
+    with pytest.raises(TypeError, match="dropout: needs float32"):
+        autograd.dropout(ones(ROWS).as_type("int"))
+
+
 def test_dlpack_refuses_to_promise_shared_memory():
     x = ones(ROWS)
     with pytest.raises(BufferError, match="copy=False"):

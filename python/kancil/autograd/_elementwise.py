@@ -98,6 +98,7 @@ def dropout(x: Tensor, *args: float, seed: int | None = None, ratio: float | Non
 
 def dropped(x: Tensor, ratio: float, shape: Shape) -> Tensor:
     """One draw for each element of `shape`, which broadcasts to that of x."""
+    checks.floats("dropout", (x._value.spec,))
     survivors = Random(shape, "bernoulli", 1 - ratio, 1 / (1 - ratio) if ratio < 1 else 0)
     mask = Tensor._of(draw(survivors, x.device, per_sample=True))
     return call(Scale("mul"), x, Tensor(data=mask, requires_grad=False))
