@@ -160,7 +160,33 @@ def contained():
         for _ in range(2):
             whole = batch(np.random.default_rng(0), 4, dev)
             net(*(part[d.global_rank :: d.world_size] for part in whole))
+            if d.global_rank == 0:
+                net.best = {"optimizer": d}
         states.append(net.get_states())
+    return states
+
+
+def nested():
+    """The model with the optimizer is run by another, and has frozen weights."""
+
+    class Outer(model.Model):
+        def forward(self, x):
+            return self.inner(x)
+
+        def train_one_batch(self, x, y):
+            return self.inner.train_one_batch(x, y)
+
+    states = []
+    for use_graph in (False, True):
+        net, dev, d = Outer(), device.create_cpu_device(threads=1), opt.DistOpt()
+        net.inner = Net()
+        net.inner.set_optimizer(d)
+        dev.SetRandSeed(d.global_rank)
+        net.compile([tensor.zeros((2, 2, 5, 5), dev)], use_graph=use_graph)
+        net.inner.conv.W.stores_grad = False
+        for _ in range(3):
+            net(*batch(np.random.default_rng(d.global_rank), 4, dev))
+        states.append(net.get_params())
     return states
 
 

@@ -63,7 +63,7 @@ def test_far_from_zero_synchronized_statistics_match_pytorch(tmp_path):
             assert np.linalg.norm(error) <= 1e-4 * np.linalg.norm(right.numpy()), (mean, i)
 
 
-@pytest.mark.parametrize(("count", "function"), [(3, "ragged"), (2, "late")])
+@pytest.mark.parametrize(("count", "function"), [(3, "ragged"), (2, "late"), (2, "nested")])
 def test_ranks_stay_identical(tmp_path, count, function):
     first, *others = results(count, function, tmp_path)
     for other in others:

@@ -98,6 +98,7 @@ class Model(Layer):
     _replayer: Replayer | None = None
     _memory_limit: int | None = None
     _call_changes: Changes | None = None
+    _distributing: frozenset[str] | None = None  # the attributes in which a DistOpt was found
     optimizer: Any = None
     sequential = False
 

@@ -172,5 +172,10 @@ class _Keeper:
 _keepers: weakref.WeakKeyDictionary[Any, _Keeper] = weakref.WeakKeyDictionary()
 
 
+def unmet(model: Any) -> list[Tensor]:
+    """The parameters, frozen ones too, of a model whose step another model runs."""
+    return [] if model is None or model in _keepers else list(model.get_params().values())
+
+
 def begin_step(model: Any, optimizer: Optimizer) -> None:
     _keepers.setdefault(model, _Keeper()).begin(model, optimizer)

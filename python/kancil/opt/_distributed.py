@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from kancil import _core
 from kancil._engine import checks
 from kancil._engine.dispatch import apply, immediately, run
 from kancil._engine.ir import Spec, Value
 from kancil._engine.mode import current
-from kancil._engine.tree import Tree
+from kancil._engine.tree import flatten
 from kancil._engine.watched import Watched
 from kancil._ops.create import filled
 from kancil._ops.shape import Concat, Split, alias
 from kancil._ranks import Exchange, world
 from kancil.device import Device
-from kancil.opt._agreement import begin_step, compare, label, share
+from kancil.opt._agreement import begin_step, compare, label, share, unmet
 from kancil.opt._base import Optimizer, Pairs
 from kancil.opt._optimizers import SGD
 from kancil.opt._weighing import weighed
@@ -58,15 +57,27 @@ class _Bucket:
         return [Tensor._of(alias(x, shape)) for x, shape in zip(parts, self._shapes, strict=True)]
 
 
-_alive: weakref.WeakSet[DistOpt] = weakref.WeakSet()  # so that other programs' steps search nothing
+def _within(value: object) -> list[DistOpt]:
+    return [member for _, member in flatten("", value, "") if isinstance(member, DistOpt)]
 
 
-def before_step(model: Tree) -> None:
-    """Makes the ranks agree, for each DistOpt that the model holds."""
-    if _alive and world().size > 1:
-        for _, member in Tree._members(model):
-            if isinstance(member, DistOpt):
-                begin_step(model, member.opt)
+def before_step(model: Any) -> None:
+    """Makes the ranks agree, for each DistOpt that the model holds.
+
+    Containers may be long, so only those that had one at the first step are searched again.
+    """
+    own = vars(model)
+    if model._distributing is None:
+        own["_distributing"] = frozenset(name for name, value in own.items() if _within(value))
+    found = {
+        id(held.opt): held.opt
+        for name, value in own.items()
+        if isinstance(value, DistOpt) or name in model._distributing
+        for held in _within(value)
+    }
+    if found and world().size > 1:
+        for optimizer in found.values():
+            begin_step(model, optimizer)
 
 
 class DistOpt(Watched):
@@ -77,10 +88,6 @@ class DistOpt(Watched):
     """
 
     opt: Optimizer
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        _alive.add(made := super().__new__(cls))  # here, since copies skip `__init__`
-        return made
 
     def __init__(
         self,
@@ -161,7 +168,7 @@ class DistOpt(Watched):
                 send()
         if waiting:
             send()
-        current.scope.refresh(functools.partial(share, parameters))
+        current.scope.refresh(functools.partial(share, parameters + unmet(current.model)))
         sums = [g for bucket in buckets for g in bucket.sums()]
         if parameters:
             self._check_drift(min(parameters, key=Tensor.size), sums[0].device)
