@@ -154,13 +154,17 @@ def test_yolos_numbers_are_named_by_any_yaml_file_or_by_the_run(tmp_path):
         read_examples(lay_out(tmp_path, {"pets.yaml": "kpt_shape: [2, 2]\nnames: [x, y]"}))
 
 
-@pytest.mark.parametrize("points", ["{x} {y}", "{x} {y} 0 0", "{x} {y} 1 0 0 0"])
+@pytest.mark.parametrize(
+    "points", ["{x} {y}", "{x} {y} 0 0", "{x} {y} 1 0 0 0", "{x} {y} 0.9 " * 2, "{x} {y} " * 6]
+)
 def test_keypoints_without_a_yaml_file_are_not_taken_for_polygons(tmp_path, points):
     def posed(boxes):
         rows = map(str.split, yolo(boxes).splitlines())
         return "\n".join(" ".join([*row, points.format(x=row[1], y=row[2])]) for row in rows)
 
+    unlabelled = "0 0.5 0.5 0.2 0.2" + " 0" * len(points.split())
     files = {"0.png": 0, "0.txt": (posed, 0), "classes.txt": "x\ny"}
+    files |= {"1.png": 1, "1.txt": (yolo, 1), "2.png": 2, "2.txt": unlabelled}
     with pytest.raises(ValueError, match="boxes with keypoints"):
         read_examples(lay_out(tmp_path, files))
 

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -162,9 +162,8 @@ class Folder:
             raise ValueError(f"{' and '.join(map(str, lists.values()))} name different classes")
         self.classes = next(map(list, lists), None)
         rows = {x: _read(x, lambda x: formats.read_yolo(x, self.classes)) for x in self._texts}
-        counts = Counter(box.keypoints for boxes in rows.values() for box in boxes)
         has_yaml = any(x.suffix.lower() in (".yaml", ".yml") for x in self._files["names"])
-        if not has_yaml and any(n and 10 * k >= 9 * counts.total() for n, k in counts.items()):
+        if not has_yaml and formats.have_keypoints([x for each in rows.values() for x in each]):
             raise ValueError(
                 f"{self.root}: its YOLO rows read as boxes with keypoints, which are not read: "
                 "export the boxes alone. If they are polygons, add a data.yaml with their `names`"

@@ -18,7 +18,8 @@ class Box(NamedTuple):
     name: str
     corners: tuple[float, ...]  # left, top, right and bottom
     crowd: bool = False
-    keypoints: int = 0  # of a YOLO polygon that also reads as a box with that many points in it
+    outline: int = 0  # the number of values of a YOLO polygon
+    posed: bool = False  # whether those also read as a box with keypoints
 
 
 class Noted(NamedTuple):
@@ -68,8 +69,8 @@ def read_names(path: Path, distinct: bool = True) -> list[str]:
         )
     except (yaml.YAMLError, KeyError, TypeError, RecursionError):
         raise ValueError("must be YAML whose `names` are a list, or are numbered from 0") from None
-    if distinct and "kpt_shape" in saved:
-        raise ValueError("has `kpt_shape`, and keypoints are not read: export the boxes alone")
+    if distinct and saved.keys() & {"kpt_shape", "nkpt"}:
+        raise ValueError("describes keypoints, and keypoints are not read: export the boxes alone")
     if not all(isinstance(name, str) for name in names):
         raise ValueError("its `names` must be text")
     return _distinct([*map(_name, names)])
@@ -93,15 +94,22 @@ def read_voc(path: Path) -> Noted | None:
     return Noted(root.findtext("filename", "").strip(), tuple(size), boxes)
 
 
-def _as_keypoints(values: list[float]) -> int:
-    """How many points follow, if the row also reads as a box and its keypoints. Else 0."""
+def _is_posed(values: list[float], each: int) -> bool:
+    """Whether they read as a box and keypoints of `each` values, which mostly lie in it."""
     x, y, width, height, *rest = values
-    flagged = len(rest) % 3 == 0 and set(rest[2::3]) <= {0, 1}
-    points = list(zip(rest[:: 2 + flagged], rest[1 :: 2 + flagged], strict=True))
-    shown = [point for point in points if any(point)]
+    if len(rest) % each or max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) > 0.55:
+        return False
+    shown = [point for point in zip(rest[::each], rest[1::each], strict=True) if any(point)]
     inside = sum(abs(a - x) <= 0.6 * width and abs(b - y) <= 0.6 * height for a, b in shown)
-    fits = abs(x - 0.5) + width / 2 <= 0.55 and abs(y - 0.5) + height / 2 <= 0.55
-    return len(points) if fits and 2 * inside >= len(shown) else 0
+    return 2 * inside >= len(shown)
+
+
+def have_keypoints(boxes: list[Box]) -> bool:
+    """Whether nearly all the polygons read so, with one number of points for each class."""
+    polygons = [box for box in boxes if box.outline]
+    kinds = {(box.name, box.outline) for box in polygons}
+    posed = sum(box.posed for box in polygons)
+    return posed > 0.9 * len(polygons) and len(kinds) == len(dict(kinds))
 
 
 def read_yolo(path: Path, names: list[str] | None) -> list[Box]:
@@ -118,13 +126,14 @@ def read_yolo(path: Path, names: list[str] | None) -> list[Box]:
                 f"line {i}: must have a class, the centre's x and y, the width and the height, "
                 "as fractions of the image"
             )
-        xs, ys = values[::2], values[1::2]
-        corners = min(xs), min(ys), max(xs), max(ys)
+        name = names[int(label)] if names else str(int(label))
         if len(values) == 4:
             x, y, width, height = values
-            corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        name = names[int(label)] if names else str(int(label))
-        boxes.append(Box(name, corners, keypoints=_as_keypoints(values)))
+            boxes.append(Box(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2)))
+        else:
+            xs, ys = values[::2], values[1::2]
+            posed = _is_posed(values, 2) or _is_posed(values, 3)
+            boxes.append(Box(name, (min(xs), min(ys), max(xs), max(ys)), False, len(values), posed))
     return boxes
 
 
