@@ -48,6 +48,20 @@ bool copies_planes(const Conv& c) {
          c.direction != Direction::weights && (product(s.stride) > 1 || summed / c.groups % 2);
 }
 
+// For a strided input gradient, oneDNN copies dy on AMX and where the stride does not divide the
+// width. The copy of a row can run into the next, and so out of a buffer that has no row to spare.
+bool overruns_its_copy(const Conv& c) {
+  const Sliding& s = c.window;
+  const size_t last = s.rank() - 1;
+  const auto margin = [&](size_t axis, int64_t padding) {
+    return s.reach(axis) - 1 - padding >= s.stride[axis];
+  };
+  for (size_t axis = 0; axis < last; ++axis)
+    if (margin(axis, s.before[axis]) || margin(axis, s.after(axis))) return false;
+  return c.groups == 1 &&
+         (s.in[last] % s.stride[last] || (c.suits_amx() && margin(last, s.before[last])));
+}
+
 }  // namespace
 
 bool allowed(const Conv& c) {
@@ -92,6 +106,7 @@ bool allowed(const Conv& c, const dnnl::primitive_desc& descriptor, const Layout
   if (adds && name.ends_with("sse41") && y.format() != Format::blocked8) return false;
   // AMX's older kernels mishandle the last rows of a 1x1 convolution, and of a weight gradient.
   if (name.starts_with("jit") && name.ends_with("amx") && (weights || pointwise)) return false;
+  if (name.starts_with("brgconv_strided") && overruns_its_copy(c)) return false;
   // The strided 1x1 weight gradient is wrong, or hangs, on channels-last input with a ragged block.
   return !(weights && pointwise && product(c.window.stride) > 1 && c.in_channels % 8 &&
            !x.padded());

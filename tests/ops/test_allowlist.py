@@ -92,6 +92,23 @@ def test_filter_or_padding_as_tall_as_the_result(x, W, options, kernels):
     assert len(ran) == 3 and all(name.startswith("kancil:") for name in ran)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    ("x", "W", "stride", "padding"),
+    [
+        ((2, 2, 33), (2544, 2, 28), 5, "same_upper"),
+        ((1, 3, 30), (2048, 3, 26), 4, 0),
+        ((1, 16, 3, 11), (2048, 16, 1, 11), (1, 2), 0),
+    ],
+    ids=str,
+)
+def test_strided_input_gradient_of_a_ragged_width(x, W, stride, padding, threads):
+    """oneDNN 3.13 writes past its copy of dy, into another thread's or out of its scratch."""
+    setting = Setting("onednn", threads=threads, hostile=True)
+    ran = computed_by("conv", (x, W), setting, stride=stride, padding=padding)
+    assert len(ran) == 3 and not any("brgconv_strided" in name for name in ran)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("taps", "stride"), [(4, 2), (6, 2), (6, 3), (8, 4), (6, 4), (2, 2)])
 @pytest.mark.parametrize("channels", [48, 80])

@@ -200,6 +200,21 @@ def conv_allowed(draw):
 
 
 @st.composite
+def conv_strided(draw):
+    """Short strided rows with many filters, where a kernel that strays a few cells is far out."""
+    rank = draw(SPATIAL_RANKS)
+    taps = draw(st.integers(2, 5) | st.integers(2, {1: 31, 2: 11, 3: 7}[rank]))
+    kernel = (*_per_axis(draw, st.integers(1, 3), rank - 1), taps)
+    stride = tuple(map(min, kernel, _per_axis(draw, st.integers(2, 5), rank)))
+    padding = tuple((pick(draw, 0, k // 2), pick(draw, 0, k // 2)) for k in kernel)
+    spatial = (*(k + pick(draw, 1, 2) for k in kernel[:-1]), taps + draw(st.integers(0, 24)))
+    inputs, outputs = pick(draw, 1, 2, 8), pick(draw, 256, 512, 1024, 2048)
+    options = {"padding": padding, "stride": stride, "dilation": (1,) * rank, "group": 1}
+    shape = (pick(draw, 1, 2), inputs, *spatial)
+    return _convolution(draw, shape, (outputs, inputs, *kernel), outputs, options)
+
+
+@st.composite
 def conv_fused(draw):
     """With the sum and the activation that recorded inference joins to it."""
     call = draw(conv_allowed() | conv() | conv_1x1() | conv_3x3() | conv_depthwise())

@@ -59,6 +59,9 @@ std::vector<std::optional<Format>> formats(const Conv& c) {
                           (machine().isa == simd::Isa::avx2 && c.window.out.back() >= 14);
     if (keeps_up && product(c.window.stride) > 1 && c.device.compute_type == Type::f32)
       return {c.native_format(c.x), {}, Format::channels_last};
+    // The allowlist may refuse its own choice for such a width.
+    if (c.window.in.back() % c.window.stride.back())
+      return {{}, Format::channels_last, c.native_format(c.x)};
   }
   return {{}, Format::channels_last};
 }
