@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import oracle
 from kancil import _core, _debug, autograd, device, model, profiler, tensor
-from ops.harness import get_device
+from ops.harness import get_device, guarded_device
 from oracle.bound import round_to
 
 pytestmark = pytest.mark.sweep
@@ -28,9 +28,9 @@ class Fused(model.Model):
         return autograd.clip(y, *self.bounds) if self.bounds else y
 
 
-def checked(x, W, precision, threads, biased=True, adds=False, bounds=(), **options):
+def checked(x, W, precision, threads, biased=True, adds=False, bounds=(), dev=None, **options):
     """The implementation that ran. A NaN in the last sample must spoil only its own windows."""
-    dev, rng = get_device("auto", threads, precision), np.random.default_rng(0)
+    dev, rng = dev or get_device("auto", threads, precision), np.random.default_rng(0)
 
     def noise(shape):
         return round_to(precision, rng.standard_normal(shape))
@@ -97,7 +97,9 @@ def test_own_kernels(name, x, W, options, precision, threads):
     ids=str,
 )
 def test_winograd(x, W, options, precision, threads):
-    ran = checked(x, W, precision, threads, bounds=(-2, 6), **options)
+    """In bfloat16 it is forced, since oneDNN's products cost less on some CPUs."""
+    dev = guarded_device("auto", threads, precision, 1) if precision == "bfloat16" else None
+    ran = checked(x, W, precision, threads, bounds=(-2, 6), dev=dev, **options)
     assert "winograd" in ran or (precision == "bfloat16" and _core.has_amx())
 
 
