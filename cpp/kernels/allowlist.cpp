@@ -62,6 +62,14 @@ bool overruns_its_copy(const Conv& c) {
          (s.in[last] % s.stride[last] || (c.suits_amx() && margin(last, s.before[last])));
 }
 
+// After a block of channels that is not full, the older bfloat16 weight gradient adds the gap
+// between a window's rows twice.
+bool skips_rows(const Conv& c) {
+  const Sliding& s = c.window;
+  return c.direction == Direction::weights && c.in_channels / c.groups % 16 &&
+         product(s.dilation) > s.dilation.back();
+}
+
 }  // namespace
 
 bool allowed(const Conv& c) {
@@ -107,6 +115,7 @@ bool allowed(const Conv& c, const dnnl::primitive_desc& descriptor, const Layout
   // AMX's older kernels mishandle the last rows of a 1x1 convolution, and of a weight gradient.
   if (name.starts_with("jit") && name.ends_with("amx") && (weights || pointwise)) return false;
   if (name.starts_with("brgconv_strided") && overruns_its_copy(c)) return false;
+  if (name.starts_with("jit_bf16") && skips_rows(c)) return false;
   // The strided 1x1 weight gradient is wrong, or hangs, on channels-last input with a ragged block.
   return !(weights && pointwise && product(c.window.stride) > 1 && c.in_channels % 8 &&
            !x.padded());

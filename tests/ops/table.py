@@ -147,6 +147,7 @@ ROWS = [
     op(convolution.conv, window_draws.conv(), share=24),
     op(convolution.conv, window_draws.conv_allowed(), share=24, name="conv_allowed"),
     op(convolution.conv, window_draws.conv_strided(), share=3, name="conv_strided"),
+    op(convolution.conv, window_draws.conv_dilated(), share=3, name="conv_dilated"),
     op(convolution.conv, window_draws.conv_overhanging(), share=12, name="conv_overhanging"),
     op(convolution.conv, window_draws.conv_3x3(), share=8, name="conv_3x3"),
     op(convolution.conv, window_draws.conv_1x1(), share=4, name="conv_1x1"),

@@ -110,6 +110,25 @@ def test_strided_input_gradient_of_a_ragged_width(x, W, stride, padding, threads
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(
+    ("x", "W", "options"),
+    [
+        ((1, 2, 7, 31), (4, 1, 2, 2), {"padding": (3, 15), "dilation": (6, 30), "group": 2}),
+        ((1, 2, 4, 31), (2, 1, 2, 2), {"dilation": 2, "group": 2}),
+        ((2, 48, 9, 65), (48, 12, 3, 3), {"padding": 2, "dilation": 2, "group": 4}),
+    ],
+    ids=str,
+)
+def test_dilated_weight_gradient_of_ragged_channels(x, W, options, kernels, precision):
+    """In bfloat16, oneDNN reads the wrong rows of x, and past the last."""
+    setting = Setting(kernels, precision=precision, hostile=True)
+    steps = check(BY_NAME["conv"], Call((Input(x), Input(W)), options), setting)
+    (ran,) = [step.implementation for step in steps if step.kernel == "conv_backward_weights"]
+    assert "jit_bf16" not in ran
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("taps", "stride"), [(4, 2), (6, 2), (6, 3), (8, 4), (6, 4), (2, 2)])
 @pytest.mark.parametrize("channels", [48, 80])
 def test_strided_window_over_channels_that_fill_no_whole_block(channels, taps, stride, precision):

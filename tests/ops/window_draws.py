@@ -215,6 +215,21 @@ def conv_strided(draw):
 
 
 @st.composite
+def conv_dilated(draw):
+    """Dilated on every axis, with rows too long for a kernel to unroll, and ragged channels."""
+    rank = pick(draw, 2, 2, 2, 3)
+    kernel, dilation = (_per_axis(draw, st.integers(2, n), rank) for n in (3, 6 - rank))
+    spans = extents(kernel, dilation)
+    padding = tuple((pick(draw, 0, n // 2, n // 2), pick(draw, 0, n // 2, n // 2)) for n in spans)
+    spatial = (*(n + pick(draw, 1, 2) for n in spans[:-1]), draw(st.integers(17, 70)))
+    group = pick(draw, 1, 1, 2, 4)
+    inputs, outputs = (draw(st.integers(1, 40 // (group * (rank - 1)))) for _ in range(2))
+    options = {"padding": padding, "stride": (1,) * rank, "dilation": dilation, "group": group}
+    shape, weight_shape = (pick(draw, 1, 2), group * inputs, *spatial), (group * outputs, inputs)
+    return _convolution(draw, shape, (*weight_shape, *kernel), group * outputs, options)
+
+
+@st.composite
 def conv_fused(draw):
     """With the sum and the activation that recorded inference joins to it."""
     call = draw(conv_allowed() | conv() | conv_1x1() | conv_3x3() | conv_depthwise())
