@@ -92,6 +92,11 @@ class Inference(model.Model):
         return self._function(x)
 
 
+#: In bfloat16, their gradients pass through several rounded values, each off by up to 2**-8.
+#: PyTorch's err as much on the same inputs: up to 2% for pow.
+_ROUNDED_PARTWAY = ("div", "pow", "reciprocal")
+
+
 def check(row, call, setting):
     """Returns the trace of the forward and backward pass."""
     rng = np.random.default_rng(setting.seed)
@@ -119,8 +124,9 @@ def check(row, call, setting):
         assert setting.kernels == "auto"
         tolerance = WINOGRAD_TOLERANCE
     ran = ", ".join(s.implementation for s in steps if s.kernel != "reorder")
+    partway = setting.precision == "bfloat16" and row.name.startswith(_ROUNDED_PARTWAY)
 
-    def compare(actual, reference, what):
+    def compare(actual, reference, what, tolerance=tolerance):
         assert actual.shape == reference.value.shape, f"{what} has shape {actual.shape}"
         oracle.assert_close(tensor.to_numpy(actual), reference, tolerance, f"{what} [{ran}]")
         if setting.consume:
@@ -128,7 +134,8 @@ def check(row, call, setting):
 
     compare(y, expected.output, "output")
     for i, gradient in zip(wanted, gradients, strict=True):
-        compare(gradient, expected_gradients[i], f"gradient of argument {i}")
+        bound = 2.5e-2 if partway else tolerance
+        compare(gradient, expected_gradients[i], f"gradient of argument {i}", bound)
     for i, argument in tensors.items():
         if i in expected.updates:
             compare(argument, expected.updates[i], f"updated argument {i}")
