@@ -119,12 +119,16 @@ def check(row, call, setting):
                 y = row.run(first, *rest, **call.options)
                 gradients = autograd.grad(y, [tensors[i] for i in wanted], dy)
 
-    tolerance = oracle.TOLERANCE[setting.precision]
+    tolerance = backward = oracle.TOLERANCE[setting.precision]
+    if setting.precision == "bfloat16" and row.name.startswith(_ROUNDED_PARTWAY):
+        backward = 2.5e-2
     if setting.precision == "float32" and any("winograd" in s.implementation for s in steps):
         assert setting.kernels == "auto"
         tolerance = WINOGRAD_TOLERANCE
+        # An activation's slope can magnify the forward error before the gradients add their own.
+        if not call.options.get("activation"):
+            backward = WINOGRAD_TOLERANCE
     ran = ", ".join(s.implementation for s in steps if s.kernel != "reorder")
-    partway = setting.precision == "bfloat16" and row.name.startswith(_ROUNDED_PARTWAY)
 
     def compare(actual, reference, what, tolerance=tolerance):
         assert actual.shape == reference.value.shape, f"{what} has shape {actual.shape}"
@@ -134,8 +138,7 @@ def check(row, call, setting):
 
     compare(y, expected.output, "output")
     for i, gradient in zip(wanted, gradients, strict=True):
-        bound = 2.5e-2 if partway else tolerance
-        compare(gradient, expected_gradients[i], f"gradient of argument {i}", bound)
+        compare(gradient, expected_gradients[i], f"gradient of argument {i}", backward)
     for i, argument in tensors.items():
         if i in expected.updates:
             compare(argument, expected.updates[i], f"updated argument {i}")
