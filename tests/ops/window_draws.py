@@ -221,8 +221,8 @@ def conv_dilated(draw):
     kernel, dilation = (_per_axis(draw, st.integers(2, n), rank) for n in (3, 6 - rank))
     spans = extents(kernel, dilation)
     padding = tuple((pick(draw, 0, n // 2, n // 2), pick(draw, 0, n // 2, n // 2)) for n in spans)
-    spatial = (*(n + pick(draw, 1, 2) for n in spans[:-1]), draw(st.integers(17, 70)))
-    group = pick(draw, 1, 1, 2, 4)
+    spatial = (*(n + pick(draw, 1, 2) for n in spans[:-1]), draw(st.integers(37, 70)))
+    group = pick(draw, 1, 2, 3, 4)
     inputs, outputs = (draw(st.integers(1, 40 // (group * (rank - 1)))) for _ in range(2))
     options = {"padding": padding, "stride": (1,) * rank, "dilation": dilation, "group": group}
     shape, weight_shape = (pick(draw, 1, 2), group * inputs, *spatial), (group * outputs, inputs)

@@ -66,10 +66,10 @@ def excess(name, seed):
 @pytest.mark.parametrize("name", NAMES)
 def test_outputs_gradients_and_buffers(name):
     """Rounding can flip a ReLU whose input is all but 0, and one flip can move the gradients by a
-    few percent. That is an accident of one input, whereas a wrong gradient is wrong on them all."""
+    few percent. That is an accident of one input, so a near miss is tried on another."""
     for seed in range(3):
         results, gradients, buffers, served = excess(name, seed)
-        assert results <= 1 and buffers <= 1 and served <= 1
+        assert results <= 1 and buffers <= 1 and served <= 1 and gradients <= 10
         if gradients <= 1:
             break
     assert gradients <= 1
