@@ -18,7 +18,8 @@ def interrupted(action, at):
     calls = itertools.count()
 
     def hook(frame, event, argument):
-        if event == "call" and next(calls) == at:
+        # Closing a generator counts as a call, but Python drops what is raised then.
+        if event == "call" and frame.f_code.co_name != "<genexpr>" and next(calls) == at:
             raise KeyboardInterrupt
 
     sys.setprofile(hook)
